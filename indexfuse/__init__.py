@@ -1,0 +1,51 @@
+"""Fused, repeatable indexer kernels for sparse-attention models, and a plugin that serves with them.
+
+Engines import this package in every process, so public names load on first use: importing it
+imports neither torch nor an engine.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from indexfuse.indexer.dsa import DSAIndexer
+    from indexfuse.indexer.functional import prepare, prepare_keys
+    from indexfuse.indexer.spec import IndexerSpec
+    from indexfuse.kernels.counters import read_counters
+    from indexfuse.kernels.score import score_paged
+    from indexfuse.kernels.select import select_topk
+    from indexfuse.kernels.topk import topk_paged
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "DSAIndexer",
+    "IndexerSpec",
+    "prepare",
+    "prepare_keys",
+    "read_counters",
+    "score_paged",
+    "select_topk",
+    "topk_paged",
+]
+
+_MODULES = {
+    "DSAIndexer": "indexer.dsa",
+    "IndexerSpec": "indexer.spec",
+    "prepare": "indexer.functional",
+    "prepare_keys": "indexer.functional",
+    "read_counters": "kernels.counters",
+    "score_paged": "kernels.score",
+    "select_topk": "kernels.select",
+    "topk_paged": "kernels.topk",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

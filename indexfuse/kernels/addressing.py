@@ -1,0 +1,16 @@
+"""The offset-width rule: `index * stride` is formed in int32 only where it cannot wrap."""
+
+import torch
+import triton.language as tl
+
+
+def largest_offset(tensor: torch.Tensor) -> int:
+    """The distance in elements from a tensor's first element to its last."""
+    if tensor.numel() == 0:
+        return 0
+    return sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+
+
+def offset_type(*tensors: torch.Tensor) -> tl.dtype:
+    """The integer type to which a kernel casts an index before it multiplies by a stride."""
+    return tl.int32 if all(largest_offset(tensor) < 2**31 for tensor in tensors) else tl.int64

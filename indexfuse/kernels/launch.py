@@ -1,0 +1,61 @@
+"""What differs between devices, and the one place where kernels are declared and launched."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+
+INTERPRETED: bool = triton.knobs.runtime.interpret
+
+
+@dataclass(frozen=True)
+class Target:
+    """`arch` is the CUDA compute capability, such as 90. Zero selects every portable twin."""
+
+    arch: int
+    multiprocessors: int
+
+
+def has_kernels(device: torch.device) -> bool:
+    return device.type == "cuda" or (INTERPRETED and device.type == "cpu")
+
+
+@functools.cache
+def target_of(device: torch.device) -> Target:
+    if INTERPRETED:
+        return Target(arch=0, multiprocessors=2)
+    properties = torch.cuda.get_device_properties(device)
+    arch = 0 if torch.version.hip else properties.major * 10 + properties.minor
+    return Target(arch, properties.multi_processor_count)
+
+
+def kernel(*, aligned: tuple[str, ...] = ()) -> Callable[[Callable[..., None]], Any]:
+    """Like `triton.jit`, but specialises only on the pointers and strides named in `aligned`.
+
+    By default Triton compiles again when an integer becomes 1 or a multiple of 16, or a pointer
+    changes its alignment. In a server that is a stall on the request path.
+    """
+
+    def declare(function: Callable[..., None]) -> Any:
+        unspecialised = [
+            name
+            for name, parameter in inspect.signature(function).parameters.items()
+            if name not in aligned and parameter.annotation is not tl.constexpr
+        ]
+        return triton.jit(function, do_not_specialize=unspecialised)
+
+    return declare
+
+
+def launch(function: Any, programs: int, device: torch.device, **arguments: Any) -> None:
+    """Run a kernel on a one-dimensional grid: the other axes stop at 65535 programs."""
+    arch = target_of(device).arch
+    if arch >= 90:
+        arguments["launch_pdl"] = True
+    with torch.cuda.device(device if device.type == "cuda" else -1):
+        function[(programs,)](**arguments, ARCH=arch)

@@ -1,0 +1,33 @@
+"""The index cache's format, which is the host's, and the sizes that the kernels accept."""
+
+from dataclasses import dataclass
+
+HEAD_DIM = 128
+PAGE_SIZE = 64
+# A page holds 64 x 128 FP8 key bytes, then 64 fp32 scales.
+PAGE_KEY_BYTES = PAGE_SIZE * HEAD_DIM
+PAGE_BYTES = PAGE_KEY_BYTES + PAGE_SIZE * 4
+
+FP8_MAX = 448.0
+AMAX_FLOOR = 1e-4
+
+MAX_TOP_K = 2048
+MAX_HEADS = 128
+# Keeps every sum of lengths that a kernel forms inside int32.
+MAX_KEYS = 2**26
+
+
+@dataclass(frozen=True)
+class Encoding:
+    """How a projected query or key becomes FP8. Writers and readers of one cache must share it."""
+
+    rope_dim: int = 64
+    rope_interleaved: bool = False
+    norm_eps: float = 1e-6
+    hadamard: bool = False
+    pow2_query_scales: bool = False
+    pow2_key_scales: bool = False
+
+
+def pages_for(keys: int) -> int:
+    return -(-keys // PAGE_SIZE)

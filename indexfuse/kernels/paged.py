@@ -1,0 +1,147 @@
+"""The inputs that scoring and paged selection share: query rows and the pages that each can see."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+
+from indexfuse.kernels import layout
+from indexfuse.kernels.addressing import offset_type
+from indexfuse.kernels.checks import (
+    INTEGERS,
+    check_cache,
+    check_heads,
+    check_input,
+    check_integer,
+    check_keys,
+    kernel_device,
+)
+
+
+@dataclass(frozen=True)
+class PagedRows:
+    """Row r sees the first `lengths[r]` keys of one row of `block_table`.
+
+    That table row is `requests[r]`, or `r // rows_per_request` without `requests`.
+    """
+
+    q_fp8: torch.Tensor
+    weights: torch.Tensor
+    cache: torch.Tensor
+    block_table: torch.Tensor
+    lengths: torch.Tensor
+    requests: torch.Tensor | None
+    rows_per_request: int
+    # Set on a chunk: how many rows of the whole call come before it.
+    first_row: int = 0
+
+    @classmethod
+    def checked(
+        cls,
+        q_fp8: torch.Tensor,
+        weights: torch.Tensor,
+        cache: torch.Tensor,
+        block_table: torch.Tensor,
+        lengths: torch.Tensor,
+        requests: torch.Tensor | None,
+        rows_per_request: int,
+    ) -> "PagedRows":
+        device = kernel_device("q_fp8", q_fp8)
+        q_shape = ("rows", "heads", layout.HEAD_DIM)
+        q_fp8 = check_input("q_fp8", q_fp8, q_shape, (torch.float8_e4m3fn,), device)
+        rows, heads, _ = q_fp8.shape
+        check_heads("q_fp8", heads)
+        weights = check_input("weights", weights, (rows, heads), (torch.float32,), device)
+        check_cache(cache, device)
+        block_table = check_input("block_table", block_table, ("requests", "pages"), INTEGERS, device)
+        check_keys("block_table", block_table.shape[1] * layout.PAGE_SIZE)
+        lengths = check_input("lengths", lengths, (rows,), INTEGERS, device)
+        check_integer("rows_per_request", rows_per_request, 1, layout.MAX_KEYS)
+        if requests is not None:
+            requests = check_input("requests", requests, (rows,), INTEGERS, device)
+            if rows_per_request != 1:
+                raise ValueError("Pass requests or rows_per_request, not both.")
+        elif len(block_table) * rows_per_request < rows:
+            raise ValueError(
+                f"block_table has {len(block_table)} rows, too few for {rows} query rows. "
+                "Pass requests if query rows share a row of the table."
+            )
+        return cls(q_fp8, weights, cache, block_table, lengths, requests, rows_per_request)
+
+    def __len__(self) -> int:
+        return len(self.q_fp8)
+
+    @property
+    def device(self) -> torch.device:
+        return self.q_fp8.device
+
+    @property
+    def heads(self) -> int:
+        return self.q_fp8.shape[1]
+
+    @property
+    def capacity(self) -> int:
+        return self.block_table.shape[1] * layout.PAGE_SIZE
+
+    def chunk(self, rows: slice) -> "PagedRows":
+        if rows.start == 0 and rows.stop >= len(self):
+            return self
+        return replace(
+            self,
+            q_fp8=self.q_fp8[rows],
+            weights=self.weights[rows],
+            lengths=self.lengths[rows],
+            requests=None if self.requests is None else self.requests[rows],
+            first_row=rows.start,
+        )
+
+    def row_arguments(self) -> dict[str, Any]:
+        """The arguments of `visible_keys` and `request_of`."""
+        return {
+            "lengths": self.lengths,
+            "capacity": self.capacity,
+            "requests": self.requests,
+            "first_row": self.first_row,
+            "rows_per_request": self.rows_per_request,
+            "table_rows": len(self.block_table),
+        }
+
+    def scoring_arguments(self) -> dict[str, Any]:
+        """The arguments of `score_pages`."""
+        return {
+            "q_fp8": self.q_fp8.view(torch.uint8),
+            "q_row_stride": self.q_fp8.stride(0),
+            "q_head_stride": self.q_fp8.stride(1),
+            "weights": self.weights,
+            "weights_stride": self.weights.stride(0),
+            "cache": self.cache,
+            "page_stride": self.cache.stride(0),
+            "pool_pages": len(self.cache),
+            "block_table": self.block_table,
+            "table_stride": self.block_table.stride(0),
+            "HEADS": self.heads,
+            "PADDED_HEADS": padded_heads(self.heads),
+            "OFFSET": offset_type(self.q_fp8, self.weights, self.cache, self.block_table),
+        }
+
+
+def padded_heads(heads: int) -> int:
+    """Tiles have power-of-two sides, and `tl.dot` needs at least 16."""
+    return max(16, triton.next_power_of_2(heads))
+
+
+@triton.jit
+def visible_keys(lengths, rows, mask, capacity):
+    return tl.minimum(tl.maximum(tl.load(lengths + rows, mask=mask, other=0), 0), capacity).to(tl.int32)
+
+
+@triton.jit
+def request_of(rows, mask, requests, first_row, rows_per_request, table_rows):
+    """Each query row's row in the block table, or -1 if the table has no such row."""
+    if requests is None:
+        request = (first_row + rows) // rows_per_request
+    else:
+        request = tl.load(requests + rows, mask=mask, other=-1)
+    return tl.where((request >= 0) & (request < table_rows), request, -1).to(tl.int32)

@@ -1,0 +1,222 @@
+"""Scores straight from the paged cache: scale[j] * sum over heads of w[h] * relu(q[h] . key[j]).
+
+Consecutive rows form a group, which shares one read of each page. The grid is fixed. Every
+program sums the live lengths and takes an equal share of the (group, page) pairs, so a captured
+graph does no work for capacity that is unused, and one long row spreads over the whole GPU.
+"""
+
+from dataclasses import dataclass
+
+import torch
+import triton
+import triton.language as tl
+
+from indexfuse.kernels import layout
+from indexfuse.kernels.checks import check_output
+from indexfuse.kernels.counters import BAD_PAGES, SCORE_LAUNCHES, count, count_launch, counter_storage
+from indexfuse.kernels.launch import kernel, launch, target_of
+from indexfuse.kernels.paged import PagedRows, padded_heads, request_of, visible_keys
+from indexfuse.kernels.primitives import await_inputs, device_range, dot, load_fp8, release_next_kernel
+
+HEAD_DIM = tl.constexpr(layout.HEAD_DIM)
+PAGE_SIZE = tl.constexpr(layout.PAGE_SIZE)
+PAGE_KEY_BYTES = tl.constexpr(layout.PAGE_KEY_BYTES)
+NO_ROOM = tl.constexpr(-1)
+
+# One warp group. With more, Triton would split the heads between warps and sum in another order.
+WARPS = 4
+ALIGNED = ("q_fp8", "q_row_stride", "q_head_stride", "cache", "page_stride", "scores")
+
+
+@dataclass(frozen=True)
+class Tiling:
+    group_rows: int
+    max_groups: int
+    stages: int
+    programs_per_multiprocessor: int
+
+
+SINGLE_ROWS = Tiling(group_rows=1, max_groups=256, stages=5, programs_per_multiprocessor=4)
+SHARED_PAGES = Tiling(group_rows=2, max_groups=1024, stages=5, programs_per_multiprocessor=3)
+
+
+def tiling_for(rows: PagedRows) -> Tiling:
+    shares_pages = rows.requests is not None or rows.rows_per_request > 1
+    return SHARED_PAGES if shares_pages and padded_heads(rows.heads) <= 64 else SINGLE_ROWS
+
+
+@triton.jit
+def score_pages(
+    first_row, last_row, request, first_page, end_page, destinations, limits,
+    q_fp8, q_row_stride, q_head_stride, weights, weights_stride,
+    cache, page_stride, pool_pages, block_table, table_stride, counters,
+    HEADS: tl.constexpr, PADDED_HEADS: tl.constexpr, STAGES: tl.constexpr,
+    OFFSET: tl.constexpr, ARCH: tl.constexpr,
+):  # fmt: skip
+    """Score one request's pages for a group. Row i writes `destinations[i][:limits[i]]`."""
+    ROWS: tl.constexpr = limits.shape[0]
+    dims = tl.arange(0, HEAD_DIM)
+    in_page = tl.arange(0, PAGE_SIZE)
+    columns = tl.arange(0, ROWS * PADDED_HEADS)
+    # Padding repeats the last row or head, so it needs no mask; a padded head's weight is zero.
+    row = tl.minimum(first_row + columns // PADDED_HEADS, last_row).to(OFFSET)
+    head = tl.minimum(columns % PADDED_HEADS, HEADS - 1).to(OFFSET)
+    q_offsets = (row * q_row_stride + head * q_head_stride)[None, :] + dims[:, None]
+    queries = load_fp8(q_fp8, q_offsets, ARCH)
+    head_weights = tl.load(weights + row * weights_stride + head)
+    half_weights = tl.where(columns % PADDED_HEADS < HEADS, 0.5 * head_weights, 0.0)
+    table_row = block_table + request.to(OFFSET) * table_stride
+
+    bad_pages = 0
+    for index in device_range(first_page, end_page, num_stages=STAGES):
+        page = tl.load(table_row + index, mask=request >= 0, other=-1)
+        in_pool = (page >= 0) & (page < pool_pages)
+        base = cache + tl.where(in_pool, page, 0).to(OFFSET) * page_stride
+        keys = load_fp8(base, in_page[:, None] * HEAD_DIM + dims[None, :], ARCH)
+        scales = tl.load((base + PAGE_KEY_BYTES).to(tl.pointer_type(tl.float32)) + in_page)
+        dots = dot(keys, queries)
+        # x + |x| is exactly 2 relu(x). Unlike a maximum, it runs at full rate and keeps NaN.
+        terms = (dots + tl.abs(dots)) * half_weights[None, :]
+        sums = tl.sum(tl.reshape(terms, (PAGE_SIZE, ROWS, PADDED_HEADS)), axis=2)
+        page_scores = tl.where(in_pool, sums * scales[:, None], float("-inf"))
+        positions = (index * PAGE_SIZE + in_page)[:, None]
+        tl.store(destinations[None, :] + positions, page_scores, mask=positions < limits[None, :])
+        bad_pages += 1 - in_pool.to(tl.int32)
+    count(counters, BAD_PAGES, bad_pages)
+
+
+@triton.jit
+def _scored_keys(lengths, rows, row_count, capacity, skip_up_to):
+    visible = visible_keys(lengths, rows, rows < row_count, capacity)
+    return tl.where(visible > skip_up_to, visible, 0)
+
+
+@kernel(aligned=ALIGNED)
+def _score_kernel(
+    q_fp8, q_row_stride, q_head_stride, weights, weights_stride,
+    cache, page_stride, pool_pages, block_table, table_stride,
+    lengths, capacity, requests, first_row, rows_per_request, table_rows, row_count, skip_up_to,
+    scores, scores_stride, scratch_pages, row_starts, counters,
+    HEADS: tl.constexpr, PADDED_HEADS: tl.constexpr, GROUP_ROWS: tl.constexpr,
+    MAX_GROUPS: tl.constexpr, STAGES: tl.constexpr, OFFSET: tl.constexpr, ARCH: tl.constexpr,
+):  # fmt: skip
+    await_inputs(ARCH)
+    release_next_kernel(ARCH)
+    program = tl.program_id(0)
+    members = tl.arange(0, GROUP_ROWS)
+    all_rows = tl.arange(0, MAX_GROUPS)[:, None] * GROUP_ROWS + members[None, :]
+    longest = tl.max(_scored_keys(lengths, all_rows, row_count, capacity, skip_up_to), axis=1)
+    group_pages = tl.cdiv(longest, PAGE_SIZE)
+    group_ends = tl.cumsum(group_pages, axis=0)
+
+    if row_starts is None:
+        total = tl.sum(group_pages)
+    else:
+        # Rows are packed into the scratch in order, so those that find no room are the last ones.
+        fits = group_ends <= scratch_pages // GROUP_ROWS
+        total = tl.sum(tl.where(fits, group_pages, 0))
+        if program == 0:
+            before = (group_ends - group_pages)[:, None] * GROUP_ROWS
+            starts = tl.where(fits[:, None], before + members[None, :] * group_pages[:, None], NO_ROOM)
+            tl.store(row_starts + all_rows, starts, mask=all_rows < row_count)
+
+    share = tl.cdiv(total, tl.num_programs(0))
+    cursor = program * share
+    stop = tl.minimum(cursor + share, total)
+    while cursor < stop:
+        # Both the group's number and its start are maxima over the finished groups: one reduction.
+        finished = tl.where(group_ends <= cursor, group_ends, -1).to(tl.int64)
+        latest = tl.max((finished << 32) + tl.arange(1, MAX_GROUPS + 1))
+        group = tl.where(latest < 0, 0, latest & 0xFFFF).to(tl.int32)
+        group_start = tl.maximum(latest >> 32, 0).to(tl.int32)
+
+        rows = group * GROUP_ROWS + members
+        limits = _scored_keys(lengths, rows, row_count, capacity, skip_up_to)
+        owners = request_of(rows, rows < row_count, requests, first_row, rows_per_request, table_rows)
+        pages = tl.cdiv(tl.max(limits), PAGE_SIZE)
+        end_page = tl.minimum(pages, stop - group_start)
+        if row_starts is None:
+            destinations = scores + rows.to(tl.int64) * scores_stride
+        else:
+            destinations = scores + (group_start * GROUP_ROWS + members * pages) * PAGE_SIZE
+
+        # A group that straddles requests takes one turn for each of them.
+        while tl.max(limits) > 0:
+            request = tl.max(tl.where(limits > 0, owners, -1))
+            turn = tl.where(owners == request, limits, 0)
+            score_pages(
+                group * GROUP_ROWS, row_count - 1, request, cursor - group_start,
+                tl.minimum(end_page, tl.cdiv(tl.max(turn), PAGE_SIZE)), destinations, turn,
+                q_fp8, q_row_stride, q_head_stride, weights, weights_stride,
+                cache, page_stride, pool_pages, block_table, table_stride, counters,
+                HEADS, PADDED_HEADS, STAGES, OFFSET, ARCH,
+            )  # fmt: skip
+            limits -= turn
+        cursor = group_start + end_page
+    count_launch(counters, SCORE_LAUNCHES)
+
+
+def launch_scoring(
+    rows: PagedRows,
+    scores: torch.Tensor,
+    *,
+    row_starts: torch.Tensor | None = None,
+    skip_up_to: int = 0,
+) -> None:
+    """Score at most one tiling's worth of rows, except those of at most `skip_up_to` keys.
+
+    Without `row_starts`, `scores` is [rows, columns]. With it, `scores` is flat scratch, and
+    `row_starts` receives where each row begins, in units of 64 scores, or NO_ROOM.
+    """
+    tiling = tiling_for(rows)
+    multiprocessors = target_of(rows.device).multiprocessors
+    most_work = triton.cdiv(len(rows), tiling.group_rows) * rows.block_table.shape[1]
+    row_arguments = rows.row_arguments()
+    if row_starts is None:
+        row_arguments["capacity"] = min(rows.capacity, scores.shape[1])
+    launch(
+        _score_kernel,
+        max(1, min(most_work, multiprocessors * tiling.programs_per_multiprocessor)),
+        rows.device,
+        **rows.scoring_arguments(),
+        **row_arguments,
+        row_count=len(rows),
+        skip_up_to=skip_up_to,
+        scores=scores,
+        scores_stride=scores.stride(0),
+        scratch_pages=0 if row_starts is None else len(scores) // layout.PAGE_SIZE,
+        row_starts=row_starts,
+        counters=counter_storage(rows.device),
+        GROUP_ROWS=tiling.group_rows,
+        MAX_GROUPS=tiling.max_groups,
+        STAGES=tiling.stages,
+        num_warps=WARPS,
+    )
+
+
+def score_paged(
+    q_fp8: torch.Tensor,
+    weights: torch.Tensor,
+    cache: torch.Tensor,
+    block_table: torch.Tensor,
+    lengths: torch.Tensor,
+    *,
+    requests: torch.Tensor | None = None,
+    out: torch.Tensor | None = None,
+    rows_per_request: int = 1,
+) -> torch.Tensor:
+    """fp32 scores [rows, columns] of each query row against its first `lengths[row]` keys.
+
+    Row r reads `block_table[requests[r]]`, by default `block_table[r // rows_per_request]`.
+    Columns past a row's length are -inf, or stay as they were in `out`.
+    """
+    rows = PagedRows.checked(q_fp8, weights, cache, block_table, lengths, requests, rows_per_request)
+    if out is None:
+        out = torch.full((len(rows), rows.capacity), -torch.inf, dtype=torch.float32, device=rows.device)
+    check_output("out", out, (len(rows), "columns"), torch.float32, rows.device)
+    tiling = tiling_for(rows)
+    step = tiling.group_rows * tiling.max_groups
+    for start in range(0, len(rows), step):
+        chunk = slice(start, start + step)
+        launch_scoring(rows.chunk(chunk), out[chunk])
+    return out

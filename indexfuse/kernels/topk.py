@@ -1,0 +1,181 @@
+"""Scoring and selection as one operation, within a fixed amount of scratch memory.
+
+Scores are packed into the scratch by live length. Prefill rows are cut into chunks that fit.
+A decode step's lengths are known only on the device, so there a third kernel takes whichever
+rows found no room, and scores and selects them one at a time.
+"""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+
+from indexfuse.kernels import layout, score, select
+from indexfuse.kernels.checks import INTEGERS, check_input, check_integer, indices_output
+from indexfuse.kernels.counters import OVERFLOW_ROWS, SELECT_LAUNCHES, count, count_launch, counter_storage
+from indexfuse.kernels.launch import kernel, launch, target_of
+from indexfuse.kernels.paged import PagedRows, request_of, visible_keys
+from indexfuse.kernels.primitives import await_inputs
+from indexfuse.kernels.score import NO_ROOM, PAGE_SIZE, launch_scoring, score_pages, tiling_for
+from indexfuse.kernels.select import select_row
+from indexfuse.kernels.workspace import CELLS, allocate_workspaces, open_workspace
+
+DEFAULT_SCRATCH_BYTES = 256 << 20
+# Scratch comes in two sizes. Sizes that crept up with the context would each stay in torch's cache.
+SMALL_SCRATCH_BYTES = 16 << 20
+MAX_SCRATCH_BYTES = 4 << 30
+OVERFLOW_TILE = 2048
+
+
+@triton.jit
+def _store_selection(selection, row, request, k, slot_table, slot_table_stride, offsets, out, out_stride):
+    chosen = selection >= 0
+    if slot_table is not None:
+        table_row = slot_table + request.to(tl.int64) * slot_table_stride
+        pages = tl.load(table_row + selection // PAGE_SIZE, mask=chosen & (request >= 0), other=-1)
+        selection = tl.where(pages >= 0, pages * PAGE_SIZE + selection % PAGE_SIZE, -1).to(tl.int32)
+    if offsets is not None:
+        selection = tl.where(chosen, selection + tl.load(offsets + row).to(tl.int32), -1)
+    cells = tl.arange(0, CELLS)
+    tl.store(out + row.to(tl.int64) * out_stride + cells, selection, mask=cells < k)
+
+
+@kernel(aligned=("scores",))
+def _select_packed_kernel(
+    scores, row_starts, lengths, capacity, requests, first_row, rows_per_request, table_rows,
+    k, slot_table, slot_table_stride, offsets, out, out_stride, workspaces, counters,
+    TILE: tl.constexpr, ARCH: tl.constexpr,
+):  # fmt: skip
+    await_inputs(ARCH)
+    row = tl.program_id(0)
+    length = visible_keys(lengths, row, True, capacity)
+    request = request_of(row, True, requests, first_row, rows_per_request, table_rows)
+    start = tl.load(row_starts + row)
+    if start != NO_ROOM:
+        workspace = open_workspace(workspaces, ARCH)
+        row_scores = scores + start * PAGE_SIZE
+        selection = select_row(row_scores, length, k, workspace, counters, TILE, PAGE_SIZE, ARCH)
+        _store_selection(selection, row, request, k, slot_table, slot_table_stride, offsets, out, out_stride)
+    count_launch(counters, SELECT_LAUNCHES)
+
+
+@kernel(aligned=score.ALIGNED)
+def _overflow_kernel(
+    q_fp8, q_row_stride, q_head_stride, weights, weights_stride,
+    cache, page_stride, pool_pages, block_table, table_stride,
+    scores, row_starts, row_count, lengths, capacity, requests, first_row, rows_per_request, table_rows,
+    k, slot_table, slot_table_stride, offsets, out, out_stride, workspaces, counters,
+    HEADS: tl.constexpr, PADDED_HEADS: tl.constexpr, STAGES: tl.constexpr, TILE: tl.constexpr,
+    OFFSET: tl.constexpr, ARCH: tl.constexpr,
+):  # fmt: skip
+    await_inputs(ARCH)
+    workspace = open_workspace(workspaces, ARCH)
+    row_scores = scores + tl.program_id(0) * (capacity // PAGE_SIZE) * PAGE_SIZE
+    one_row = tl.zeros((1,), tl.int32)
+    row = row_count - 1 - tl.program_id(0)
+    while tl.load(row_starts + row, mask=row >= 0, other=0) == NO_ROOM:
+        length = visible_keys(lengths, row, True, capacity)
+        request = request_of(row, True, requests, first_row, rows_per_request, table_rows)
+        if length > k:
+            score_pages(
+                row, row, request, 0, tl.cdiv(length, PAGE_SIZE), row_scores + one_row, length + one_row,
+                q_fp8, q_row_stride, q_head_stride, weights, weights_stride,
+                cache, page_stride, pool_pages, block_table, table_stride, counters,
+                HEADS, PADDED_HEADS, STAGES, OFFSET, ARCH,
+            )  # fmt: skip
+        tl.debug_barrier()
+        selection = select_row(row_scores, length, k, workspace, counters, TILE, PAGE_SIZE, ARCH)
+        _store_selection(selection, row, request, k, slot_table, slot_table_stride, offsets, out, out_stride)
+        count(counters, OVERFLOW_ROWS, length > k)
+        tl.debug_barrier()
+        row -= tl.num_programs(0)
+
+
+def topk_paged(
+    q_fp8: torch.Tensor,
+    weights: torch.Tensor,
+    cache: torch.Tensor,
+    block_table: torch.Tensor,
+    lengths: torch.Tensor,
+    k: int,
+    *,
+    requests: torch.Tensor | None = None,
+    out: torch.Tensor | None = None,
+    rows_per_request: int = 1,
+    slot_table: torch.Tensor | None = None,
+    offsets: torch.Tensor | None = None,
+    scratch_bytes: int = DEFAULT_SCRATCH_BYTES,
+) -> torch.Tensor:
+    """`select_topk` of `score_paged`, with at most `scratch_bytes` of scores alive at a time.
+
+    With `slot_table`, shaped like `block_table` and usually that same tensor, position p is
+    returned as the physical slot `slot_table[request, p // 64] * 64 + p % 64`. With `offsets`,
+    it is returned as `p + offsets[row]`. Either way the order stays that of the positions.
+    """
+    rows = PagedRows.checked(q_fp8, weights, cache, block_table, lengths, requests, rows_per_request)
+    device = rows.device
+    out = indices_output(out, len(rows), k, device)
+    if slot_table is not None and offsets is not None:
+        raise ValueError("Pass slot_table or offsets, not both.")
+    if slot_table is not None:
+        slot_table = check_input("slot_table", slot_table, tuple(block_table.shape), INTEGERS, device)
+    if offsets is not None:
+        offsets = check_input("offsets", offsets, (len(rows),), INTEGERS, device)
+    row_bytes = 4 * max(rows.capacity, layout.PAGE_SIZE)
+    check_integer("scratch_bytes", scratch_bytes, row_bytes, MAX_SCRATCH_BYTES)
+
+    tiling = tiling_for(rows)
+    group_bytes = tiling.group_rows * row_bytes
+    groups = min(triton.cdiv(len(rows), tiling.group_rows), tiling.max_groups)
+    if groups * group_bytes <= SMALL_SCRATCH_BYTES:
+        scratch_bytes = min(scratch_bytes, SMALL_SCRATCH_BYTES)
+    groups_that_fit = scratch_bytes // group_bytes
+    if requests is not None:
+        groups = min(groups, groups_that_fit)
+    step = max(groups, 1) * tiling.group_rows
+    scratch = torch.empty(scratch_bytes // 4, dtype=torch.float32, device=device)
+    row_starts = torch.empty(step, dtype=torch.int32, device=device)
+
+    for start in range(0, len(rows), step):
+        span = slice(start, start + step)
+        chunk = rows.chunk(span)
+        selection_arguments = {
+            **chunk.row_arguments(),
+            "scores": scratch,
+            "row_starts": row_starts,
+            "k": k,
+            "slot_table": slot_table,
+            "slot_table_stride": 0 if slot_table is None else slot_table.stride(0),
+            "offsets": None if offsets is None else offsets[span],
+            "out": out[span],
+            "out_stride": out.stride(0),
+            "workspaces": allocate_workspaces(len(chunk), device),
+            "counters": counter_storage(device),
+        }
+        launch_scoring(chunk, scratch, row_starts=row_starts, skip_up_to=k)
+        launch(
+            _select_packed_kernel,
+            len(chunk),
+            device,
+            **selection_arguments,
+            TILE=select.TILE,
+            num_warps=select.WARPS,
+        )
+        if len(chunk) > groups_that_fit * tiling.group_rows:
+            _launch_overflow(chunk, scratch_bytes // row_bytes, selection_arguments)
+    return out
+
+
+def _launch_overflow(rows: PagedRows, rows_that_fit: int, selection_arguments: dict[str, Any]) -> None:
+    launch(
+        _overflow_kernel,
+        min(len(rows), rows_that_fit, 2 * target_of(rows.device).multiprocessors),
+        rows.device,
+        **rows.scoring_arguments(),
+        **selection_arguments,
+        row_count=len(rows),
+        STAGES=score.SINGLE_ROWS.stages,
+        TILE=OVERFLOW_TILE,
+        num_warps=score.WARPS,
+    )

@@ -1,0 +1,143 @@
+import pytest
+import torch
+import triton
+import triton.language as tl
+
+from indexfuse.kernels import reference
+from indexfuse.kernels.launch import launch
+from indexfuse.kernels.layout import Encoding
+from indexfuse.kernels.prepare import prepare, prepare_keys
+from indexfuse.kernels.primitives import await_inputs, encode_fp8, load_fp8
+from tests.support import DEVICE, POISON, counting, ints, poisoned_cache, randn, same_bytes
+
+
+def key_arguments(tokens, rope_dim=64, pages=3):
+    angles = torch.outer(torch.arange(500.0), 1e4 ** -torch.linspace(0, 1, rope_dim // 2)).to(DEVICE)
+    return {
+        "norm_weight": 1 + 0.3 * randn(128),
+        "norm_bias": 0.3 * randn(128),
+        "cos_sin": torch.cat([angles.cos(), angles.sin()], dim=1),
+        "positions": torch.randint(1, 500, (tokens,)).to(DEVICE),
+        "slots": torch.randperm(pages * 64)[:tokens].to(DEVICE),
+        "cache": poisoned_cache(pages),
+    }
+
+
+def projections(tokens, heads):
+    key_and_gates = randn(tokens, 128 + heads)
+    return randn(tokens, heads, 128, dtype=torch.bfloat16), key_and_gates[:, :128], key_and_gates[:, 128:]
+
+
+def assert_same_codes_but_for_rounding(actual, expected):
+    distance = (actual.view(torch.uint8).int() - expected.view(torch.uint8).int()).abs()
+    assert (distance % 128).max() <= 1
+    assert (distance > 0).float().mean() < 0.005
+
+
+@pytest.mark.parametrize(
+    ("heads", "encoding"),
+    [
+        (64, Encoding()),
+        (64, Encoding(hadamard=True)),
+        (32, Encoding(rope_interleaved=True, pow2_query_scales=True, pow2_key_scales=True)),
+        (32, Encoding(rope_interleaved=True, hadamard=True, pow2_query_scales=True)),
+        (5, Encoding(rope_dim=32, norm_eps=0.5, pow2_key_scales=True)),
+    ],
+    ids=str,
+)
+def test_matches_the_reference(heads, encoding):
+    inputs, arguments = projections(11, heads), key_arguments(11, encoding.rope_dim)
+    expected_cache = arguments["cache"].clone()
+    expected_q, expected_weights = reference.prepare(encoding, *inputs, **{**arguments, "cache": expected_cache})
+    with counting() as counted:
+        q_fp8, weights = prepare(encoding, *inputs, **arguments)
+
+    assert counted.prepare_launches == 1
+    assert_same_codes_but_for_rounding(q_fp8, expected_q)
+    torch.testing.assert_close(weights, expected_weights, rtol=1e-5, atol=0)
+    (codes, scales), (expected_codes, expected_scales) = map(reference.cache_views, (arguments["cache"], expected_cache))
+    written = ~expected_scales.isnan()
+    assert_same_codes_but_for_rounding(codes[written], expected_codes[written])
+    assert (codes[~written] == POISON).all()
+    torch.testing.assert_close(scales, expected_scales, rtol=1e-5, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize(("interleaved", "partner"), [(False, 32), (True, 1)])
+def test_rope_pairs_the_dims_that_the_layout_names(interleaved, partner):
+    q = torch.zeros(1, 1, 128, device=DEVICE)
+    q[..., 0] = 1
+    arguments = {**key_arguments(1), "positions": ints([1])}
+    q_fp8, weights = prepare(Encoding(rope_interleaved=interleaved), q, randn(1, 128), q[:, :, 0], **arguments)
+    expected = torch.zeros(128, device=DEVICE)
+    expected[0], expected[partner] = 0.5403, 0.8415
+    torch.testing.assert_close(q_fp8[0, 0].float() * weights[0, 0] * 128**0.5, expected, rtol=0.04, atol=0)
+
+
+def test_a_pow2_scale_that_fits_exactly_is_not_doubled():
+    q = torch.zeros(1, 2, 128, device=DEVICE)
+    q[0, 0, 100] = 1.75
+    gates = torch.full((1, 2), 16.0, device=DEVICE)
+    q_fp8, weights = prepare(Encoding(pow2_query_scales=True), q, randn(1, 128), gates, **key_arguments(1))
+    assert q_fp8[0, 0, 100].float() == 448
+    assert weights.tolist() == [[2.0**-8, 2.0**-22]]
+
+
+def test_the_key_only_form_writes_the_same_bytes():
+    encoding, inputs, arguments = Encoding(hadamard=True), projections(19, 64), key_arguments(19)
+    key_only_cache = arguments["cache"].clone()
+    prepare(encoding, *inputs, **arguments)
+    prepare_keys(encoding, inputs[1], **{**arguments, "cache": key_only_cache})
+    assert torch.equal(key_only_cache, arguments["cache"])
+
+
+@pytest.mark.parametrize("write", [prepare_keys, reference.prepare_keys])
+@pytest.mark.parametrize(("slots", "stored"), [([-1, 128, 70, -9, 2**40], [70]), ([-1] * 5, [])])
+def test_slots_outside_the_pool_write_nothing(write, slots, stored):
+    surroundings = poisoned_cache(6)
+    arguments = {**key_arguments(5), "cache": surroundings[1:5:2], "slots": ints(slots, torch.int64)}
+    write(Encoding(), randn(5, 128), **arguments)
+    codes, scales = reference.cache_views(surroundings)
+    changed = (codes != POISON).any(dim=2) | ~scales.isnan()
+    assert changed.nonzero().tolist() == [[1 + 2 * (slot // 64), slot % 64] for slot in stored]
+
+
+def test_bad_slots_and_positions_are_counted_but_padding_is_not():
+    arguments = {**key_arguments(4), "slots": ints([-1, 192, 3, -2]), "positions": ints([900, 1, 500, 2])}
+    with counting() as counted:
+        prepare(Encoding(), *projections(4, 64), **arguments)
+    assert (counted.bad_slots, counted.bad_positions) == (2, 1)
+
+
+def test_a_token_does_not_depend_on_its_batch_or_its_strides():
+    encoding, (q, key, gates), arguments = Encoding(hadamard=True), projections(10, 64), key_arguments(10)
+    whole = prepare(encoding, q, key, gates, **arguments)
+    cache = arguments["cache"].clone()
+    last = {**arguments, "positions": arguments["positions"][9:], "slots": arguments["slots"][9:]}
+    alone = prepare(encoding, q.transpose(0, 1).contiguous().transpose(0, 1)[9:], key[9:], gates[9:], **last)
+    assert all(same_bytes(part, full[9:]) for part, full in zip(alone, whole, strict=True))
+    assert torch.equal(arguments["cache"], cache)
+
+
+def test_no_tokens():
+    q_fp8, weights = prepare(Encoding(), *projections(0, 64), **key_arguments(0))
+    assert (q_fp8.shape, weights.shape) == ((0, 64, 128), (0, 64))
+
+
+@triton.jit
+def _portable_fp8_kernel(values, codes, decoded, COUNT: tl.constexpr, ARCH: tl.constexpr):
+    await_inputs(ARCH)
+    offsets = tl.arange(0, COUNT)
+    tl.store(codes + offsets, encode_fp8(tl.load(values + offsets), 0))
+    tl.debug_barrier()
+    tl.store(decoded + offsets, load_fp8(codes, offsets, 0).to(tl.float32))
+
+
+def test_portable_fp8_matches_torch_on_every_code_and_midpoint():
+    exact = torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn).float()
+    midpoints = (exact + exact.roll(1)) / 2
+    values = torch.cat([exact, midpoints, midpoints * (1 + 2**-23), midpoints * (1 - 2**-23)]).to(DEVICE)
+    codes, decoded = torch.empty_like(values, dtype=torch.uint8), torch.empty_like(values)
+    launch(_portable_fp8_kernel, 1, DEVICE, values=values, codes=codes, decoded=decoded, COUNT=1024)
+    expected = values.to(torch.float8_e4m3fn)
+    torch.testing.assert_close(decoded, expected.float(), rtol=0, atol=0, equal_nan=True)
+    assert same_bytes(codes[~values.isnan()], expected.view(torch.uint8)[~values.isnan()])

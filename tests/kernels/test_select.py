@@ -1,0 +1,106 @@
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from indexfuse import select_topk
+from indexfuse.kernels import reference
+from tests.support import DEVICE, counting, ints, randn
+
+NAN, INF = float("nan"), float("inf")
+
+
+def select_one(scores, k):
+    return select_topk(scores[None].to(DEVICE), ints([len(scores)]), k)[0].tolist()
+
+
+PATTERNS = {
+    "normal": lambda n: torch.randn(n),
+    "crowded": lambda n: 40 + 1e-4 * torch.randn(n),
+    "few values": lambda n: torch.randint(-2, 3, (n,)).float(),
+    "rising": lambda n: 1 + torch.arange(n) * 2.0**-23,
+    "constant": lambda n: torch.full((n,), -3.0),
+    "any bits": lambda n: torch.randint(-(2**31), 2**31, (n,)).int().view(torch.float32),
+    "specials": lambda n: torch.tensor([NAN, -NAN, INF, -INF, 0.0, -0.0, 1e-45, -1e-45])[torch.randint(8, (n,))],
+}
+
+
+@settings(max_examples=60, deadline=None, derandomize=True, database=None)
+@given(
+    pattern=st.sampled_from(sorted(PATTERNS)),
+    rows=st.lists(st.tuples(st.integers(0, 70), st.integers(-2, 9000)), min_size=1, max_size=3),
+    k=st.sampled_from([1, 7, 512, 1000, 2047, 2048]),
+    seed=st.integers(0, 2**16),
+)
+def test_matches_a_stable_sort(pattern, rows, k, seed):
+    torch.manual_seed(seed)
+    starts, lengths = (ints(values) for values in zip(*rows, strict=True))
+    scores = torch.full((len(rows), 9100), INF)
+    for row, (start, length) in enumerate(rows):
+        scores[row, start : start + max(length, 0)] = PATTERNS[pattern](max(length, 0))
+    expected = reference.select_topk(scores, lengths, k, starts=starts)
+    assert torch.equal(select_topk(scores.to(DEVICE)[:, :9075], lengths, k, starts=starts).cpu(), expected)
+
+
+@pytest.mark.parametrize(("columns", "k"), [(16385, 2048), (16512, 2048), (8192, 512), (262144, 2048)])
+def test_close_rising_scores_give_the_last_k(columns, k):
+    assert select_one(1 + torch.arange(columns) * 2.0**-20, k) == list(range(columns - k, columns))
+
+
+def test_ties_go_to_the_lower_position():
+    scores = torch.zeros(8320)
+    scores[-100:] = 1
+    assert select_one(scores, 2048) == [*range(1948), *range(8220, 8320)]
+
+
+def test_negative_zero_equals_zero():
+    assert select_one(torch.tensor([-1.0, -0.0, 0.0, -0.0, 0.0]), 2) == [1, 2]
+
+
+def test_nan_ranks_below_minus_infinity_fills_its_slot_and_is_counted():
+    scores = torch.tensor([NAN, -NAN] * 2048)
+    scores[3000:3100] = -INF
+    with counting() as counted:
+        assert select_one(scores, 512) == [*range(412), *range(3000, 3100)]
+        select_one(torch.full((600,), -INF), 512)
+    assert (counted.nan_rows, counted.select_launches) == (1, 2)
+
+
+def test_short_and_empty_rows_end_in_minus_one():
+    out = ints([[7] * 6] * 4)
+    assert select_topk(randn(4, 9), ints([3, 0, -5, 4]), 4, out=out[:, 1:5]).data_ptr() == out[:, 1:].data_ptr()
+    assert out.tolist() == [[7, 0, 1, 2, -1, 7], [7, *[-1] * 4, 7], [7, *[-1] * 4, 7], [7, 0, 1, 2, 3, 7]]
+
+
+def test_a_row_never_reaches_outside_the_tensor():
+    scores = torch.arange(30.0, device=DEVICE).view(3, 10)
+    picked = select_topk(scores, ints([2**40, 5, 5], torch.int64), 2, starts=ints([0, 12, -3]))
+    assert picked.tolist() == [[8, 9], [-1, -1], [-1, -1]]
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_half_precision_and_transposed_scores(dtype):
+    scores, lengths = randn(700, 2, dtype=dtype).T, ints([700, 300])
+    assert torch.equal(select_topk(scores, lengths, 64), reference.select_topk(scores, lengths, 64))
+
+
+def test_no_rows():
+    assert select_topk(randn(0, 8), ints([]), 4).shape == (0, 4)
+
+
+@pytest.mark.gpu
+def test_rows_beyond_a_second_grid_axis_are_all_written():
+    scores = randn(65537, 8)
+    picked = select_topk(scores, ints([8] * 65537), 1, out=ints([[-7]] * 65537))
+    assert torch.equal(picked[:, 0].long(), scores.argmax(dim=1))
+
+
+@pytest.mark.gpu
+def test_ties_repeat_beside_a_busy_stream():
+    scores = torch.zeros(4096)
+    scores[-10:] = 1
+    busy, work = torch.cuda.Stream(), randn(2048, 2048)
+    for _ in range(25):
+        with torch.cuda.stream(busy):
+            work.sin()
+        assert select_one(scores, 2048) == [*range(2038), *range(4086, 4096)]

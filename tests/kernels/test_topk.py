@@ -1,0 +1,105 @@
+import pytest
+import torch
+
+from indexfuse import score_paged, topk_paged
+from indexfuse.kernels import reference
+from tests.support import DEVICE, captured, counting, filled_cache, ints, queries
+
+
+def composed(q_fp8, weights, cache, table, lengths, k, **options):
+    return reference.select_topk(score_paged(q_fp8, weights, cache, table, lengths, **options), lengths, k)
+
+
+def test_equals_scoring_and_then_selecting():
+    lengths = [2500, 2048, 0, 2049, 17]
+    inputs = (*queries(5, 64), *filled_cache(lengths), ints(lengths), 2048)
+    with counting() as counted:
+        picked = topk_paged(*inputs)
+    assert torch.equal(picked, composed(*inputs))
+    assert (counted.score_launches, counted.select_launches) == (1, 1)
+
+
+def test_rows_of_at_most_k_keys_read_no_page():
+    cache, table = filled_cache([0, 0], table_width=2)
+    with counting() as counted:
+        picked = topk_paged(*queries(2, 64), cache, table, ints([100, 2]), 100)
+    assert picked.tolist() == [list(range(100)), [0, 1, *[-1] * 98]]
+    assert counted.bad_pages == 0
+
+
+@pytest.mark.parametrize("drafts", [1, 4])
+def test_decode_rows_that_overflow_the_scratch_give_the_same_indices(drafts):
+    request_lengths = [100, 320, 20, 300, 257]
+    lengths = ints([length - draft for length in request_lengths for draft in range(drafts)])
+    inputs = (*queries(len(lengths), 64), *filled_cache(request_lengths), lengths, 32)
+    with counting() as counted:
+        picked = topk_paged(*inputs, rows_per_request=drafts, scratch_bytes=640 * 4)
+    assert torch.equal(picked, composed(*inputs, rows_per_request=drafts))
+    assert 0 < counted.overflow_rows < len(lengths)
+
+
+def test_scratch_follows_live_lengths_not_capacity():
+    inputs = (*queries(8, 64), *filled_cache([100] * 8, table_width=16), ints([100] * 8), 32)
+    with counting() as counted:
+        picked = topk_paged(*inputs, scratch_bytes=1024 * 4)
+    assert torch.equal(picked, composed(*inputs))
+    assert counted.overflow_rows == 0
+
+
+@pytest.mark.parametrize("rows_that_fit", [1, 4])
+def test_prefill_in_chunks_gives_the_same_indices(rows_that_fit):
+    requests, lengths = ints([1] * 6 + [0] * 5), ints([*range(251, 257), *range(30, 35)])
+    inputs = (*queries(11, 64), *filled_cache([34, 256]), lengths, 32)
+    picked = topk_paged(*inputs, requests=requests, scratch_bytes=rows_that_fit * 256 * 4)
+    assert torch.equal(picked, composed(*inputs, requests=requests))
+
+
+def test_slots_and_offsets_keep_position_order():
+    requests, offsets = ints([1, 0, 1]), ints([1000, 0, 77])
+    cache, table = filled_cache([20, 400])
+    inputs = (*queries(3, 64), cache, table, ints([399, 20, 400]), 48)
+    positions = topk_paged(*inputs, requests=requests)
+    slots = table[requests].gather(1, positions.clamp(min=0).long() // 64) * 64 + positions % 64
+    assert torch.equal(topk_paged(*inputs, requests=requests, slot_table=table), slots.where(positions >= 0, -1))
+    shifted = (positions + offsets[:, None]).where(positions >= 0, -1)
+    assert torch.equal(topk_paged(*inputs, requests=requests, offsets=offsets), shifted)
+
+
+def test_gates_keep_the_precision_that_bf16_would_lose():
+    cache, table = filled_cache([2])
+    one_hot = torch.eye(2, 128, device=DEVICE).to(torch.float8_e4m3fn)
+    reference.write_cache(cache, table[0, 0].long() * 64 + ints([0, 1]), one_hot, torch.ones(2, device=DEVICE))
+    weights = torch.tensor([[1, 1 + 2**-9]], device=DEVICE)
+    assert topk_paged(one_hot[None], weights, cache, table, ints([2]), 1).tolist() == [[1]]
+
+
+def test_no_rows_and_no_pages():
+    cache, table = filled_cache([5])
+    assert topk_paged(*queries(0, 64), cache, table, ints([]), 4).shape == (0, 4)
+    assert topk_paged(*queries(1, 64), cache, table[:, :0], ints([5]), 2).tolist() == [[-1, -1]]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("scratch_bytes", [256 << 20, 4 << 20])
+def test_a_graph_captured_on_a_dummy_batch_replays_any_lengths(scratch_bytes):
+    live = [40000] * 30 + [3, 2049]
+    lengths = ints([2] * 32)
+    inputs = (*queries(32, 64), *filled_cache(live, table_width=16384), lengths, 2048)
+    graph, picked = captured(lambda: topk_paged(*inputs, scratch_bytes=scratch_bytes))
+    lengths.copy_(ints(live))
+    with counting() as counted:
+        graph.replay()
+    assert (counted.select_launches, counted.overflow_rows > 0) == (1, scratch_bytes == 4 << 20)
+    assert torch.equal(picked, composed(*inputs))
+
+
+@pytest.mark.gpu
+def test_a_long_prefill_stays_under_its_scratch_cap():
+    rows, keys, cap = 600, 93000, 64 << 20
+    inputs = (*queries(rows, 64), *filled_cache([keys]), ints(range(keys - rows + 1, keys + 1)), 2048)
+    requests, out = ints([0] * rows), torch.empty(rows, 2048, dtype=torch.int32, device=DEVICE)
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    topk_paged(*inputs, requests=requests, out=out, scratch_bytes=cap)
+    assert torch.cuda.max_memory_allocated() - before < cap + (1 << 20)
+    assert torch.equal(out, composed(*inputs, requests=requests))
