@@ -1,0 +1,48 @@
+"""Ranks that select different keys give wrong answers without an error, so they compare first."""
+
+import collections
+import datetime
+import itertools
+
+import torch.distributed as dist
+
+TIMEOUT_SECONDS = 300.0
+
+_rounds = itertools.count()
+
+
+class DisagreementError(RuntimeError):
+    """The ranks of one job would not run the same indexer."""
+
+
+def agree_across_ranks(summary: str, timeout_seconds: float = TIMEOUT_SECONDS) -> None:
+    """Raise on every rank unless all ranks pass the same summary.
+
+    It goes through the job's key-value store. A collective would pair up with some other
+    collective on a rank that lacks the plugin; this way, that rank is named instead.
+    """
+    if not dist.is_available() or not dist.is_initialized() or dist.get_world_size() == 1:
+        return
+    store = dist.PrefixStore(f"indexfuse/{next(_rounds)}", dist.distributed_c10d._get_default_store())
+    ranks = [str(rank) for rank in range(dist.get_world_size())]
+    timeout = datetime.timedelta(seconds=timeout_seconds)
+    store.set(str(dist.get_rank()), summary)
+    try:
+        store.wait(ranks, timeout)
+    except RuntimeError as error:
+        silent = [rank for rank in ranks if not store.check([rank])]
+        raise DisagreementError(
+            f"indexfuse: rank {', '.join(silent)} did not report within {timeout_seconds:g} s. "
+            "Install and enable indexfuse on every node."
+        ) from error
+
+    ranks_by_summary = collections.defaultdict(list)
+    for rank in ranks:
+        ranks_by_summary[store.get(rank).decode()].append(rank)
+    # Rank 0 may host the store, so it must not exit before the others have read it.
+    store.set(f"read/{dist.get_rank()}", "")
+    if dist.get_rank() == 0:
+        store.wait([f"read/{rank}" for rank in ranks], timeout)
+    if len(ranks_by_summary) > 1:
+        views = "; ".join(f"rank {', '.join(group)}: {view}" for view, group in ranks_by_summary.items())
+        raise DisagreementError(f"indexfuse: the ranks disagree. {views}.")

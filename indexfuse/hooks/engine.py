@@ -1,0 +1,32 @@
+"""What the plugin needs to know about an engine, apart from its patches."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from indexfuse.hooks.patch import Host
+
+
+@dataclass(frozen=True)
+class Worker:
+    """A worker that is about to build its model."""
+
+    host: Host
+    # Settings given through the engine's own arguments.
+    options: object = None
+    # False where ranks come and go while the job runs.
+    fixed_ranks: bool = True
+
+
+@dataclass(frozen=True, kw_only=True)
+class Engine:
+    name: str
+    # A logger that the engine's own logging set-up prints.
+    logger: str
+    # The function that fills the engine's argument parser, and how to add `--indexfuse` to it.
+    parser_target: str
+    add_flag: Callable[[Any], None]
+    # The method that builds the model, and what its object says about the job: None for a draft model.
+    load_target: str
+    describe_worker: Callable[[Any], Worker | None]
+    swallows_plugin_errors: bool

@@ -1,0 +1,97 @@
+"""A patch is data plus one function."""
+
+import enum
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from packaging.specifiers import SpecifierSet
+
+from indexfuse.hooks.seams import Seam, make_seam, resolve
+from indexfuse.settings import Settings
+
+Handler = TypeVar("Handler", bound=Callable[..., Any])
+
+
+class NotNeeded(Exception):
+    """Raised by a patch that has nothing to do for this model or release."""
+
+
+class Unsupported(Exception):
+    """Raised by a patch that is needed but cannot handle this model, mode or device."""
+
+
+class Moment(enum.Enum):
+    # In each worker, just before it builds the model.
+    MODEL_LOAD = enum.auto()
+    # In every process, as soon as the engine has imported the target's module.
+    IMPORT = enum.auto()
+
+
+@dataclass(frozen=True)
+class Host:
+    """What the engine is about to serve. At Moment.IMPORT, only `version` is known."""
+
+    version: str
+    model_config: Mapping[str, Any] = field(default_factory=dict)
+    # The engine's own object that holds its arguments.
+    engine_config: Any = None
+    deterministic: bool = False
+
+
+class PatchContext:
+    """Collects a patch's replacements. None is installed until all of them have been checked."""
+
+    def __init__(self, host: Host, settings: Settings) -> None:
+        self.host = host
+        self.settings = settings
+        self.seams: list[Seam] = []
+        self.notes: list[str] = []
+
+    def wrap(self, target: str) -> Callable[[Handler], Handler]:
+        """For a handler that adds to the host's function, and runs it through `call()`."""
+        return self._collector(target, None)
+
+    def replace(self, target: str, *, ignores: Collection[str] = ()) -> Callable[[Handler], Handler]:
+        """For a handler that does the work itself, and so must know each of the host's parameters."""
+        return self._collector(target, ignores)
+
+    def require(self, *targets: str) -> None:
+        """Name what the handlers use later, so that its absence shows now and not in a request."""
+        for target in targets:
+            resolve(target)
+
+    def note(self, choice: str) -> None:
+        """Record a choice for the log line. Ranks must agree on it."""
+        self.notes.append(choice)
+
+    def _collector(self, target: str, ignores: Collection[str] | None) -> Callable[[Handler], Handler]:
+        def collect(handler: Handler) -> Handler:
+            self.seams.append(make_seam(target, handler, ignores))
+            return handler
+
+        return collect
+
+
+@dataclass(frozen=True, kw_only=True)
+class Patch:
+    """`apply` declares replacements on its context. They are installed together or not at all."""
+
+    name: str
+    engine: str
+    # The main seam, as `package.module:Class.function`.
+    target: str
+    # The releases that need the patch. It skips itself on others.
+    releases: str = ""
+    # The releases on which it was tested. On others it applies with a warning, if its checks pass.
+    tested: str
+    why: str
+    until: str
+    apply: Callable[[PatchContext], None]
+    moment: Moment = Moment.MODEL_LOAD
+
+    def __post_init__(self) -> None:
+        SpecifierSet(self.releases)
+        SpecifierSet(self.tested)
+        if ":" not in self.target:
+            raise ValueError(f"The target of patch {self.name} must look like package.module:Class.function.")

@@ -1,0 +1,82 @@
+"""Applying patches, each as a whole, and undoing them."""
+
+import enum
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+from packaging.specifiers import SpecifierSet
+from packaging.version import InvalidVersion, Version
+
+from indexfuse.hooks.patch import Host, NotNeeded, Patch, PatchContext, Unsupported
+from indexfuse.hooks.seams import SeamError, resolve
+from indexfuse.settings import Settings, SettingsError
+
+
+class State(enum.Enum):
+    APPLIED = "applied"
+    NOT_NEEDED = "not needed"
+    LEFT_OUT = "left out"
+    FAILED = "could not apply"
+
+
+@dataclass(frozen=True)
+class Outcome:
+    patch: str
+    state: State
+    detail: str = ""
+    untested: bool = False
+
+    def __str__(self) -> str:
+        return f"{self.patch} {self.state.value}" + (f" ({self.detail})" if self.detail else "")
+
+
+def in_range(version: str, releases: str) -> bool:
+    """A development or local build counts as the release that it leads to."""
+    try:
+        return Version(version).base_version in SpecifierSet(releases)
+    except InvalidVersion:
+        return not releases
+
+
+class Patcher:
+    def __init__(self) -> None:
+        self.outcomes: dict[str, Outcome] = {}
+        self._journal: list[tuple[str, Callable[[], None]]] = []
+
+    def apply(self, patch: Patch, host: Host, settings: Settings) -> Outcome:
+        """Applying a patch that is in place does nothing. One that is not gets another try."""
+        known = self.outcomes.get(patch.name)
+        if known is None or known.state is not State.APPLIED:
+            self.outcomes[patch.name] = self._try(patch, PatchContext(host, settings))
+        return self.outcomes[patch.name]
+
+    def undo(self, names: Iterable[str] | None = None) -> None:
+        """Undo the named patches, by default all. Later patches may wrap theirs, so they go too."""
+        wanted = set(self.outcomes if names is None else names)
+        while any(name in wanted for name, _ in self._journal):
+            name, restore = self._journal.pop()
+            restore()
+            self.outcomes.pop(name, None)
+        for name in wanted:
+            self.outcomes.pop(name, None)
+
+    def _try(self, patch: Patch, context: PatchContext) -> Outcome:
+        version = context.host.version
+        if not in_range(version, patch.releases):
+            return Outcome(patch.name, State.NOT_NEEDED, f"only for {patch.engine} {patch.releases}")
+        if patch.name in context.settings.skip:
+            return Outcome(patch.name, State.LEFT_OUT, "named in INDEXFUSE_SKIP")
+        try:
+            patch.apply(context)
+            resolve(patch.target)
+            for seam in context.seams:
+                self._journal.append((patch.name, seam.install()))
+        except SettingsError:
+            raise
+        except NotNeeded as reason:
+            return Outcome(patch.name, State.NOT_NEEDED, str(reason))
+        except Exception as error:
+            self.undo([patch.name])
+            expected = isinstance(error, Unsupported | SeamError)
+            return Outcome(patch.name, State.FAILED, str(error) if expected else f"{type(error).__name__}: {error}")
+        return Outcome(patch.name, State.APPLIED, ", ".join(context.notes), not in_range(version, patch.tested))

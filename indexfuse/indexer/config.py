@@ -1,0 +1,58 @@
+"""Reading a model's config from the forms in which people have it."""
+
+import json
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+MAX_CONFIG_BYTES = 16 << 20
+
+
+def read_config(config: object) -> dict[str, Any]:
+    """The language model's settings, from a config.json, its folder, a dict or a transformers config."""
+    if isinstance(config, str | os.PathLike):
+        values = _read_file(Path(config).expanduser())
+    elif isinstance(config, Mapping):
+        values = dict(config)
+    elif hasattr(config, "to_dict"):
+        values = config.to_dict()
+    else:
+        raise TypeError(
+            f"config must be a path, a dict or a transformers config, not {type(config).__name__}."
+        )
+    nested = values.get("text_config")
+    return {**values, **nested} if isinstance(nested, Mapping) else values
+
+
+def _read_file(path: Path) -> dict[str, Any]:
+    if path.is_dir():
+        path = path / "config.json"
+    if not path.is_file():
+        raise ValueError(f"config: there is no file {path}.")
+    if path.stat().st_size > MAX_CONFIG_BYTES:
+        raise ValueError(f"config: {path} is larger than {MAX_CONFIG_BYTES >> 20} MiB, so it is no config.json.")
+    try:
+        # Given bytes, json detects UTF-16, UTF-32 and a byte order mark.
+        values = json.loads(path.read_bytes())
+    except OSError as error:
+        raise ValueError(f"config: cannot read {path}: {error.strerror}.") from error
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"config: {path} is not valid JSON: {error}.") from error
+    if not isinstance(values, dict):
+        raise ValueError(f"config: {path} must hold a JSON object, not a {type(values).__name__}.")
+    return values
+
+
+def positive_integer(values: Mapping[str, Any], key: str, default: int | None = None) -> int:
+    value = default if values.get(key) is None else values[key]
+    if isinstance(value, bool) or not isinstance(value, int) or value <= 0:
+        raise ValueError(f"config: {key} must be a positive integer, not {value!r}.")
+    return value
+
+
+def number(values: Mapping[str, Any], key: str, default: float | None = None) -> float:
+    value = default if values.get(key) is None else values[key]
+    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value < float("inf"):
+        raise ValueError(f"config: {key} must be a number that is not negative, not {value!r}.")
+    return float(value)

@@ -1,0 +1,156 @@
+"""The indexer of DeepSeek-V3.2 and GLM-5.x, as a module that needs no engine."""
+
+import os
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from indexfuse.indexer.projections import linear_fp32, project_all, project_key_and_gates
+from indexfuse.indexer.spec import IndexerSpec
+from indexfuse.indexer.weights import CheckpointError, WeightLoader
+from indexfuse.kernels import reference
+from indexfuse.kernels.checks import check_tensor
+from indexfuse.kernels.launch import has_kernels
+from indexfuse.kernels.layout import HEAD_DIM
+from indexfuse.kernels.prepare import prepare, prepare_keys
+from indexfuse.kernels.topk import topk_paged
+from indexfuse.settings import Settings
+
+
+class _UnroundedLinear(nn.Linear):
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        return linear_fp32(input, self.weight)
+
+
+class DSAIndexer(nn.Module):
+    """Hidden states to top-k positions. Submodules have the names that checkpoints use.
+
+    The fused path runs one GEMM for key and gates and one kernel for both encodings. The split
+    path calls each submodule and then plain torch. It serves when `fused` is false, when an
+    adapter wraps `wk` or `weights_proj`, and on devices that cannot run the kernels.
+    """
+
+    def __init__(self, spec: IndexerSpec, *, device: torch.device | str = "cpu", fused: bool = True) -> None:
+        super().__init__()
+        self.spec = spec
+        self.fused = fused
+        self.wq_b = nn.Linear(spec.q_lora_rank, spec.heads * HEAD_DIM, bias=False, device="meta")
+        self.wk = _UnroundedLinear(spec.hidden_size, HEAD_DIM, bias=False, device="meta")
+        self.weights_proj = _UnroundedLinear(spec.hidden_size, spec.heads, bias=False, device="meta")
+        self.k_norm = nn.LayerNorm(HEAD_DIM, eps=spec.encoding.norm_eps, device=device, dtype=torch.float32)
+        for linear in (self.wq_b, self.wk, self.weights_proj):
+            linear.weight = nn.Parameter(torch.zeros_like(linear.weight, dtype=torch.bfloat16, device=device))
+        self.requires_grad_(False)
+        self._projections = {"wq_b": self.wq_b, "wk": self.wk, "weights_proj": self.weights_proj}
+        self._loader = WeightLoader()
+        self._place()
+
+    @classmethod
+    def from_config(cls, config: object, *, device: torch.device | str = "cpu") -> "DSAIndexer":
+        """Follows DISABLE_DSA_INDEXER_FUSION and INDEXFUSE_HADAMARD, as the plugin does."""
+        settings = Settings.from_environment(os.environ)
+        spec = IndexerSpec.from_config(config, hadamard=bool(settings.hadamard))
+        return cls(spec, device=device, fused=not settings.split)
+
+    def _place(self) -> None:
+        """Make wk and weights_proj views of one matrix, on the device where they now are."""
+        wk, weights_proj = self._projections["wk"].weight, self._projections["weights_proj"].weight
+        self._key_gates = torch.cat([wk.data, weights_proj.data])
+        wk.data, weights_proj.data = self._key_gates[:HEAD_DIM], self._key_gates[HEAD_DIM:]
+        self.cos_sin = self.spec.cos_sin(wk.device)
+
+    def _apply(self, *args: Any, **kwargs: Any) -> "DSAIndexer":
+        super()._apply(*args, **kwargs)
+        if not self._weights_are_joined():
+            self._place()
+        return self
+
+    def _weights_are_joined(self) -> bool:
+        wk, weights_proj = self._projections["wk"].weight, self._projections["weights_proj"].weight
+        start, row_bytes = self._key_gates.data_ptr(), self._key_gates.stride(0) * self._key_gates.itemsize
+        return (wk.data_ptr(), weights_proj.data_ptr()) == (start, start + HEAD_DIM * row_bytes)
+
+    @property
+    def runs_fused(self) -> bool:
+        unwrapped = all(
+            getattr(self, name) is self._projections[name] and not self._projections[name]._forward_hooks
+            for name in ("wk", "weights_proj")
+        )
+        return self.fused and unwrapped and self._weights_are_joined() and has_kernels(self.cos_sin.device)
+
+    def load_weights(self, tensors: Mapping[str, torch.Tensor] | Iterable[tuple[str, torch.Tensor]]) -> set[str]:
+        """Copy checkpoint tensors in, in place. Returns the parameters that were completed.
+
+        Names may carry a prefix that ends in `indexer.`. Nothing changes if a tensor is refused.
+        """
+        destinations: dict[str, torch.Tensor] = {
+            **{f"{name}.weight": linear.weight for name, linear in self._projections.items()},
+            **dict(self.k_norm.named_parameters(prefix="k_norm")),
+        }
+        return self._loader.load(tensors.items() if isinstance(tensors, Mapping) else tensors, destinations)
+
+    def forward(
+        self,
+        hidden: torch.Tensor,
+        q_latent: torch.Tensor,
+        *,
+        positions: torch.Tensor,
+        slots: torch.Tensor,
+        cache: torch.Tensor,
+        block_table: torch.Tensor,
+        lengths: torch.Tensor,
+        requests: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        """Write this step's keys, then return each token's selection as int32 [tokens, top_k]."""
+        q_fp8, weights = self.prepare(hidden, q_latent, positions=positions, slots=slots, cache=cache)
+        select = topk_paged if has_kernels(hidden.device) else reference.topk_paged
+        return select(q_fp8, weights, cache, block_table, lengths, self.spec.top_k, requests=requests)
+
+    def prepare(
+        self,
+        hidden: torch.Tensor,
+        q_latent: torch.Tensor,
+        *,
+        positions: torch.Tensor,
+        slots: torch.Tensor,
+        cache: torch.Tensor,
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """Write this step's keys; return FP8 queries and head weights."""
+        arguments = self._key_arguments(hidden, positions, slots, cache)
+        dtype = self._key_gates.dtype
+        check_tensor("q_latent", q_latent, (len(hidden), self.spec.q_lora_rank), (dtype,), hidden.device)
+        if self.runs_fused:
+            projected = project_all(hidden, self._key_gates, lambda: self.wq_b(q_latent), side_stream=None)
+            return prepare(self.spec.encoding, *projected, **arguments)
+        queries = self.wq_b(q_latent).unflatten(1, (-1, HEAD_DIM))
+        return reference.prepare(self.spec.encoding, queries, self.wk(hidden), self.weights_proj(hidden), **arguments)
+
+    def write_keys(
+        self, hidden: torch.Tensor, *, positions: torch.Tensor, slots: torch.Tensor, cache: torch.Tensor
+    ) -> None:
+        """The key-only form, for prefills in which no row has more than top_k keys."""
+        arguments = self._key_arguments(hidden, positions, slots, cache)
+        if self.runs_fused:
+            prepare_keys(self.spec.encoding, project_key_and_gates(hidden, self._key_gates)[0], **arguments)
+        else:
+            reference.prepare_keys(self.spec.encoding, self.wk(hidden), **arguments)
+
+    def _key_arguments(
+        self, hidden: torch.Tensor, positions: torch.Tensor, slots: torch.Tensor, cache: torch.Tensor
+    ) -> dict[str, torch.Tensor]:
+        if self._loader.waiting:
+            raise CheckpointError(
+                f"{', '.join(self._loader.waiting)} arrived alone. An FP8 matrix needs its scales, and the reverse."
+            )
+        weight = self._key_gates
+        check_tensor("hidden", hidden, ("tokens", self.spec.hidden_size), (weight.dtype,), weight.device)
+        return {
+            "norm_weight": self.k_norm.weight,
+            "norm_bias": self.k_norm.bias,
+            "cos_sin": self.cos_sin,
+            "positions": positions,
+            "slots": slots,
+            "cache": cache,
+        }

@@ -1,0 +1,91 @@
+"""Checkpoint tensors to plain matrices: bf16 is copied, block-FP8 is dequantised, the rest is refused."""
+
+from collections.abc import Iterable, Mapping
+
+import torch
+
+from indexfuse.kernels.checks import FLOATS
+
+BLOCK = 128
+SCALE_SUFFIXES = ("weight_scale_inv", "weight_scale")
+
+
+class CheckpointError(ValueError):
+    """A checkpoint tensor has a name, a shape or a format that the indexer cannot load."""
+
+
+def check_block_scales(name: str, scales: torch.Tensor, matrix_shape: tuple[int, ...]) -> None:
+    blocks = [-(-size // BLOCK) for size in matrix_shape]
+    if list(scales.shape) != blocks or not scales.dtype.is_floating_point:
+        raise CheckpointError(
+            f"{name} is {scales.dtype} {list(scales.shape)}. Only floating-point scales of shape "
+            f"{blocks}, one for each {BLOCK} x {BLOCK} block, can be loaded; unpack others first."
+        )
+
+
+def dequantize_blocks(matrix: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
+    spread = scales.to(matrix.device).float().repeat_interleave(BLOCK, 0).repeat_interleave(BLOCK, 1)
+    return matrix.float() * spread[: matrix.shape[0], : matrix.shape[1]]
+
+
+class WeightLoader:
+    """Copies named tensors into fixed destinations, so that captured graphs see the new values.
+
+    An FP8 matrix and its scales may arrive in either order, and in different calls.
+    """
+
+    def __init__(self) -> None:
+        self._waiting: dict[str, tuple[str, torch.Tensor]] = {}
+
+    @property
+    def waiting(self) -> list[str]:
+        """The names of tensors whose other half has not arrived."""
+        return sorted(name for name, _ in self._waiting.values())
+
+    def load(
+        self, tensors: Iterable[tuple[str, torch.Tensor]], destinations: Mapping[str, torch.Tensor]
+    ) -> set[str]:
+        """Returns the destinations written. If any tensor is refused, nothing is written."""
+        waiting = dict(self._waiting)
+        ready: dict[str, torch.Tensor] = {}
+        for name, tensor in tensors:
+            target, is_scale = _resolve(name, tensor, destinations)
+            # Loaders may reuse a tensor's memory for the next one.
+            tensor = tensor.detach().clone()
+            other_name, other = waiting.pop(target, ("", None))
+            if not is_scale and tensor.dtype in FLOATS:
+                if other_name.endswith(SCALE_SUFFIXES):
+                    raise CheckpointError(f"{other_name} came with {name}, which is {tensor.dtype}, not FP8.")
+                ready[target] = tensor
+            elif other is None or other_name.endswith(SCALE_SUFFIXES) == is_scale:
+                if target in ready:
+                    raise CheckpointError(f"{name} came after a complete {target}.")
+                waiting[target] = (name, tensor)
+            else:
+                ready[target] = dequantize_blocks(*((other, tensor) if is_scale else (tensor, other)))
+
+        with torch.no_grad():
+            for target, values in ready.items():
+                destinations[target].copy_(values)
+        self._waiting = waiting
+        return set(ready)
+
+
+def _resolve(name: str, tensor: torch.Tensor, destinations: Mapping[str, torch.Tensor]) -> tuple[str, bool]:
+    """The destination that a tensor belongs to, and whether it holds that destination's scales."""
+    module, _, suffix = name.rpartition("indexer.")[2].partition(".")
+    is_scale = suffix in SCALE_SUFFIXES
+    target = f"{module}.{'weight' if is_scale else suffix}"
+    if target not in destinations or (is_scale and destinations[target].ndim != 2):
+        raise CheckpointError(
+            f"{name} is not an indexer tensor in a known format. Expected {', '.join(destinations)}, "
+            f"and {' or '.join(SCALE_SUFFIXES)} beside a block-FP8 matrix."
+        )
+    shape = destinations[target].shape
+    if is_scale:
+        check_block_scales(name, tensor, shape)
+    elif tensor.dtype not in FLOATS and (tensor.dtype != torch.float8_e4m3fn or len(shape) != 2):
+        raise CheckpointError(f"{name} is {tensor.dtype}. Only bf16, fp16, fp32 and block-FP8 e4m3 can be loaded.")
+    elif tensor.shape != shape:
+        raise CheckpointError(f"{name} has shape {list(tensor.shape)}, but the config asks for {list(shape)}.")
+    return target, is_scale

@@ -1,0 +1,83 @@
+"""Hidden states to FP8 queries and cached keys. The split path is SGLang's own, in our basis."""
+
+from typing import Any
+
+import torch
+from sglang.srt.model_executor.forward_context import get_token_to_kv_pool
+
+from indexfuse.hooks import Call, PatchContext
+from indexfuse.indexer.projections import project_all, project_key_and_gates
+from indexfuse.indexer.weights import SCALE_SUFFIXES, check_block_scales
+from indexfuse.kernels.layout import HEAD_DIM
+from indexfuse.kernels.prepare import prepare, prepare_keys
+from indexfuse.patches.sglang.dsa_indexer import INDEXER
+from indexfuse.patches.sglang.dsa_plan import Plan
+
+LOADER = "sglang.srt.models.deepseek_common.deepseek_weight_loader:_load_fused_indexer_wk"
+
+
+def key_arguments(indexer: Any, positions: torch.Tensor, slots: torch.Tensor, cache: torch.Tensor) -> dict[str, Any]:
+    return {
+        "norm_weight": indexer.k_norm.weight,
+        "norm_bias": indexer.k_norm.bias,
+        "cos_sin": indexer._indexer_cos_sin_cache,
+        "positions": positions,
+        "slots": slots,
+        "cache": cache,
+    }
+
+
+def _step_arguments(
+    indexer: Any, positions: torch.Tensor, forward_batch: Any, layer_id: int, tokens: int
+) -> dict[str, Any]:
+    cache = get_token_to_kv_pool().get_index_k_with_scale_buffer(layer_id=layer_id)
+    return key_arguments(indexer, positions[:tokens], forward_batch.out_cache_loc[:tokens], cache)
+
+
+def write_keys(
+    plan: Plan, indexer: Any, x: torch.Tensor, positions: torch.Tensor, forward_batch: Any, layer_id: int
+) -> None:
+    key, _ = project_key_and_gates(x, indexer.wk_weights_proj.weight)
+    prepare_keys(plan.encoding(indexer), key, **_step_arguments(indexer, positions, forward_batch, layer_id, len(x)))
+
+
+def declare(context: PatchContext, plan: Plan) -> None:
+    context.require(f"{INDEXER}._indexer_cos_sin_cache", f"{INDEXER}._maybe_rotate")
+
+    @context.wrap(f"{INDEXER}._can_use_dsa_indexer_fusion")
+    def choose_path(call: Call) -> bool:
+        return plan.fused
+
+    @context.wrap(f"{INDEXER}.__init__")
+    def choose_basis(call: Call, self: Any) -> None:
+        call()
+        self.apply_hadamard = self.fused_indexer_hadamard = plan.hadamard
+
+    @context.wrap(LOADER)
+    def refuse_packed_scales(call: Call, name: str, loaded_weight: torch.Tensor) -> Any:
+        # SGLang would slice scales of another shape to fit, and load wrong weights in silence.
+        if plan.fused and name.endswith(SCALE_SUFFIXES):
+            check_block_scales(name, loaded_weight, (HEAD_DIM, context.host.model_config["hidden_size"]))
+        return call()
+
+    @context.replace(f"{INDEXER}._fused_q_prepare_and_store", ignores=["act_quant"])
+    def prepare_queries_and_keys(
+        call: Call,
+        self: Any,
+        x: torch.Tensor,
+        q_lora: torch.Tensor,
+        positions: torch.Tensor,
+        forward_batch: Any,
+        layer_id: int,
+        num_tokens: int | None,
+        enable_dual_stream: bool,
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        # Outside a graph, a second stream costs more host time than the overlap saves.
+        overlap = enable_dual_stream and x.is_cuda and torch.cuda.is_current_stream_capturing()
+        q, key, gates = project_all(
+            x, self.wk_weights_proj.weight, lambda: self.wq_b(q_lora)[0], self.alt_stream if overlap else None
+        )
+        live = slice(num_tokens)
+        arguments = _step_arguments(self, positions, forward_batch, layer_id, len(x[live]))
+        q_fp8, weights = prepare(plan.encoding(self), q[live], key[live], gates[live], **arguments)
+        return q_fp8, weights.unsqueeze(-1)

@@ -1,0 +1,30 @@
+"""Replace the DSA indexer's front, scoring and selection in SGLang."""
+
+from indexfuse.hooks import Patch, PatchContext
+from indexfuse.patches.sglang.engine import TESTED
+from indexfuse.patches.support import dsa_spec
+
+INDEXER = "sglang.srt.layers.attention.dsa.dsa_indexer:Indexer"
+
+
+def _apply(context: PatchContext) -> None:
+    spec = dsa_spec(context.host)
+
+    from indexfuse.patches.sglang import dsa_front, dsa_plan, dsa_selection, dsa_warm_up
+
+    plan = dsa_plan.make_plan(context, spec)
+    dsa_front.declare(context, plan)
+    dsa_selection.declare(context, plan)
+    dsa_warm_up.declare(context, plan)
+
+
+PATCH = Patch(
+    name="dsa-indexer",
+    engine="sglang",
+    target=INDEXER,
+    tested=TESTED,
+    why="Stock top-k returns its winners in thread order, so greedy answers do not repeat. "
+    "Stock also runs DeepSeek-V3.2's query and key paths unfused.",
+    until="SGLang's top-k is exact and ordered, and it fuses the indexer for both RoPE layouts.",
+    apply=_apply,
+)

@@ -1,0 +1,95 @@
+"""What the DSA patch does for one server: fused or split, and in which cache basis."""
+
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from sglang.srt.layers.attention.dsa.dsa_indexer import Indexer
+from sglang.srt.runtime_context import get_disagg, get_exec, get_lora, get_memory, get_model, get_parallel
+
+from indexfuse.hooks import PatchContext
+from indexfuse.indexer.spec import IndexerSpec
+from indexfuse.kernels.layout import Encoding
+from indexfuse.patches.support import cache_basis, refuse_modes
+
+# These load parameters by the names that a stock server gave them.
+_STOCK_LAYOUT_FORMATS = ("sharded_state", "remote", "remote_instance")
+_INDEXER_LORA_NAMES = ("all", "wq_b", "wk", "weights_proj")
+
+
+@dataclass(frozen=True)
+class Plan:
+    fused: bool
+    hadamard: bool
+    scratch_bytes: int
+
+    def encoding(self, indexer: Any) -> Encoding:
+        return Encoding(
+            rope_dim=indexer.rope_head_dim,
+            rope_interleaved=not indexer.is_neox_style,
+            norm_eps=indexer.k_norm.variance_epsilon,
+            hadamard=self.hadamard,
+        )
+
+
+def make_plan(context: PatchContext, spec: IndexerSpec) -> Plan:
+    model = context.host.engine_config.model_config
+    _refuse_other_modes(model)
+    config = model.hf_text_config
+    half_split = not getattr(config, "indexer_rope_interleave", False)
+    stock_fuses = Indexer._can_use_dsa_indexer_fusion(SimpleNamespace(skip_rope=False), config, half_split)
+    stock_hadamard = half_split if stock_fuses else getattr(config, "index_apply_hadamard", True)
+    hadamard = cache_basis(context.settings, stock_hadamard, _page_sharing())
+
+    why_split = _why_split(context, stock_fuses)
+    context.note(f"split path: {why_split}" if why_split else "fused")
+    context.note("Hadamard basis" if hadamard else "plain basis")
+    return Plan(not why_split, hadamard, context.settings.scratch_bytes)
+
+
+def _refuse_other_modes(model: Any) -> None:
+    parallel, kernel = get_parallel(), get_exec().kernel
+    refuse_modes(
+        {
+            "context parallelism": parallel.attn_cp_size > 1 or parallel.dcp_size > 1,
+            "--enable-dsa-cache-layer-split": parallel.enable_dsa_cache_layer_split,
+            "--enable-kv-cache-sharding": parallel.enable_kv_cache_sharding,
+            "--enable-fp4-indexer": kernel.enable_fp4_indexer,
+            "--enable-flashindexer": kernel.enable_flashindexer,
+            "--enable-hisparse": get_memory().enable_hisparse,
+            "--enable-torch-compile": get_exec().graph.enable_torch_compile,
+            f"{model.dtype} activations": model.dtype != torch.bfloat16,
+        }
+    )
+
+
+def _page_sharing() -> list[str]:
+    memory = get_memory()
+    routes = {
+        "--disaggregation-mode": get_disagg().disaggregation_mode != "null",
+        "--hicache-storage-backend": memory.hicache_storage_backend,
+        "--enable-lmcache": memory.enable_lmcache,
+        "--enable-flexkv": memory.enable_flexkv,
+        "--enable-unified-cache-external-linker": memory.enable_unified_cache_external_linker,
+    }
+    return [flag for flag, is_on in routes.items() if is_on]
+
+
+def _why_split(context: PatchContext, stock_fuses: bool) -> str:
+    if context.settings.split:
+        return "DISABLE_DSA_INDEXER_FUSION is set"
+    lora = get_lora()
+    if lora.enable_lora or lora.lora_paths:
+        # Without a list, the adapters decide, and they are read after the model is built.
+        targets = lora.lora_target_modules or ["all"]
+        if any(name.rpartition(".")[2] in _INDEXER_LORA_NAMES for name in targets):
+            return "LoRA may target the indexer"
+    if stock_fuses:
+        return ""
+    quantization = context.host.model_config.get("quantization_config")
+    if quantization and list(quantization.get("weight_block_size") or ()) != [128, 128]:
+        return f"wk may be quantised as {quantization.get('quant_method')}"
+    if get_model().load_format in _STOCK_LAYOUT_FORMATS or get_model().weight_cache_mode != "off":
+        return "the weights come in stock's split layout"
+    return ""

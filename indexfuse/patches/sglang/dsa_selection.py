@@ -1,0 +1,147 @@
+"""Scoring and selection, driven by SGLang's own attention metadata."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from sglang.srt.environ import envs
+from sglang.srt.layers.attention.dsa.dsa_topk_backend import TopkTransformMethod
+from sglang.srt.model_executor.forward_context import get_token_to_kv_pool
+from sglang.srt.runtime_context import get_parallel
+
+from indexfuse.hooks import Call, PatchContext
+from indexfuse.kernels.layout import HEAD_DIM, pages_for
+from indexfuse.kernels.topk import topk_paged
+from indexfuse.patches.sglang.dsa_front import write_keys
+from indexfuse.patches.sglang.dsa_indexer import INDEXER
+from indexfuse.patches.sglang.dsa_plan import Plan
+
+METADATA = "sglang.srt.layers.attention.dsa.dsa_indexer_metadata:DSAIndexerMetadata"
+
+
+@dataclass(frozen=True)
+class StepRows:
+    """The query rows that this rank must select for, as `topk_paged` takes them."""
+
+    span: slice
+    block_table: torch.Tensor
+    lengths: torch.Tensor
+    requests: torch.Tensor | None
+    rows_per_request: int
+    slot_table: torch.Tensor | None
+    offsets: torch.Tensor | None
+
+
+def step_rows(forward_batch: Any, metadata: Any) -> StepRows:
+    attention, mode = metadata.attn_metadata, forward_batch.forward_mode
+    rows = sum(metadata.get_dsa_extend_len_cpu())
+    span, requests, drafts, columns = slice(0, rows), None, 1, slice(None)
+    if mode.is_extend_without_speculative():
+        if attention.shard_q_bounds is not None:
+            rank = get_parallel().attn_tp_rank
+            span = slice(*attention.shard_q_bounds[rank : rank + 2])
+        requests = metadata.get_token_to_batch_idx()[span]
+        columns = slice(pages_for(int(metadata.get_indexer_seq_len_cpu().max())))
+    elif mode.is_target_verify() and metadata.paged_mqa_ctx_lens_2d is not None:
+        # The table repeats a request's row for each draft token. One copy lets them share reads.
+        drafts = metadata.paged_mqa_ctx_lens_2d.shape[1]
+
+    mapped = envs.SGLANG_DSA_FUSE_TOPK.get() and not metadata.force_unfused_topk
+    to_slots = metadata.topk_transform_method == TopkTransformMethod.PAGED
+    return StepRows(
+        span=span,
+        block_table=metadata.get_page_table_64()[::drafts, columns],
+        lengths=metadata.get_seqlens_expanded()[span],
+        requests=requests,
+        rows_per_request=drafts,
+        slot_table=attention.real_page_table[::drafts, columns] if mapped and to_slots else None,
+        offsets=attention.topk_indices_offset[span] if mapped and not to_slots else None,
+    )
+
+
+def select(
+    plan: Plan,
+    k: int,
+    q_fp8: torch.Tensor,
+    weights: torch.Tensor,
+    cache: torch.Tensor,
+    rows: StepRows,
+    out: torch.Tensor | None = None,
+) -> torch.Tensor:
+    """Rows outside the span are padding or another rank's: -1, or as they were in `out`."""
+    if out is None:
+        out = torch.empty(len(q_fp8), k, dtype=torch.int32, device=cache.device)
+        if rows.span != slice(0, len(out)):
+            out.fill_(-1)
+    topk_paged(
+        q_fp8[rows.span],
+        weights[rows.span].flatten(1),
+        cache,
+        rows.block_table,
+        rows.lengths,
+        k,
+        requests=rows.requests,
+        out=out[rows.span],
+        rows_per_request=rows.rows_per_request,
+        slot_table=rows.slot_table,
+        offsets=rows.offsets,
+        scratch_bytes=plan.scratch_bytes,
+    )
+    return out
+
+
+def unused_queries(rows: int, heads: int, device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
+    """Stand-ins for steps whose rows all have at most k keys, which the scorer skips unread."""
+    q_fp8 = torch.empty(1, heads, HEAD_DIM, dtype=torch.float8_e4m3fn, device=device)
+    weights = torch.empty(1, heads, dtype=torch.float32, device=device)
+    return q_fp8.expand(rows, -1, -1), weights.expand(rows, -1)
+
+
+def _cache(layer_id: int) -> torch.Tensor:
+    cache: torch.Tensor = get_token_to_kv_pool().get_index_k_with_scale_buffer(layer_id=layer_id)
+    return cache
+
+
+def declare(context: PatchContext, plan: Plan) -> None:
+    readers = ("page_table_64", "seqlens_expanded", "dsa_extend_len_cpu", "token_to_batch_idx", "indexer_seq_len_cpu")
+    context.require(*(f"{METADATA}.get_{name}" for name in readers))
+    context.require(f"{METADATA}.force_unfused_topk", f"{METADATA}.paged_mqa_ctx_lens_2d")
+
+    @context.replace(f"{INDEXER}._get_topk_paged")
+    @context.replace(f"{INDEXER}._get_topk_ragged", ignores=["x"])
+    def score_and_select(
+        call: Call,
+        self: Any,
+        forward_batch: Any,
+        layer_id: int,
+        q_fp8: torch.Tensor,
+        weights: torch.Tensor,
+        metadata: Any,
+        topk_result: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        rows = step_rows(forward_batch, metadata)
+        return select(plan, self.index_topk, q_fp8, weights, _cache(layer_id), rows, topk_result)
+
+    @context.replace(f"{INDEXER}._forward_cuda_k_only", ignores=["act_quant"])
+    def write_keys_and_select_all(
+        call: Call,
+        self: Any,
+        x: torch.Tensor,
+        positions: torch.Tensor,
+        forward_batch: Any,
+        layer_id: int,
+        metadata: Any,
+        return_indices: bool,
+        num_tokens: int | None,
+        topk_result: torch.Tensor | None,
+    ) -> torch.Tensor | None:
+        if plan.fused:
+            write_keys(plan, self, x[:num_tokens], positions, forward_batch, layer_id)
+        else:
+            call(return_indices=False)
+        if not return_indices:
+            return None
+        queries = unused_queries(len(metadata.get_seqlens_expanded()), self.n_heads, x.device)
+        rows = step_rows(forward_batch, metadata)
+        indices = select(plan, self.index_topk, *queries, _cache(layer_id), rows, topk_result)
+        return indices if topk_result is None else None

@@ -1,0 +1,1 @@
+"""Entry points for the engines, and the command line."""

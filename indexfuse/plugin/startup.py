@@ -1,0 +1,183 @@
+"""What the plugin does while an engine starts: add the flag, patch, agree, enforce and log."""
+
+import argparse
+import functools
+import importlib.machinery
+import importlib.metadata
+import importlib.util
+import logging
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
+
+import wrapt
+
+import indexfuse
+from indexfuse import patches as built_in
+from indexfuse.hooks import Call, Host, Moment, Patch
+from indexfuse.hooks.engine import Engine, Worker
+from indexfuse.hooks.patcher import Outcome, Patcher, State
+from indexfuse.hooks.seams import SeamError, make_seam
+from indexfuse.hooks.specs import collect_patches, plugin_manager
+from indexfuse.settings import Settings, SettingsError, nearest
+
+
+class StartupError(RuntimeError):
+    """The operator asked for indexfuse, and starting without it would not be what they asked for."""
+
+
+def module_exists(name: str) -> bool:
+    """Unlike `importlib.util.find_spec`, this imports none of the module's parents."""
+    top, *rest = name.split(".")
+    spec = importlib.util.find_spec(top)
+    for part in rest:
+        locations = spec and spec.submodule_search_locations
+        spec = importlib.machinery.PathFinder.find_spec(part, list(locations)) if locations else None
+    return spec is not None
+
+
+class Startup:
+    def __init__(self, engine: Engine, environment: Mapping[str, str]) -> None:
+        self.engine = engine
+        self.patcher = Patcher()
+        # Patches that only watch. They apply last, whether or not the plugin is on.
+        self.observers: list[Patch] = []
+        self._environment = environment
+        self._log = logging.getLogger(engine.logger)
+        self._applied_with: Settings | None = None
+        self._warned: set[str] = set()
+
+    @functools.cached_property
+    def patches(self) -> list[Patch]:
+        return collect_patches(plugin_manager(built_in), self.engine.name)
+
+    def register(self) -> None:
+        """Imports nothing of the engine: each seam goes in when the engine imports its module."""
+        before_model_load = self._before_model_load
+
+        def load_model(call: Call, self: Any) -> Any:
+            before_model_load(self)
+            return call()
+
+        try:
+            self._settings()
+            self._hook(self.engine.parser_target, self._add_flag, essential=False)
+            self._hook(self.engine.load_target, load_model, essential=True)
+            self._schedule_import_patches()
+        except (SettingsError, StartupError) as error:
+            if self.engine.swallows_plugin_errors:
+                # The engine catches Exception around its plugins, and would start without us.
+                raise SystemExit(f"indexfuse: {error}") from error
+            raise
+
+    def _settings(self, options: object = None) -> Settings:
+        """A bad setting stops a start that asked for the plugin, and leaves any other start alone."""
+        try:
+            settings = Settings.from_environment(self._environment)
+            if options is not None:
+                settings = replace(settings, enable=True).with_options(options, "--additional-config indexfuse")
+            if settings.enable:
+                self._check_skipped_names(settings)
+        except SettingsError as error:
+            if options is not None or self._is_on("INDEXFUSE_ENABLE") or self._is_on("INDEXFUSE_STRICT"):
+                raise
+            self._warn_once(f"{error} The plugin stays off.")
+            return Settings()
+        return settings
+
+    def _is_on(self, variable: str) -> bool:
+        try:
+            return Settings.from_environment({variable: self._environment.get(variable, "")}) != Settings()
+        except SettingsError:
+            return False
+
+    def _check_skipped_names(self, settings: Settings) -> None:
+        # One environment may serve both engines, so the other engine's names are valid too.
+        manager = plugin_manager(built_in)
+        names = {patch.name for engine in built_in.ENGINES for patch in collect_patches(manager, engine)}
+        for name in sorted(settings.skip - names):
+            raise SettingsError(f"INDEXFUSE_SKIP names {name!r}, which is no patch. Did you mean {nearest(name, names)!r}?")
+
+    def _hook(self, target: str, handler: Callable[..., Any], *, essential: bool) -> None:
+        def install(module: object = None) -> None:
+            try:
+                make_seam(target, handler, ignores=None).install()
+            except SeamError as error:
+                self._lost_seam(error, essential=essential)
+
+        module = target.partition(":")[0]
+        if module_exists(module):
+            wrapt.register_post_import_hook(install, module)
+        else:
+            install()
+
+    def _lost_seam(self, error: SeamError, *, essential: bool) -> None:
+        settings = self._settings()
+        if settings.enable and settings.strict and essential:
+            raise StartupError(f"cannot start in strict mode: {error}.") from error
+        if settings.enable:
+            self._warn_once(f"{error}. " + ("The engine runs stock." if essential else "--indexfuse is missing."))
+
+    def _add_flag(self, call: Call, parser: argparse.ArgumentParser) -> Any:
+        result = call()
+        if "--indexfuse" not in parser._option_string_actions:
+            self.engine.add_flag(parser)
+        return result
+
+    def _schedule_import_patches(self) -> None:
+        settings = self._settings()
+        if not settings.enable:
+            return
+        host = Host(importlib.metadata.version(self.engine.name))
+        for patch in self.patches:
+            if patch.moment is Moment.IMPORT:
+                wrapt.register_post_import_hook(
+                    lambda module, patch=patch: self.patcher.apply(patch, host, settings),
+                    patch.target.partition(":")[0],
+                )
+
+    def _before_model_load(self, engine_object: Any) -> None:
+        try:
+            worker = self.engine.describe_worker(engine_object)
+        except AttributeError as error:
+            self._lost_seam(SeamError(f"the engine's worker has changed ({error})"), essential=True)
+            return
+        if worker is not None:
+            self.start_worker(worker)
+
+    def start_worker(self, worker: Worker) -> None:
+        settings = self._settings(worker.options)
+        if settings != self._applied_with:
+            self.patcher.undo(patch.name for patch in self.patches if patch.moment is Moment.MODEL_LOAD)
+        self._applied_with = settings
+        if settings.enable:
+            outcomes = [self.patcher.apply(patch, worker.host, settings) for patch in self.patches]
+            summary = f"{indexfuse.__version__} in {self.engine.name} {worker.host.version}: " + "; ".join(
+                map(str, outcomes)
+            )
+            if worker.fixed_ranks:
+                from indexfuse.hooks.agreement import agree_across_ranks
+
+                agree_across_ranks(summary)
+            self._report(summary, outcomes, settings, worker.host)
+        for observer in self.observers:
+            outcome = self.patcher.apply(observer, worker.host, Settings())
+            if outcome.state is not State.APPLIED:
+                raise StartupError(f"indexfuse: {outcome}.")
+
+    def _report(self, summary: str, outcomes: list[Outcome], settings: Settings, host: Host) -> None:
+        failed = any(outcome.state is State.FAILED for outcome in outcomes)
+        if failed and (settings.strict or host.deterministic):
+            mode = "Strict" if settings.strict else "Deterministic"
+            raise StartupError(f"indexfuse {summary}. {mode} mode does not fall back to stock.")
+        if failed:
+            self._log.warning("indexfuse %s. Stock code runs in its place.", summary)
+        elif any(outcome.untested for outcome in outcomes):
+            self._log.warning("indexfuse %s. The checks passed, but this release is untested.", summary)
+        else:
+            self._log.info("indexfuse %s.", summary)
+
+    def _warn_once(self, message: str) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            self._log.warning("indexfuse: %s", message)
