@@ -2,11 +2,16 @@
 
 import json
 import os
+import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 MAX_CONFIG_BYTES = 16 << 20
+
+
+class UnsupportedModelError(ValueError):
+    """The config is valid, but its indexer is not one that indexfuse computes."""
 
 
 def read_config(config: object) -> dict[str, Any]:
@@ -18,25 +23,24 @@ def read_config(config: object) -> dict[str, Any]:
     elif hasattr(config, "to_dict"):
         values = config.to_dict()
     else:
-        raise TypeError(
-            f"config must be a path, a dict or a transformers config, not {type(config).__name__}."
-        )
-    nested = values.get("text_config")
-    return {**values, **nested} if isinstance(nested, Mapping) else values
+        raise TypeError(f"config must be a path, a dict or a transformers config, not {type(config).__name__}.")
+    return {**values, **section(values, "text_config")}
 
 
 def _read_file(path: Path) -> dict[str, Any]:
-    if path.is_dir():
-        path = path / "config.json"
-    if not path.is_file():
-        raise ValueError(f"config: there is no file {path}.")
-    if path.stat().st_size > MAX_CONFIG_BYTES:
-        raise ValueError(f"config: {path} is larger than {MAX_CONFIG_BYTES >> 20} MiB, so it is no config.json.")
     try:
-        # Given bytes, json detects UTF-16, UTF-32 and a byte order mark.
-        values = json.loads(path.read_bytes())
+        if path.is_dir():
+            path = path / "config.json"
+        if not path.is_file():
+            raise ValueError(f"config: there is no file {path}.")
+        if path.stat().st_size > MAX_CONFIG_BYTES:
+            raise ValueError(f"config: {path} is larger than {MAX_CONFIG_BYTES >> 20} MiB, so it is no config.")
+        content = path.read_bytes()
     except OSError as error:
         raise ValueError(f"config: cannot read {path}: {error.strerror}.") from error
+    try:
+        # Given bytes, json detects UTF-16, UTF-32 and a byte order mark.
+        values = json.loads(content)
     except (ValueError, RecursionError) as error:
         raise ValueError(f"config: {path} is not valid JSON: {error}.") from error
     if not isinstance(values, dict):
@@ -44,15 +48,44 @@ def _read_file(path: Path) -> dict[str, Any]:
     return values
 
 
-def positive_integer(values: Mapping[str, Any], key: str, default: int | None = None) -> int:
+def _value(values: Mapping[str, Any], key: str, default: object) -> object:
+    """Null counts as absent, because transformers saves unset keys that way."""
     value = default if values.get(key) is None else values[key]
+    if value is None:
+        raise ValueError(f"config: {key} is missing.")
+    return value
+
+
+def section(values: Mapping[str, Any], key: str) -> Mapping[str, Any]:
+    value = _value(values, key, {})
+    if not isinstance(value, Mapping):
+        raise ValueError(f"config: {key} must be an object, not {value!r}.")
+    return value
+
+
+def text(values: Mapping[str, Any], key: str, default: str) -> str:
+    value = _value(values, key, default)
+    if not isinstance(value, str):
+        raise ValueError(f"config: {key} must be a string, not {value!r}.")
+    return value
+
+
+def boolean(values: Mapping[str, Any], key: str, default: bool) -> bool:
+    value = _value(values, key, default)
+    if not isinstance(value, bool):
+        raise ValueError(f"config: {key} must be true or false, not {value!r}.")
+    return value
+
+
+def positive_integer(values: Mapping[str, Any], key: str, default: int | None = None) -> int:
+    value = _value(values, key, default)
     if isinstance(value, bool) or not isinstance(value, int) or value <= 0:
         raise ValueError(f"config: {key} must be a positive integer, not {value!r}.")
     return value
 
 
 def number(values: Mapping[str, Any], key: str, default: float | None = None) -> float:
-    value = default if values.get(key) is None else values[key]
-    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value < float("inf"):
-        raise ValueError(f"config: {key} must be a number that is not negative, not {value!r}.")
+    value = _value(values, key, default)
+    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value <= sys.float_info.max:
+        raise ValueError(f"config: {key} must be a finite number that is not negative, not {value!r}.")
     return float(value)

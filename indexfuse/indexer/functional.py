@@ -2,7 +2,7 @@
 
 import torch
 
-from indexfuse.indexer.spec import IndexerSpec
+from indexfuse.indexer.spec import IndexerSpec, check_spec
 from indexfuse.kernels import prepare as kernels
 from indexfuse.kernels.checks import FLOATS, check_tensor, kernel_device
 from indexfuse.kernels.layout import HEAD_DIM
@@ -25,7 +25,7 @@ def prepare(
 
     Returns FP8 queries [T, H, 128] and fp32 weights [T, H]. Slot -1 is skipped.
     """
-    _check_spec(spec)
+    check_spec(spec)
     check_tensor("q", q, ("tokens", spec.heads, HEAD_DIM), FLOATS, kernel_device("q", q))
     return kernels.prepare(
         spec.encoding,
@@ -53,7 +53,7 @@ def prepare_keys(
     cache: torch.Tensor,
 ) -> None:
     """Write the same cache bytes as `prepare`, for steps that need no scores."""
-    _check_spec(spec)
+    check_spec(spec)
     kernels.prepare_keys(
         spec.encoding,
         key,
@@ -64,8 +64,3 @@ def prepare_keys(
         slots=slots,
         cache=cache,
     )
-
-
-def _check_spec(spec: object) -> None:
-    if not isinstance(spec, IndexerSpec):
-        raise TypeError(f"spec must be an IndexerSpec, not {type(spec).__name__}.")

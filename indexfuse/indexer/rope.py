@@ -8,7 +8,10 @@ from typing import Any
 
 import torch
 
-from indexfuse.indexer.config import number, positive_integer
+from indexfuse.indexer.config import UnsupportedModelError, boolean, number, positive_integer, section, text
+
+# Angles are computed in fp32, which holds every position up to here exactly.
+MAX_POSITIONS = 2**24
 
 
 @dataclass(frozen=True)
@@ -25,18 +28,28 @@ class Rope:
 
     @classmethod
     def from_config(cls, values: Mapping[str, Any]) -> "Rope":
-        parameters = values.get("rope_parameters") or values.get("rope_scaling") or {}
-        if not isinstance(parameters, Mapping):
-            raise ValueError(f"config: the RoPE parameters must be an object, not {parameters!r}.")
+        current, older = section(values, "rope_parameters"), section(values, "rope_scaling")
+        # People extend a context by adding rope_scaling to a saved config, so it wins, as in transformers.
+        parameters = {**current, **older}
+        if any(isinstance(value, Mapping) for value in parameters.values()):
+            raise UnsupportedModelError("config: rope_parameters that differ between layers are not supported.")
         theta = number(parameters, "rope_theta", number(values, "rope_theta", 10000.0))
         if theta <= 1:
             raise ValueError(f"config: rope_theta must be above 1, not {theta}.")
         max_positions = positive_integer(values, "max_position_embeddings")
-        kind = parameters.get("rope_type") or parameters.get("type") or "default"
+        if max_positions > MAX_POSITIONS:
+            raise UnsupportedModelError(
+                f"config: max_position_embeddings is {max_positions}; the limit is {MAX_POSITIONS}."
+            )
+        kind = _kind(older, default=_kind(current, default="default"))
         if kind == "default":
             return cls(theta, max_positions)
         if kind not in ("yarn", "deepseek_yarn"):
-            raise ValueError(f"config: the RoPE type {kind!r} is not supported; default and yarn are.")
+            raise UnsupportedModelError(
+                f"config: the RoPE type {kind!r} is not supported; default and yarn are."
+            )
+        if not boolean(parameters, "truncate", True):
+            raise UnsupportedModelError("config: YaRN with truncate set to false is not supported.")
 
         factor = max(number(parameters, "factor"), 1.0)
         gain = 0.1 * math.log(factor)
@@ -67,6 +80,10 @@ class Rope:
         last = min(math.ceil(pair_that_turns(self.beta_slow)), dim - 1)
         stretched = ((pairs - first) / max(last - first, 1e-3)).clamp(0, 1)
         return plain / self.factor * stretched + plain * (1 - stretched)
+
+
+def _kind(parameters: Mapping[str, Any], default: str) -> str:
+    return text(parameters, "rope_type", text(parameters, "type", default))
 
 
 # A table can take 256 MiB, so all of a model's layers share one for as long as any of them lives.

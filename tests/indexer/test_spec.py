@@ -1,0 +1,178 @@
+import copy
+import json
+import weakref
+
+import pytest
+import torch
+import transformers
+
+from indexfuse import IndexerSpec
+from indexfuse.indexer.config import MAX_CONFIG_BYTES
+from indexfuse.indexer.rope import Rope
+from indexfuse.indexer.spec import UnsupportedModelError
+from indexfuse.kernels.layout import Encoding
+from tests.indexer.support import GLM5, SMALL, V32, YARN
+from tests.support import DEVICE
+
+V32_SPEC = IndexerSpec(7168, 1536, 64, 2048, Rope(1e4, 163840, 40.0, 4096), Encoding())
+GLM5_SPEC = IndexerSpec(6144, 2048, 32, 2048, Rope(1e6, 202752), Encoding(rope_interleaved=True))
+models = pytest.mark.parametrize(("config", "spec"), [(V32, V32_SPEC), (GLM5, GLM5_SPEC)], ids=["v32", "glm5"])
+
+
+@models
+def test_every_form_of_a_config_gives_the_real_sizes(config, spec, tmp_path):
+    path = tmp_path / "config.json"
+    path.write_text(json.dumps(config))
+    parsed = transformers.AutoConfig.for_model(**copy.deepcopy(config))
+    parsed.save_pretrained(tmp_path / "saved")
+    nested = {"model_type": "multimodal", "hidden_size": 1024, "text_config": config}
+    for form in (config, nested, path, str(path), tmp_path, parsed, tmp_path / "saved"):
+        assert IndexerSpec.from_config(form) == spec, form
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"])
+def test_files_saved_by_windows_editors(encoding, tmp_path):
+    text = json.dumps(V32 | {"_name_or_path": "深度求索"}, indent=2, ensure_ascii=False)
+    (tmp_path / "config.json").write_bytes(text.replace("\n", "\r\n").encode(encoding))
+    assert IndexerSpec.from_config(tmp_path) == V32_SPEC
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"rope_theta": 5e4, "rope_scaling": {"type": "yarn", **YARN}},
+        {"rope_theta": 5e4, "rope_scaling": {"rope_type": "deepseek_yarn", "type": "yarn", **YARN}},
+        {"rope_scaling": None, "rope_parameters": {"rope_type": "yarn", "rope_theta": 5e4, **YARN}},
+        {"rope_parameters": {"rope_type": "default", "rope_theta": 5e4}},
+    ],
+    ids=["old", "engine", "new", "scaling-added-to-new"],
+)
+def test_old_and_new_rope_keys_agree(keys):
+    assert IndexerSpec.from_config(V32 | keys).rope == Rope(5e4, 163840, 40.0, 4096)
+
+
+@pytest.mark.parametrize(
+    ("config", "flag", "interleaved"),
+    [(V32, None, False), (V32, True, True), (GLM5, None, True), (GLM5, False, False)],
+)
+def test_the_rope_layout_follows_its_flag_and_then_the_model(config, flag, interleaved):
+    spec = IndexerSpec.from_config(config | {"indexer_rope_interleave": flag})
+    assert spec.encoding.rope_interleaved is interleaved
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (None, "there is no file"),
+        (b"", "not valid JSON"),
+        (b'{"index_topk": 2048,', "not valid JSON"),
+        (b"\x80\x81\x82\x83", "not valid JSON"),
+        (b"[" * 100_000, "not valid JSON"),
+        (b"[]", "must hold a JSON object"),
+        (b" " * (MAX_CONFIG_BYTES + 1), "larger than 16 MiB"),
+    ],
+    ids=["absent", "empty", "cut-off", "binary", "deep", "list", "oversized"],
+)
+def test_a_broken_file_is_named_with_the_cause(content, cause, tmp_path):
+    if content is not None:
+        (tmp_path / "config.json").write_bytes(content)
+    with pytest.raises(ValueError, match=cause) as refusal:
+        IndexerSpec.from_config(tmp_path)
+    assert str(tmp_path / "config.json") in str(refusal.value)
+
+
+def test_other_objects_are_no_config():
+    with pytest.raises(TypeError, match="config must be a path"):
+        IndexerSpec.from_config(None)
+    with pytest.raises(ValueError, match=r"cannot read|there is no file"):
+        IndexerSpec.from_config(json.dumps(V32))
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"index_topk": None}, "no index_topk"),
+        ({"compress_ratios": [0, 4, 128]}, "compress_ratios.*compressed keys"),
+        ({"index_kpool": 4}, "index_kpool.*pooled keys"),
+        ({"index_k_norm_type": "rms"}, "index_k_norm_type"),
+        ({"index_head_dim": 64}, "index_head_dim is 64"),
+        ({"index_topk": 2049}, "index_topk is 2049; the limit is 2048"),
+        ({"index_n_heads": 129}, "index_n_heads is 129; the limit is 128"),
+        ({"qk_rope_head_dim": 48}, "48 dims.*qk_rope_head_dim"),
+        ({"max_position_embeddings": 2**40}, "max_position_embeddings.*limit"),
+        ({"rope_scaling": {"type": "llama3"}}, "llama3"),
+        ({"rope_scaling": {"type": "yarn", "truncate": False, **YARN}}, "truncate"),
+        ({"rope_parameters": {"full": {"rope_theta": 1e6}}}, "rope_parameters.*between layers"),
+    ],
+)
+def test_other_indexers_are_refused_with_the_cause(change, cause):
+    with pytest.raises(UnsupportedModelError, match=cause):
+        IndexerSpec.from_config(V32 | change)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "cause"),
+    [
+        ("llama", "llama.*no index_topk"),
+        ("deepseek_v4", "compressed keys"),
+        ("glm5_next", "pooled keys"),
+        ("hy_v4", "RoPE on the last dims"),
+    ],
+)
+def test_transformers_configs_of_other_models_are_refused(model_type, cause):
+    if model_type not in transformers.CONFIG_MAPPING:
+        pytest.skip(f"this transformers release has no {model_type}")
+    with pytest.raises(UnsupportedModelError, match=cause):
+        IndexerSpec.from_config(transformers.AutoConfig.for_model(model_type))
+
+
+REQUIRED = ["hidden_size", "q_lora_rank", "index_n_heads", "max_position_embeddings"]
+INTEGER_KEYS = [*REQUIRED, "index_topk", "index_head_dim", "qk_rope_head_dim", "index_rope_dim"]
+NOT_INTEGERS = ["64", 64.0, True, [64], 0, -64]
+NOT_NUMBERS = ["1", True, [1], -1, float("nan"), float("inf"), 10**400]
+WRONG_VALUES = {
+    **dict.fromkeys(INTEGER_KEYS, NOT_INTEGERS),
+    **dict.fromkeys(["rope_theta", "index_k_norm_eps"], NOT_NUMBERS),
+    **dict.fromkeys(["text_config", "rope_scaling", "rope_parameters"], ("yarn", [], 0)),
+    "indexer_rope_interleave": ["false", [], 2],
+    "model_type": [["glm_moe_dsa"], 3],
+    "index_kpool": ["1", [1]],
+}
+WRONG_ROPE_VALUES = {
+    **dict.fromkeys(["factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim"], NOT_NUMBERS),
+    **dict.fromkeys(["rope_theta", "attention_factor"], NOT_NUMBERS),
+    **dict.fromkeys(["type", "rope_type"], (["yarn"], 0)),
+    "original_max_position_embeddings": NOT_INTEGERS,
+    "truncate": ["false"],
+}
+
+
+@pytest.mark.parametrize("key", WRONG_VALUES)
+def test_a_wrong_value_names_its_key(key):
+    for value in WRONG_VALUES[key]:
+        with pytest.raises(ValueError, match=f"config: {key} "):
+            IndexerSpec.from_config(V32 | {key: value})
+
+
+@pytest.mark.parametrize("key", WRONG_ROPE_VALUES)
+def test_a_wrong_rope_value_names_its_key(key):
+    for value in WRONG_ROPE_VALUES[key]:
+        with pytest.raises(ValueError, match=f"config: {key} must be"):
+            IndexerSpec.from_config(V32 | {"rope_scaling": V32["rope_scaling"] | {key: value}})
+
+
+@pytest.mark.parametrize("key", REQUIRED)
+def test_a_missing_key_is_named(key):
+    with pytest.raises(ValueError, match=f"{key} is missing"):
+        IndexerSpec.from_config({name: value for name, value in V32.items() if name != key})
+
+
+def test_equal_specs_share_one_rope_table_while_it_is_in_use():
+    config = SMALL | {"rope_theta": 12345}
+    table = IndexerSpec.from_config(config).cos_sin(DEVICE)
+    assert (table.shape, table.dtype) == ((4096, 64), torch.float32)
+    assert IndexerSpec.from_config(config, hadamard=True).cos_sin(DEVICE.type) is table
+    assert not torch.equal(IndexerSpec.from_config(SMALL).cos_sin(DEVICE), table)
+    watcher = weakref.ref(table)
+    del table
+    assert watcher() is None
