@@ -48,19 +48,29 @@ class WeightLoader:
         """Returns the destinations written. If any tensor is refused, nothing is written."""
         waiting = dict(self._waiting)
         ready: dict[str, torch.Tensor] = {}
+        arrived: dict[tuple[str, bool], str] = {}
         for name, tensor in tensors:
             target, is_scale = _resolve(name, tensor, destinations)
+            if (target, is_scale) in arrived:
+                raise CheckpointError(
+                    f"{arrived[target, is_scale]} and {name} are both for {target}. Pass one layer's tensors."
+                )
+            arrived[target, is_scale] = name
             # Loaders may reuse a tensor's memory for the next one.
-            tensor = tensor.detach().clone()
+            tensor = tensor.detach().to(destinations[target].device, copy=True)
             other_name, other = waiting.pop(target, ("", None))
             if not is_scale and tensor.dtype in FLOATS:
                 if other_name.endswith(SCALE_SUFFIXES):
+                    # Kept, these scales would turn away every later load of this matrix.
+                    self._waiting.pop(target, None)
                     raise CheckpointError(f"{other_name} came with {name}, which is {tensor.dtype}, not FP8.")
                 ready[target] = tensor
+            elif target in ready:
+                raise CheckpointError(f"{name} came after a complete {target}, which needs no scales.")
             elif other is None or other_name.endswith(SCALE_SUFFIXES) == is_scale:
-                if target in ready:
-                    raise CheckpointError(f"{name} came after a complete {target}.")
                 waiting[target] = (name, tensor)
+            elif name.rpartition(".")[0] != other_name.rpartition(".")[0]:
+                raise CheckpointError(f"{name} and {other_name} belong to different layers.")
             else:
                 ready[target] = dequantize_blocks(*((other, tensor) if is_scale else (tensor, other)))
 
@@ -81,11 +91,17 @@ def _resolve(name: str, tensor: torch.Tensor, destinations: Mapping[str, torch.T
             f"{name} is not an indexer tensor in a known format. Expected {', '.join(destinations)}, "
             f"and {' or '.join(SCALE_SUFFIXES)} beside a block-FP8 matrix."
         )
+    if not isinstance(tensor, torch.Tensor):
+        raise TypeError(f"{name} must be a torch.Tensor, not {type(tensor).__name__}.")
+    if tensor.is_meta:
+        raise CheckpointError(f"{name} is a meta tensor, which holds no values.")
     shape = destinations[target].shape
     if is_scale:
         check_block_scales(name, tensor, shape)
     elif tensor.dtype not in FLOATS and (tensor.dtype != torch.float8_e4m3fn or len(shape) != 2):
-        raise CheckpointError(f"{name} is {tensor.dtype}. Only bf16, fp16, fp32 and block-FP8 e4m3 can be loaded.")
+        raise CheckpointError(
+            f"{name} is {tensor.dtype}. Only bf16, fp16, fp32 and block-FP8 e4m3 can be loaded."
+        )
     elif tensor.shape != shape:
         raise CheckpointError(f"{name} has shape {list(tensor.shape)}, but the config asks for {list(shape)}.")
     return target, is_scale
