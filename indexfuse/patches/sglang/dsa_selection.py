@@ -17,6 +17,15 @@ from indexfuse.patches.sglang.dsa_indexer import INDEXER
 from indexfuse.patches.sglang.dsa_plan import Plan
 
 METADATA = "sglang.srt.layers.attention.dsa.dsa_indexer_metadata:DSAIndexerMetadata"
+_METADATA_NAMES = (
+    "force_unfused_topk",
+    "get_dsa_extend_len_cpu",
+    "get_indexer_seq_len_cpu",
+    "get_page_table_64",
+    "get_seqlens_expanded",
+    "get_seqlens_int32",
+    "get_token_to_batch_idx",
+)
 
 
 @dataclass(frozen=True)
@@ -41,10 +50,10 @@ def step_rows(forward_batch: Any, metadata: Any) -> StepRows:
             rank = get_parallel().attn_tp_rank
             span = slice(*attention.shard_q_bounds[rank : rank + 2])
         requests = metadata.get_token_to_batch_idx()[span]
-        columns = slice(pages_for(int(metadata.get_indexer_seq_len_cpu().max())))
-    elif mode.is_target_verify() and metadata.paged_mqa_ctx_lens_2d is not None:
+        columns = slice(pages_for(max(metadata.get_indexer_seq_len_cpu().tolist(), default=0)))
+    elif mode.is_target_verify() and rows:
         # The table repeats a request's row for each draft token. One copy lets them share reads.
-        drafts = metadata.paged_mqa_ctx_lens_2d.shape[1]
+        drafts = rows // len(metadata.get_seqlens_int32())
 
     mapped = envs.SGLANG_DSA_FUSE_TOPK.get() and not metadata.force_unfused_topk
     to_slots = metadata.topk_transform_method == TopkTransformMethod.PAGED
@@ -103,9 +112,7 @@ def _cache(layer_id: int) -> torch.Tensor:
 
 
 def declare(context: PatchContext, plan: Plan) -> None:
-    readers = ("page_table_64", "seqlens_expanded", "dsa_extend_len_cpu", "token_to_batch_idx", "indexer_seq_len_cpu")
-    context.require(*(f"{METADATA}.get_{name}" for name in readers))
-    context.require(f"{METADATA}.force_unfused_topk", f"{METADATA}.paged_mqa_ctx_lens_2d")
+    context.require(*(f"{METADATA}.{name}" for name in _METADATA_NAMES))
 
     @context.replace(f"{INDEXER}._get_topk_paged")
     @context.replace(f"{INDEXER}._get_topk_ragged", ignores=["x"])

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from sglang.srt.layers.attention.dsa.dsa_indexer import Indexer
+from sglang.srt.runtime_context import get_spec
 
 from indexfuse.hooks import Call, PatchContext
 from indexfuse.kernels.layout import HEAD_DIM
@@ -45,5 +46,5 @@ def declare(context: PatchContext, plan: Plan) -> None:
         indexer = next((module for module in self.model.modules() if isinstance(module, Indexer)), None)
         if indexer is not None:
             cache = self.token_to_kv_pool.get_index_k_with_scale_buffer(layer_id=indexer.layer_id)
-            warm_up(plan, indexer, cache, self.server_args.speculative_num_draft_tokens or 1)
+            warm_up(plan, indexer, cache, get_spec().speculative_num_draft_tokens or 1)
         return call()

@@ -25,14 +25,15 @@ def _add_flag(parser: argparse.ArgumentParser) -> None:
 def _describe_worker(runner: Any) -> Worker | None:
     if runner.is_draft_worker:
         return None
-    arguments = runner.server_args
+    from sglang.srt.runtime_context import get_exec
+
     host = Host(
         version=importlib.metadata.version("sglang"),
         model_config=runner.model_config.hf_text_config.to_dict(),
         engine_config=runner,
-        deterministic=arguments.enable_deterministic_inference,
+        deterministic=get_exec().deterministic.enable_deterministic_inference,
     )
-    return Worker(host, fixed_ranks=not getattr(arguments, "elastic_ep_backend", None))
+    return Worker(host, fixed_ranks=not get_exec().moe.elastic_ep_backend)
 
 
 ENGINE = Engine(

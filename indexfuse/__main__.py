@@ -1,0 +1,3 @@
+from indexfuse.plugin.cli import main
+
+raise SystemExit(main())

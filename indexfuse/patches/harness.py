@@ -1,0 +1,127 @@
+"""What `indexfuse verify` needs from an engine: a driver that runs it, and a probe inside it."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Protocol
+
+import torch
+
+CONTEXT_LENGTH = 33792
+CACHE_TOKENS = 65536
+CHUNK_TOKENS = 4096
+MAX_REQUESTS = 4
+PREFILL_GRAPH_TOKENS = (128, 4096)
+
+# Nothing that a driver starts may listen on, or look for, an outside address.
+LOOPBACK = {
+    "GLOO_SOCKET_IFNAME": "lo",
+    "NCCL_SOCKET_IFNAME": "lo",
+    "SGLANG_HOST_IP": "127.0.0.1",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "VLLM_LOOPBACK_IP": "127.0.0.1",
+    "VLLM_NO_USAGE_STATS": "1",
+    "DO_NOT_TRACK": "1",
+    "HF_HUB_OFFLINE": "1",
+}
+
+
+@dataclass(frozen=True)
+class Launch:
+    model: Path
+    drafts: int = 0
+    # These override the driver's own arguments to the engine.
+    engine_arguments: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Reply:
+    tokens: list[int]
+    logprobs: list[float]
+    cached_tokens: int = 0
+    # A digest of the selections, from engines that were asked to return them.
+    selections: str = ""
+
+
+class Driver(Protocol):
+    def generate(self, prompts: Sequence[list[int]], new_tokens: int) -> list[Reply]:
+        """Greedy answers of exactly `new_tokens` tokens."""
+
+    def clear_prefix_cache(self) -> None: ...
+
+    def close(self) -> None: ...
+
+
+@dataclass(frozen=True, kw_only=True)
+class LayerStep:
+    """What one indexer saw and did in one step. Tensors have one row for each real token."""
+
+    layer: int
+    hidden: torch.Tensor
+    q_latent: torch.Tensor
+    positions: torch.Tensor
+    slots: torch.Tensor
+    requests: torch.Tensor
+    block_table: torch.Tensor
+    cache: torch.Tensor
+    # FP8 queries and head weights. None if the step only wrote keys.
+    queries: tuple[torch.Tensor, torch.Tensor] | None
+    # Positions within the request. None if attention was dense.
+    picked: torch.Tensor | None
+    # Set if a graph replayed: runs the indexer eagerly on the copied inputs, and returns `picked`.
+    recompute: Callable[[], torch.Tensor | None] | None
+
+
+class Observer(Protocol):
+    def begin_step(self) -> bool:
+        """Whether this step is wanted."""
+
+    def end_step(self, kind: str, layers: Sequence[LayerStep]) -> None: ...
+
+
+@dataclass
+class Copies:
+    tensors: dict[str, torch.Tensor] = field(default_factory=dict)
+    replayed: bool = False
+
+
+class Tap:
+    """Copies tensors out of a forward pass. Copies made during capture refill on every replay."""
+
+    MAX_CAPTURES = 1 << 16
+
+    def __init__(self) -> None:
+        self._captured: list[tuple[int, dict[str, torch.Tensor]]] = []
+        self._eager: list[tuple[int, dict[str, torch.Tensor]]] | None = None
+        self._ran: torch.Tensor | None = None
+
+    def prepare(self, device: torch.device) -> None:
+        """Call before any capture: graphs share a pool, and overwrite each other's memory in it."""
+        if self._ran is None:
+            self._ran = torch.zeros(self.MAX_CAPTURES, dtype=torch.bool, device=device)
+
+    def keep(self, layer: int, **tensors: torch.Tensor | None) -> None:
+        capturing = torch.cuda.is_available() and torch.cuda.is_current_stream_capturing()
+        destination = self._captured if capturing else self._eager
+        if destination is None or self._ran is None:
+            return
+        if capturing:
+            self._ran[len(self._captured)].fill_(True)
+        destination.append((layer, {name: t.clone() for name, t in tensors.items() if t is not None}))
+
+    def start(self) -> None:
+        assert self._ran is not None
+        self._ran.zero_()
+        self._eager = []
+
+    def stop(self) -> dict[int, Copies]:
+        """Each layer's copies since `start`."""
+        assert self._ran is not None and self._eager is not None
+        layers: dict[int, Copies] = {}
+        for index in self._ran.nonzero().flatten().tolist():
+            layer, tensors = self._captured[index]
+            layers.setdefault(layer, Copies(replayed=True)).tensors.update(tensors)
+        for layer, tensors in self._eager:
+            layers.setdefault(layer, Copies()).tensors.update(tensors)
+        self._eager = None
+        return dict(sorted(layers.items()))

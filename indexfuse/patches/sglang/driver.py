@@ -1,0 +1,74 @@
+"""Runs SGLang's offline engine."""
+
+import hashlib
+from collections.abc import Sequence
+from typing import Any
+
+from sglang.srt.entrypoints.engine import Engine
+from sglang.srt.managers.io_struct import GenerateReqInput
+
+from indexfuse.patches import harness
+from indexfuse.patches.harness import Launch, Reply
+
+
+def _arguments(launch: Launch) -> dict[str, Any]:
+    arguments = {
+        "model_path": str(launch.model),
+        "skip_tokenizer_init": True,
+        "host": "127.0.0.1",
+        "log_level": "info",
+        "random_seed": 0,
+        "context_length": harness.CONTEXT_LENGTH,
+        "max_total_tokens": harness.CACHE_TOKENS,
+        "chunked_prefill_size": harness.CHUNK_TOKENS,
+        "max_running_requests": harness.MAX_REQUESTS,
+        "cuda_graph_bs_decode": [1, harness.MAX_REQUESTS],
+        "cuda_graph_bs_prefill": list(harness.PREFILL_GRAPH_TOKENS),
+    }
+    if launch.drafts:
+        arguments |= {
+            "speculative_algorithm": "EAGLE",
+            "speculative_eagle_topk": 1,
+            "speculative_num_steps": launch.drafts,
+            "speculative_num_draft_tokens": launch.drafts + 1,
+        }
+    return {**arguments, **launch.engine_arguments}
+
+
+class Driver:
+    def __init__(self, launch: Launch) -> None:
+        arguments = _arguments(launch)
+        self._returns_selections = bool(arguments.get("enable_return_indexer_topk"))
+        self._engine = Engine(**arguments)
+
+    def generate(self, prompts: Sequence[list[int]], new_tokens: int) -> list[Reply]:
+        # Engine.generate cannot ask for the indexer's selections, so this goes one level below it.
+        request = GenerateReqInput(
+            input_ids=list(prompts),
+            sampling_params={"temperature": 0, "max_new_tokens": new_tokens, "ignore_eos": True},
+            return_logprob=True,
+            return_indexer_topk=self._returns_selections,
+        )
+        answers = self._engine.tokenizer_manager.generate_request(request, None)
+        return [self._reply(answer) for answer in self._engine.loop.run_until_complete(anext(answers))]
+
+    def _reply(self, answer: dict[str, Any]) -> Reply:
+        details = answer["meta_info"]
+        return Reply(
+            tokens=list(answer["output_ids"]),
+            logprobs=[logprob for logprob, *_ in details["output_token_logprobs"]],
+            cached_tokens=details["cached_tokens"],
+            selections=_digest(details["indexer_topk"]) if self._returns_selections else "",
+        )
+
+    def clear_prefix_cache(self) -> None:
+        # SGLang refuses while the last request's overlapped step is still in flight.
+        if not any(self._engine.flush_cache().success for _ in range(100)):
+            raise RuntimeError("SGLang did not clear its prefix cache.")
+
+    def close(self) -> None:
+        self._engine.shutdown()
+
+
+def _digest(encoded: str) -> str:
+    return hashlib.sha256(encoded.encode()).hexdigest()

@@ -1,0 +1,96 @@
+"""The `indexfuse` command. Exit status: 0 passed, 1 failed, 2 could not run."""
+
+import argparse
+import json
+import signal
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from rich.console import Console
+
+import indexfuse
+from indexfuse.patches import ENGINES
+
+
+def _engine_argument(text: str) -> tuple[str, Any]:
+    key, equals, value = text.partition("=")
+    if not key or not equals:
+        raise argparse.ArgumentTypeError(f"{text!r} is not KEY=VALUE")
+    try:
+        return key.replace("-", "_"), json.loads(value)
+    except ValueError:
+        return key.replace("-", "_"), value
+
+
+def _output_file(text: str) -> Path:
+    """Checked now, so that minutes of results are not lost to a typing error."""
+    path = Path(text).expanduser()
+    if path.is_dir() or not path.parent.is_dir():
+        raise argparse.ArgumentTypeError(f"{text} is not a file in an existing folder")
+    return path
+
+
+def _add_verify(commands: Any) -> None:
+    parser = commands.add_parser("verify", help="check the plugin against stock on this machine")
+    parser.set_defaults(run=_verify)
+    parser.add_argument("--engine", choices=["auto", *ENGINES, "none"], default="auto")
+    parser.add_argument(
+        "--model",
+        action="append",
+        metavar="NAME|PATH",
+        help="deepseek-v3.2 (default), glm-5, glm-5.2, a config.json, or a model's folder; repeatable",
+    )
+    parser.add_argument("--fp8", action="store_true", help="store the random weights as block-FP8")
+    parser.add_argument(
+        "--drafts", type=int, choices=range(8), default=0, metavar="N", help="speculate N tokens with MTP"
+    )
+    parser.add_argument(
+        "--engine-arg",
+        type=_engine_argument,
+        action="append",
+        default=[],
+        metavar="KEY=VALUE",
+        help="an argument for the engine, as JSON or plain text; repeatable",
+    )
+    parser.add_argument("--logs", type=Path, metavar="FOLDER", help="keep the engine's logs here")
+    parser.add_argument("--json", type=_output_file, metavar="FILE", help="write the results here")
+
+
+def _verify(arguments: argparse.Namespace, console: Console) -> int:
+    from indexfuse.verify.command import Request, verify
+
+    records, failed = [], []
+    for model in arguments.model or [Request.model]:
+        request = Request(
+            engine=arguments.engine,
+            model=model,
+            fp8=arguments.fp8,
+            drafts=arguments.drafts,
+            engine_arguments=dict(arguments.engine_arg),
+            logs=arguments.logs,
+        )
+        records.append(verify(request, console))
+        failed += [f"{check} ({model})" for check, passed in records[-1]["checks"].items() if not passed]
+        if arguments.json:
+            arguments.json.write_text(json.dumps(records, indent=2) + "\n")
+    console.print(f"FAILED: {', '.join(failed)}" if failed else "PASSED", markup=False, highlight=False)
+    return 1 if failed else 0
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="indexfuse", description="Fused, repeatable indexer kernels.")
+    parser.add_argument("--version", action="version", version=f"indexfuse {indexfuse.__version__}")
+    _add_verify(parser.add_subparsers(required=True, metavar="COMMAND"))
+    arguments = parser.parse_args(argv)
+    # As an exception, a termination also stops the engines that were started.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        status: int = arguments.run(arguments, Console(width=None if sys.stdout.isatty() else 140))
+    except (ValueError, RuntimeError, OSError) as error:
+        print(f"indexfuse: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130
+    return status

@@ -1,0 +1,120 @@
+"""Turns two runs, stock and patched, into measures and verdicts."""
+
+import collections
+import statistics
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from indexfuse.verify.records import Row, Run
+
+# Hopper's FP8 dot products accumulate in about 14 bits.
+MAX_SHORTFALL = 0.005
+# FP8 rounding gives about 0.05. A wrong RoPE layout or a mixed cache basis gives 0.5 or more.
+MAX_SCORE_ERROR = 0.15
+MAX_RECALL_LOSS = 0.005
+CONTEXTS = {"4K": range(3072, 5121), "32K": range(28672, 36865)}
+FAULT_COUNTERS = ("nan_rows", "bad_pages", "bad_slots", "bad_positions")
+
+
+@dataclass(frozen=True)
+class Measure:
+    check: str
+    name: str
+    stock: str
+    ours: str
+    # None if this line only informs.
+    passed: bool | None
+
+
+def verdicts(measures: list[Measure]) -> dict[str, bool]:
+    """A check that could not be measured has no entry."""
+    results: dict[str, bool] = {}
+    for measure in measures:
+        if measure.passed is not None:
+            results[measure.check] = results.get(measure.check, True) and measure.passed
+    return results
+
+
+def measure(stock: Run, ours: Run, *, fused: bool | None) -> list[Measure]:
+    """`fused` says whether our query and key kernels must have run, or must not. None allows both."""
+    return [*_reference(stock, ours, fused), *_repeatable(stock, ours), *_graph_vs_eager(stock, ours)]
+
+
+def _rows(run: Run) -> list[Row]:
+    return [row for step in run.steps for layer in step.layers for row in layer.rows]
+
+
+def _count(run: Run, counter: str) -> int:
+    return sum(step.counters[counter] for step in run.steps)
+
+
+def _worst(run: Run, error: Callable[[Row], float]) -> float:
+    return max(map(error, _rows(run)), default=float("inf"))
+
+
+def _reference(stock: Run, ours: Run, fused: bool | None) -> Iterator[Measure]:
+    def both(name: str, value: Callable[[Run], float], style: str, passed: bool | None) -> Measure:
+        return Measure("reference", name, format(value(stock), style), format(value(ours), style), passed)
+
+    def at_most(name: str, value: Callable[[Run], float], style: str, limit: float) -> Measure:
+        return both(name, value, style, value(ours) <= limit)
+
+    def layers_total(name: str) -> Callable[[Run], int]:
+        return lambda run: sum(getattr(layer, name) for step in run.steps for layer in step.layers)
+
+    def selected_by_us(run: Run) -> int:
+        return sum(min(s.counters["select_launches"], sum(layer.scored for layer in s.layers)) for s in run.steps)
+
+    yield both("rows compared", lambda run: len(_rows(run)), "d", bool(_rows(ours)))
+    yield at_most("malformed rows", layers_total("malformed_rows"), "d", 0)
+    yield at_most("unordered rows", layers_total("unordered_rows"), "d", 0)
+    yield at_most("worst pick, same FP8 inputs", lambda run: _worst(run, lambda r: r.shortfall), ".4f", MAX_SHORTFALL)
+    yield at_most("worst score error", lambda run: _worst(run, lambda r: r.score_error), ".3f", MAX_SCORE_ERROR)
+    for label, lengths in CONTEXTS.items():
+        theirs, mine = ([row.recall for row in _rows(run) if row.keys in lengths] for run in (stock, ours))
+        if theirs and mine:
+            expected, recall = statistics.mean(theirs), statistics.mean(mine)
+            passed = recall >= expected - MAX_RECALL_LOSS
+            yield Measure("reference", f"recall at {label}", f"{expected:.2%}", f"{recall:.2%}", passed)
+        else:
+            in_interpreter = ours.answers.gpu == "none"
+            yield Measure("reference", f"recall at {label}", "not run", "not run", None if in_interpreter else False)
+    all_ours = selected_by_us(ours) == layers_total("scored")(ours) and selected_by_us(stock) == 0
+    yield both("selections by our kernels", selected_by_us, "d", all_ours)
+    front_as_planned = None if fused is None else (_count(ours, "prepare_launches") > 0) == fused
+    yield both("fused query and key launches", lambda run: _count(run, "prepare_launches"), "d", front_as_planned)
+    yield at_most("faults counted on the device", lambda run: sum(_count(run, c) for c in FAULT_COUNTERS), "d", 0)
+    yield both("tokens from the prefix cache", lambda run: run.answers.cached_tokens, "d", None)
+
+
+def _repeatable(stock: Run, ours: Run) -> Iterator[Measure]:
+    answers = ours.answers
+    name = "reruns with the same tokens, logprobs" + (", indices" if answers.returned_selections else "")
+    counts = (f"{run.answers.identical_reruns} of {run.answers.reruns}" for run in (stock, ours))
+    yield Measure("repeatable", name, next(counts), next(counts), answers.identical_reruns == answers.reruns)
+
+
+def _replays(run: Run, kind: str) -> str:
+    layers = [layer for step in run.steps if step.kind == kind for layer in step.layers if layer.replayed]
+    return f"{sum(not layer.replay_difference for layer in layers)} of {len(layers)}"
+
+
+def _first_difference(run: Run) -> str:
+    differences = (
+        f"{layer.replay_difference}: layer {layer.layer}, step {step.number} ({step.kind}, {step.stage})"
+        for step in run.steps
+        for layer in step.layers
+        if layer.replay_difference
+    )
+    return next(differences, "")
+
+
+def _graph_vs_eager(stock: Run, ours: Run) -> Iterator[Measure]:
+    kinds = collections.Counter(step.kind for step in ours.steps for layer in step.layers if layer.replayed)
+    if not kinds:
+        yield Measure("graph_vs_eager", "no graph replayed", "not run", "not run", None)
+        return
+    for kind in kinds:
+        yield Measure("graph_vs_eager", f"equal layer replays, {kind}", _replays(stock, kind), _replays(ours, kind), None)
+    theirs, mine = _first_difference(stock), _first_difference(ours)
+    yield Measure("graph_vs_eager", "first difference", theirs or "none", mine or "none", not mine)

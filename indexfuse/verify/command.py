@@ -1,0 +1,155 @@
+"""Prepares the model, starts the two runs, and reports."""
+
+import contextlib
+import importlib.util
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from rich.console import Console
+from rich.markup import escape
+from rich.table import Table
+
+from indexfuse.indexer.spec import IndexerSpec
+from indexfuse.patches import ENGINES
+from indexfuse.patches.harness import LOOPBACK
+from indexfuse.settings import Settings
+from indexfuse.verify import PROBE_VARIABLE, checks, models
+from indexfuse.verify.records import Run, RunFolder
+
+LOG_TAIL_LINES = 40
+
+
+class RunError(RuntimeError):
+    """An engine stopped before it had answered."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    engine: str = "auto"
+    model: str = "deepseek-v3.2"
+    fp8: bool = False
+    drafts: int = 0
+    engine_arguments: Mapping[str, Any] = field(default_factory=dict)
+    # Where the engines' logs stay. By default nothing stays.
+    logs: Path | None = None
+
+
+def choose_engine(wanted: str) -> str:
+    installed = [name for name in ENGINES if importlib.util.find_spec(name)]
+    has_gpu = torch.cuda.device_count() > 0
+    if wanted == "auto":
+        return installed[0] if installed and has_gpu else "none"
+    if wanted != "none" and wanted not in installed:
+        raise ValueError(f"{wanted} is not installed in this environment. --engine none needs no engine.")
+    if wanted != "none" and not has_gpu:
+        raise ValueError(f"{wanted} needs a GPU, and there is none. --engine none runs on the CPU.")
+    return wanted
+
+
+def verify(request: Request, console: Console) -> dict[str, Any]:
+    """Prints progress and the table, and returns the record that --json writes."""
+    settings = Settings.from_environment(os.environ)
+    engine = choose_engine(request.engine)
+    source = models.find_config(request.model)
+    IndexerSpec.from_config(source)
+    if engine == "none" and (request.drafts or request.engine_arguments):
+        raise ValueError("--drafts and --engine-arg need an engine.")
+    if request.fp8 and models.has_weights(source):
+        raise ValueError(f"--fp8 shapes random weights, but {source} has its own.")
+    if torch.cuda.device_count() == 0:
+        console.print("No GPU: the kernels run in Triton's interpreter, at 4K only and without graphs.")
+    elif engine == "none":
+        console.print("No engine: the indexer module runs alone.")
+
+    with tempfile.TemporaryDirectory(prefix="indexfuse-") as scratch:
+        model = source.resolve()
+        if not models.has_weights(source):
+            console.print(f"Building a small {escape(request.model)} with random weights")
+            model = Path(scratch, "model")
+            config = models.small_config(source, fp8=request.fp8, draft_layer=request.drafts > 0)
+            # SGLang always builds the draft layer with experts.
+            models.write_model(model, config, indexers_only=engine == "none", expert_draft_layer=engine == "sglang")
+        stock, ours = (_run(engine, model, request, Path(scratch), console, enable=on) for on in (False, True))
+
+    measures = checks.measure(stock, ours, fused=not settings.split)
+    record = {
+        "engine": engine,
+        "version": ours.answers.version,
+        "gpu": ours.answers.gpu,
+        "model": request.model,
+        "checks": checks.verdicts(measures),
+        "options": {"split": settings.split, "fp8": request.fp8, "drafts": request.drafts},
+        "engine_arguments": dict(request.engine_arguments),
+        "torch": torch.__version__,
+        "measures": {m.name: {"stock": m.stock, "indexfuse": m.ours} for m in measures},
+    }
+    console.print(_table(record, measures))
+    return record
+
+
+def _side(engine: str, enable: bool) -> str:
+    return "indexfuse" if enable else "plain torch" if engine == "none" else "stock"
+
+
+def _run(engine: str, model: Path, request: Request, scratch: Path, console: Console, *, enable: bool) -> Run:
+    side = _side(engine, enable)
+    folder = RunFolder(scratch / side)
+    folder.path.mkdir()
+    log = folder.log if request.logs is None else request.logs / f"{engine}-{side.replace(' ', '-')}.log"
+    log.parent.mkdir(parents=True, exist_ok=True)
+    variables = {**LOOPBACK, PROBE_VARIABLE: str(folder.path), "INDEXFUSE_ENABLE": str(enable)}
+    variables["INDEXFUSE_STRICT"] = str(enable)
+    if torch.cuda.device_count() == 0:
+        variables["TRITON_INTERPRET"] = "1"
+    arguments = (engine, model, request.drafts, json.dumps(request.engine_arguments), folder.path)
+    command = [sys.executable, "-m", "indexfuse.verify.session", *map(str, arguments)]
+
+    started, shown = time.monotonic(), ""
+    with _process_group(command, {**os.environ, **variables}, log) as process:
+        while process.poll() is None:
+            if (label := folder.stage().label) != shown:
+                console.print(f"[dim]{time.monotonic() - started:4.0f} s[/] {side}: {label}", highlight=False)
+                shown = label
+            time.sleep(0.1)
+    run = folder.read()
+    if run is None:
+        tail = "\n".join(log.read_text(errors="replace").splitlines()[-LOG_TAIL_LINES:])
+        raise RunError(f"{tail}\n\nThe {side} run stopped at '{folder.stage().label}'. Its log ends above.")
+    return run
+
+
+@contextlib.contextmanager
+def _process_group(command: list[str], environment: dict[str, str], log: Path) -> Iterator[subprocess.Popen[bytes]]:
+    """An engine's workers must not outlive it, holding the GPU, however the run ends."""
+    with log.open("wb") as output:
+        process = subprocess.Popen(
+            command, env=environment, stdin=subprocess.DEVNULL, stdout=output, stderr=output, process_group=0
+        )
+    try:
+        yield process
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+
+
+def _table(record: dict[str, Any], measures: list[checks.Measure]) -> Table:
+    engine = "no engine" if record["engine"] == "none" else f"{record['engine']} {record['version']}"
+    device = "CPU" if record["gpu"] == "none" else record["gpu"]
+    title = escape(f"{record['model']}, {engine}, {device}")
+    table = Table("check", "measure", _side(record["engine"], False), "indexfuse", "", title=title, box=None)
+    marks = {True: "[green]ok", False: "[bold red]FAIL", None: ""}
+    for previous, measure in zip([None, *measures], measures, strict=False):
+        check = "" if previous and previous.check == measure.check else measure.check
+        table.add_row(check, measure.name, measure.stock, measure.ours, marks[measure.passed])
+    return table

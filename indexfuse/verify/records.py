@@ -1,0 +1,100 @@
+"""What one run of an engine leaves in its folder. Several processes write it, and the command reads it."""
+
+import json
+import os
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Stage:
+    label: str
+    # The model's folder, while the probe should inspect every step.
+    probed_model: str | None = None
+
+
+@dataclass(frozen=True)
+class Row:
+    """One query row with more keys than top-k. Errors are in standard deviations of its scores."""
+
+    keys: int
+    # How far the best key left out beats the worst key picked, from the same FP8 inputs.
+    shortfall: float
+    # Scores from the FP8 inputs against unquantised ones, as a root mean square.
+    score_error: float
+    recall: float
+
+
+@dataclass(frozen=True)
+class Layer:
+    layer: int
+    malformed_rows: int
+    unordered_rows: int
+    rows: list[Row]
+    scored: bool
+    replayed: bool
+    # What an eager recomputation changed, if anything.
+    replay_difference: str = ""
+
+
+@dataclass(frozen=True)
+class Step:
+    stage: str
+    number: int
+    kind: str
+    counters: dict[str, int]
+    layers: list[Layer]
+
+
+@dataclass(frozen=True)
+class Answers:
+    version: str
+    gpu: str
+    # Of the reruns, how many repeated the first answer bit for bit.
+    identical_reruns: int
+    reruns: int
+    cached_tokens: int
+    returned_selections: bool
+
+
+@dataclass(frozen=True)
+class Run:
+    answers: Answers
+    steps: list[Step] = field(default_factory=list)
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.log = path / "engine.log"
+
+    def set_stage(self, stage: Stage) -> None:
+        draft = self.path / "stage.new"
+        draft.write_text(json.dumps(asdict(stage)))
+        draft.replace(self.path / "stage.json")
+
+    def stage(self) -> Stage:
+        path = self.path / "stage.json"
+        return Stage(**json.loads(path.read_text())) if path.exists() else Stage("starting")
+
+    def add_step(self, step: Step) -> None:
+        with (self.path / f"steps-{os.getpid()}.jsonl").open("a") as file:
+            file.write(json.dumps(asdict(step)) + "\n")
+
+    def finish(self, answers: Answers) -> None:
+        (self.path / "answers.json").write_text(json.dumps(asdict(answers)))
+
+    def read(self) -> Run | None:
+        """None if the run did not finish."""
+        answers = self.path / "answers.json"
+        if not answers.exists():
+            return None
+        lines = (line for path in self.path.glob("steps-*.jsonl") for line in path.read_text().splitlines())
+        steps = sorted((_step(json.loads(line)) for line in lines), key=lambda step: step.number)
+        return Run(Answers(**json.loads(answers.read_text())), steps)
+
+
+def _step(values: dict[str, Any]) -> Step:
+    layers = [Layer(**{**layer, "rows": [Row(**row) for row in layer["rows"]]}) for layer in values["layers"]]
+    return Step(**{**values, "layers": layers})
