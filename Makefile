@@ -1,0 +1,42 @@
+# Each target sets up what it needs in .venv, and again only when the requirements change.
+#   make run ARGS="--model glm-5"    make test ARGS="tests/plugin -x"    make lint
+PYTHON ?= python3
+ARGS ?=
+
+VENV := .venv
+# The tests' engines lack their GPU dependencies and cannot start, so `make run` must not find them.
+# They go into a second environment, which sees the packages of the first.
+TEST_VENV := $(VENV)/tests
+CONSTRAINTS := requirements/constraints.txt
+INSTALL := -m pip install --quiet --constraint $(CONSTRAINTS)
+SITE_PACKAGES := -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
+
+.PHONY: run test lint
+
+run: $(VENV)/.runtime
+	$(VENV)/bin/indexfuse verify $(ARGS)
+
+test: $(TEST_VENV)/.engines
+	$(TEST_VENV)/bin/python -m pytest --numprocesses auto --maxprocesses 8 --dist worksteal $(ARGS)
+
+lint: $(VENV)/.dev
+	$(VENV)/bin/ruff check .
+	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/mypy
+
+$(VENV)/.runtime: pyproject.toml $(CONSTRAINTS)
+	$(PYTHON) -m venv $(VENV)
+	$(VENV)/bin/python $(INSTALL) --editable .
+	@touch $@
+
+$(VENV)/.dev: $(VENV)/.runtime
+	$(VENV)/bin/python $(INSTALL) --editable '.[dev]'
+	@touch $@
+
+$(TEST_VENV)/.engines: $(VENV)/.dev requirements/engines.txt requirements/engine-imports.txt
+	$(PYTHON) -m venv --without-pip $(TEST_VENV)
+	echo "import site; site.addsitedir('$$($(VENV)/bin/python $(SITE_PACKAGES))')" \
+		> "$$($(TEST_VENV)/bin/python $(SITE_PACKAGES))/parent.pth"
+	$(TEST_VENV)/bin/python $(INSTALL) --no-compile --no-warn-conflicts --requirement requirements/engine-imports.txt
+	$(TEST_VENV)/bin/python $(INSTALL) --no-compile --no-deps --requirement requirements/engines.txt
+	@touch $@
