@@ -36,7 +36,9 @@ class Settings:
         values: dict[str, Any] = {}
         for variable, text in environment.items():
             if variable.startswith(PREFIX) and variable not in variables:
-                raise SettingsError(f"{variable} is not a setting. Did you mean {nearest(variable, variables)}?")
+                meant = nearest(variable.upper(), [*variables, f"{PREFIX}SPLIT"])
+                meant = meant if meant in variables else SPLIT_VARIABLE
+                raise SettingsError(f"{variable} is not a setting. Did you mean {meant}?")
             if variable in variables and text.strip():
                 values[variables[variable]] = _parse(variables[variable], variable, text)
         split = [
@@ -77,7 +79,7 @@ def parse_boolean(label: str, value: object) -> bool:
 
 def _parse(name: str, label: str, value: object) -> Any:
     if name == "skip":
-        names = value if isinstance(value, list | tuple) else str(value).split(",")
+        names = value if isinstance(value, list | tuple | set | frozenset) else str(value).split(",")
         return frozenset(filter(None, (str(item).strip().lower() for item in names)))
     if name == "scratch_mib":
         text = str(value).strip()

@@ -30,11 +30,11 @@ def agree_across_ranks(summary: str, timeout_seconds: float = TIMEOUT_SECONDS) -
     try:
         store.wait(ranks, timeout)
     except RuntimeError as error:
-        silent = [rank for rank in ranks if not store.check([rank])]
-        raise DisagreementError(
-            f"indexfuse: rank {', '.join(silent)} did not report within {timeout_seconds:g} s. "
-            "Install and enable indexfuse on every node."
-        ) from error
+        if silent := [rank for rank in ranks if not store.check([rank])]:
+            raise DisagreementError(
+                f"indexfuse: rank {', '.join(silent)} did not report within {timeout_seconds:g} s. "
+                "Install and enable indexfuse on every node."
+            ) from error
 
     ranks_by_summary = collections.defaultdict(list)
     for rank in ranks:

@@ -1,6 +1,7 @@
 """A patch is data plus one function."""
 
 import enum
+import re
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -91,6 +92,9 @@ class Patch:
     moment: Moment = Moment.MODEL_LOAD
 
     def __post_init__(self) -> None:
+        # INDEXFUSE_SKIP is split at commas, stripped and lower-cased.
+        if not re.fullmatch(r"[^A-Z,\s]+", self.name):
+            raise ValueError(f"The patch name {self.name!r} must be in lower case, without commas or spaces.")
         SpecifierSet(self.releases)
         SpecifierSet(self.tested)
         if ":" not in self.target:

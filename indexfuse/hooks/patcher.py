@@ -45,8 +45,7 @@ class Patcher:
 
     def apply(self, patch: Patch, host: Host, settings: Settings) -> Outcome:
         """Applying a patch that is in place does nothing. One that is not gets another try."""
-        known = self.outcomes.get(patch.name)
-        if known is None or known.state is not State.APPLIED:
+        if not self._in_place(patch):
             self.outcomes[patch.name] = self._try(patch, PatchContext(host, settings))
         return self.outcomes[patch.name]
 
@@ -60,6 +59,9 @@ class Patcher:
         for name in wanted:
             self.outcomes.pop(name, None)
 
+    def _in_place(self, patch: Patch) -> bool:
+        return patch.name in self.outcomes and self.outcomes[patch.name].state is State.APPLIED
+
     def _try(self, patch: Patch, context: PatchContext) -> Outcome:
         version = context.host.version
         if not in_range(version, patch.releases):
@@ -69,6 +71,9 @@ class Patcher:
         try:
             patch.apply(context)
             resolve(patch.target)
+            # Those lines may have imported the target, whose import hook then applied this very patch.
+            if self._in_place(patch):
+                return self.outcomes[patch.name]
             for seam in context.seams:
                 self._journal.append((patch.name, seam.install()))
         except SettingsError:
@@ -78,5 +83,7 @@ class Patcher:
         except Exception as error:
             self.undo([patch.name])
             expected = isinstance(error, Unsupported | SeamError)
-            return Outcome(patch.name, State.FAILED, str(error) if expected else f"{type(error).__name__}: {error}")
+            return Outcome(
+                patch.name, State.FAILED, str(error) if expected else f"{type(error).__name__}: {error}"
+            )
         return Outcome(patch.name, State.APPLIED, ", ".join(context.notes), not in_range(version, patch.tested))

@@ -29,10 +29,15 @@ class Call:
         self._function = function
         self._bound = bound
 
-    def __call__(self, **changes: Any) -> Any:
-        bound = self._bound.signature.bind_partial()
-        bound.arguments.update(self._bound.arguments, **changes)
-        return self._function(*bound.args, **bound.kwargs)
+    def __call__(self, /, **changes: Any) -> Any:
+        signature = self._bound.signature
+        bound = signature.bind_partial()
+        bound.arguments.update(self._bound.arguments)
+        # Other names go as keywords, so that the host either collects or refuses them.
+        keywords = {}
+        for name, value in changes.items():
+            (bound.arguments if name in signature.parameters else keywords)[name] = value
+        return self._function(*bound.args, **(bound.kwargs | keywords))
 
 
 @dataclass(frozen=True)
@@ -41,56 +46,73 @@ class Seam:
 
     owner: Any
     name: str
-    replacement: Any
+    # Takes the attribute that is in place and returns its replacement.
+    replace: Callable[[Any], Any]
 
     def install(self) -> Callable[[], None]:
         """Returns the function that undoes it."""
-        own = vars(self.owner)
-        if self.name in own:
-            undo = functools.partial(setattr, self.owner, self.name, own[self.name])
+        # Read only now: another seam on this function may have gone in since the check.
+        current = inspect.getattr_static(self.owner, self.name)
+        if self.name in vars(self.owner):
+            undo = functools.partial(setattr, self.owner, self.name, current)
         else:
             undo = functools.partial(delattr, self.owner, self.name)
-        setattr(self.owner, self.name, self.replacement)
+        setattr(self.owner, self.name, self.replace(current))
         return undo
 
 
 def make_seam(target: str, handler: Callable[..., Any], ignores: Collection[str] | None) -> Seam:
     """Route calls of `target` to `handler(call, **the arguments that it names)`.
 
-    A handler's parameter with a default may be missing from the host. Unless `ignores` is None,
-    the host may have no parameter that the handler neither names nor ignores.
+    A handler's parameter with a default may be missing from the host, or reach it through `**kwargs`.
+    Unless `ignores` is None, the host may have no parameter, `*args` and `**kwargs` included, that the
+    handler neither names nor ignores.
     """
     module, _, path = target.partition(":")
     owner_path, _, name = path.rpartition(".")
-    function = resolve(target)
+    resolve(target)
     owner = resolve(f"{module}:{owner_path}")
-    if not callable(function):
+    signature = _signature(target, inspect.getattr_static(owner, name, None))
+    shared, optional = _match_parameters(target, signature, handler, ignores)
+    defaults = {key: signature.parameters[key].default for key in shared}
+
+    def replace(function: Any) -> Any:
+        if isinstance(function, classmethod | staticmethod):
+            return type(function)(replace(function.__func__))
+
+        @functools.wraps(function)
+        def replacement(*args: Any, **kwargs: Any) -> Any:
+            bound = signature.bind(*args, **kwargs)
+            arguments = {key: bound.arguments.get(key, default) for key, default in defaults.items()}
+            arguments.update((key, kwargs[key]) for key in optional if key in kwargs)
+            return handler(Call(function, bound), **arguments)
+
+        return replacement
+
+    return Seam(owner, name, replace)
+
+
+def _signature(target: str, attribute: Any) -> inspect.Signature:
+    function = attribute.__func__ if isinstance(attribute, classmethod | staticmethod) else attribute
+    if not callable(function) or inspect.isclass(function):
         raise SeamError(f"{target} is no longer a function")
-    descriptor = type(inspect.getattr_static(owner, name))
-    if descriptor is classmethod:
-        function = function.__func__
-    signature = inspect.signature(function)
-    names = _shared_parameters(target, signature, handler, ignores)
-
-    @functools.wraps(function)
-    def replacement(*args: Any, **kwargs: Any) -> Any:
-        bound = signature.bind(*args, **kwargs)
-        arguments = {key: bound.arguments.get(key, signature.parameters[key].default) for key in names}
-        return handler(Call(function, bound), **arguments)
-
-    return Seam(owner, name, descriptor(replacement) if descriptor in (classmethod, staticmethod) else replacement)
+    try:
+        return inspect.signature(function)
+    except ValueError as error:
+        raise SeamError(f"{target} has no signature to check") from error
 
 
-def _shared_parameters(
+def _match_parameters(
     target: str, signature: inspect.Signature, handler: Callable[..., Any], ignores: Collection[str] | None
-) -> list[str]:
+) -> tuple[list[str], list[str]]:
+    """The handler's parameters that the host names too, and those that it does not."""
     offered = [name for name, parameter in signature.parameters.items() if parameter.kind not in _VARIADIC]
-    _, *wanted = inspect.signature(handler).parameters.values()
+    wanted = [p for p in list(inspect.signature(handler).parameters.values())[1:] if p.kind not in _VARIADIC]
     missing = [p.name for p in wanted if p.name not in offered and p.default is inspect.Parameter.empty]
     if missing:
         raise SeamError(f"{target} has no parameter {', '.join(missing)}")
-    names = [parameter.name for parameter in wanted if parameter.name in offered]
-    unknown = [] if ignores is None else [name for name in offered if name not in {*names, *ignores}]
+    shared = [parameter.name for parameter in wanted if parameter.name in offered]
+    unknown = [] if ignores is None else [key for key in signature.parameters if key not in {*shared, *ignores}]
     if unknown:
         raise SeamError(f"{target} has the new parameter {', '.join(unknown)}")
-    return names
+    return shared, [parameter.name for parameter in wanted if parameter.name not in offered]

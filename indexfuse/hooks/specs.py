@@ -1,12 +1,12 @@
 """The pluggy hooks. Other packages implement them under the entry-point group `indexfuse`."""
 
 import importlib.metadata
-import logging
+import re
 from collections.abc import Iterable
 
 import pluggy
 
-from indexfuse.hooks.patch import Patch
+from indexfuse.hooks.patch import Patch, PatchContext, Unsupported
 
 GROUP = "indexfuse"
 
@@ -20,24 +20,55 @@ class Specs:
         """Return patches for `engine`, "sglang" or "vllm". Do not import the engine here."""
 
 
+class _BrokenExtension:
+    """Offers one patch that fails, so that the log line, strict mode and the other ranks all see it."""
+
+    def __init__(self, name: str, error: Exception) -> None:
+        self._name = "extension-" + re.sub(r"[,\s]+", "-", name.lower())
+        self._problem = f"{type(error).__name__}: {error}"
+
+    def _fail(self, context: PatchContext) -> None:
+        raise Unsupported(self._problem)
+
+    @hookimpl
+    def indexfuse_patches(self, engine: str) -> list[Patch]:
+        stand_in = Patch(
+            name=self._name,
+            engine=engine,
+            target=f"{__name__}:Specs.indexfuse_patches",
+            tested="",
+            why="An installed extension could not list its patches.",
+            until="The extension is repaired or removed.",
+            apply=self._fail,
+        )
+        return [stand_in]
+
+
 def plugin_manager(built_in: object) -> pluggy.PluginManager:
     manager = pluggy.PluginManager(GROUP)
     manager.add_hookspecs(Specs)
     manager.register(built_in)
-    for entry_point in importlib.metadata.entry_points(group=GROUP):
+    # Sorted, because ranks must apply the same patches in the same order.
+    for name in sorted(importlib.metadata.entry_points(group=GROUP).names):
         try:
-            manager.load_setuptools_entrypoints(GROUP, entry_point.name)
+            manager.load_setuptools_entrypoints(GROUP, name)
             manager.check_pending()
         except Exception as error:
-            manager.set_blocked(entry_point.name)
-            logging.getLogger(GROUP).warning("indexfuse: left out the extension %s: %s", entry_point.name, error)
+            if manager.has_plugin(name):
+                manager.unregister(name=name)
+            manager.register(_BrokenExtension(name, error), name)
     return manager
 
 
 def collect_patches(manager: pluggy.PluginManager, engine: str) -> list[Patch]:
-    """Built-in patches first. pluggy calls the plugin that it registered last before the others."""
-    batches = reversed(manager.hook.indexfuse_patches(engine=engine))
-    patches = [patch for batch in batches for patch in batch if patch.engine == engine]
+    """Built-in patches first. Each plugin is asked alone, so that one's error spares the others."""
+    patches: list[Patch] = []
+    for name, plugin in manager.list_name_plugin():
+        hook = manager.subset_hook_caller("indexfuse_patches", manager.get_plugins() - {plugin})
+        try:
+            patches += [patch for batch in hook(engine=engine) for patch in batch if patch.engine == engine]
+        except Exception as error:
+            patches += _BrokenExtension(name, error).indexfuse_patches(engine)
     names = [patch.name for patch in patches]
     if repeated := sorted({name for name in names if names.count(name) > 1}):
         raise ValueError(f"More than one {engine} patch is called {', '.join(repeated)}.")

@@ -1,15 +1,17 @@
 """What the plugin does while an engine starts: add the flag, patch, agree, enforce and log."""
 
 import argparse
+import contextlib
 import functools
 import importlib.machinery
 import importlib.metadata
 import importlib.util
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
+import pluggy
 import wrapt
 
 import indexfuse
@@ -45,11 +47,16 @@ class Startup:
         self._environment = environment
         self._log = logging.getLogger(engine.logger)
         self._applied_with: Settings | None = None
+        self._applied_to: Host | None = None
         self._warned: set[str] = set()
 
     @functools.cached_property
+    def _manager(self) -> pluggy.PluginManager:
+        return plugin_manager(built_in)
+
+    @functools.cached_property
     def patches(self) -> list[Patch]:
-        return collect_patches(plugin_manager(built_in), self.engine.name)
+        return collect_patches(self._manager, self.engine.name)
 
     def register(self) -> None:
         """Imports nothing of the engine: each seam goes in when the engine imports its module."""
@@ -59,15 +66,20 @@ class Startup:
             before_model_load(self)
             return call()
 
-        try:
+        with self._errors_stop_the_engine():
             self._settings()
             self._hook(self.engine.parser_target, self._add_flag, essential=False)
             self._hook(self.engine.load_target, load_model, essential=True)
             self._schedule_import_patches()
-        except (SettingsError, StartupError) as error:
+
+    @contextlib.contextmanager
+    def _errors_stop_the_engine(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
             if self.engine.swallows_plugin_errors:
                 # The engine catches Exception around its plugins, and would start without us.
-                raise SystemExit(f"indexfuse: {error}") from error
+                raise SystemExit(f"indexfuse: {str(error).removeprefix('indexfuse: ')}") from error
             raise
 
     def _settings(self, options: object = None) -> Settings:
@@ -76,7 +88,7 @@ class Startup:
             settings = Settings.from_environment(self._environment)
             if options is not None:
                 settings = replace(settings, enable=True).with_options(options, "--additional-config indexfuse")
-            if settings.enable:
+            if settings.enable and settings.skip:
                 self._check_skipped_names(settings)
         except SettingsError as error:
             if options is not None or self._is_on("INDEXFUSE_ENABLE") or self._is_on("INDEXFUSE_STRICT"):
@@ -93,30 +105,37 @@ class Startup:
 
     def _check_skipped_names(self, settings: Settings) -> None:
         # One environment may serve both engines, so the other engine's names are valid too.
-        manager = plugin_manager(built_in)
-        names = {patch.name for engine in built_in.ENGINES for patch in collect_patches(manager, engine)}
-        for name in sorted(settings.skip - names):
-            raise SettingsError(f"INDEXFUSE_SKIP names {name!r}, which is no patch. Did you mean {nearest(name, names)!r}?")
+        engines = {self.engine.name, *built_in.ENGINES}
+        names = {patch.name for engine in engines for patch in collect_patches(self._manager, engine)}
+        if unknown := min(settings.skip - names, default=None):
+            raise SettingsError(
+                f"INDEXFUSE_SKIP names {unknown!r}, which is no patch. "
+                f"Did you mean {nearest(unknown, names)!r}?"
+            )
 
     def _hook(self, target: str, handler: Callable[..., Any], *, essential: bool) -> None:
-        def install(module: object = None) -> None:
-            try:
-                make_seam(target, handler, ignores=None).install()
-            except SeamError as error:
-                self._lost_seam(error, essential=essential)
+        def install(module: object) -> None:
+            # This runs once. If the importer swallowed its error, the next import would pass unpatched.
+            with self._errors_stop_the_engine():
+                try:
+                    make_seam(target, handler, ignores=None).install()
+                except SeamError as error:
+                    self._lost_seam(error, essential=essential)
 
         module = target.partition(":")[0]
         if module_exists(module):
             wrapt.register_post_import_hook(install, module)
         else:
-            install()
+            self._lost_seam(SeamError(f"{target} was not found (no module {module})"), essential=essential)
 
     def _lost_seam(self, error: SeamError, *, essential: bool) -> None:
         settings = self._settings()
         if settings.enable and settings.strict and essential:
-            raise StartupError(f"cannot start in strict mode: {error}.") from error
+            raise StartupError(f"indexfuse: cannot start in strict mode: {error}.") from error
         if settings.enable:
-            self._warn_once(f"{error}. " + ("The engine runs stock." if essential else "--indexfuse is missing."))
+            self._warn_once(
+                f"{error}. " + ("The engine runs stock." if essential else "--indexfuse is missing.")
+            )
 
     def _add_flag(self, call: Call, parser: argparse.ArgumentParser) -> Any:
         result = call()
@@ -125,45 +144,69 @@ class Startup:
         return result
 
     def _schedule_import_patches(self) -> None:
-        settings = self._settings()
-        if not settings.enable:
+        if not self._settings().enable:
             return
-        host = Host(importlib.metadata.version(self.engine.name))
         for patch in self.patches:
             if patch.moment is Moment.IMPORT:
-                wrapt.register_post_import_hook(
-                    lambda module, patch=patch: self.patcher.apply(patch, host, settings),
-                    patch.target.partition(":")[0],
-                )
+                hook = functools.partial(self._apply_on_import, patch)
+                wrapt.register_post_import_hook(hook, patch.target.partition(":")[0])
+
+    def _apply_on_import(self, patch: Patch, module: object) -> None:
+        # A worker's own options may have switched this patch off since it was scheduled.
+        settings = self._applied_with or self._settings()
+        if settings.enable:
+            self.patcher.apply(patch, Host(importlib.metadata.version(self.engine.name)), settings)
 
     def _before_model_load(self, engine_object: Any) -> None:
         try:
             worker = self.engine.describe_worker(engine_object)
-        except AttributeError as error:
-            self._lost_seam(SeamError(f"the engine's worker has changed ({error})"), essential=True)
+        except Exception as error:
+            # This also runs while the plugin is off, when nothing in it may stop the engine.
+            reason = f"the engine's worker has changed ({type(error).__name__}: {error})"
+            self._lost_seam(SeamError(reason), essential=True)
             return
         if worker is not None:
             self.start_worker(worker)
 
     def start_worker(self, worker: Worker) -> None:
         settings = self._settings(worker.options)
-        if settings != self._applied_with:
-            self.patcher.undo(patch.name for patch in self.patches if patch.moment is Moment.MODEL_LOAD)
-        self._applied_with = settings
+        self._undo_stale_patches(settings, worker.host)
+        self._applied_with, self._applied_to = settings, worker.host
         if settings.enable:
             outcomes = [self.patcher.apply(patch, worker.host, settings) for patch in self.patches]
-            summary = f"{indexfuse.__version__} in {self.engine.name} {worker.host.version}: " + "; ".join(
-                map(str, outcomes)
-            )
             if worker.fixed_ranks:
-                from indexfuse.hooks.agreement import agree_across_ranks
-
-                agree_across_ranks(summary)
-            self._report(summary, outcomes, settings, worker.host)
+                self._agree(outcomes, worker.host)
+            self._report(self._summary(outcomes, worker.host), outcomes, settings, worker.host)
         for observer in self.observers:
             outcome = self.patcher.apply(observer, worker.host, Settings())
             if outcome.state is not State.APPLIED:
                 raise StartupError(f"indexfuse: {outcome}.")
+
+    def _undo_stale_patches(self, settings: Settings, host: Host) -> None:
+        # Observers go back in last: a patch that went in on top of one would hide its calls.
+        stale = list(self.observers)
+        # Comparing outcomes first keeps a plugin that is off from loading any extension.
+        if self.patcher.outcomes.keys() - {observer.name for observer in self.observers}:
+            same_job = settings == self._applied_with and host == self._applied_to
+            for patch in self.patches:
+                switched_off = not settings.enable or patch.name in settings.skip
+                if switched_off or (patch.moment is Moment.MODEL_LOAD and not same_job):
+                    stale.append(patch)
+        self.patcher.undo(patch.name for patch in stale)
+
+    def _summary(self, outcomes: list[Outcome], host: Host) -> str:
+        return f"{indexfuse.__version__} in {self.engine.name} {host.version}: {'; '.join(map(str, outcomes))}"
+
+    def _agree(self, outcomes: list[Outcome], host: Host) -> None:
+        from indexfuse.hooks.agreement import DisagreementError, agree_across_ranks
+
+        # Why a patch stayed out may name a rank's own device or paths, and makes no difference to it.
+        choices = [each if each.state is State.APPLIED else replace(each, detail="") for each in outcomes]
+        try:
+            agree_across_ranks(self._summary(choices, host))
+        except DisagreementError:
+            self._log.error("indexfuse %s.", self._summary(outcomes, host))
+            raise
 
     def _report(self, summary: str, outcomes: list[Outcome], settings: Settings, host: Host) -> None:
         failed = any(outcome.state is State.FAILED for outcome in outcomes)
