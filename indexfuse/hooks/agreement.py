@@ -23,7 +23,8 @@ def agree_across_ranks(summary: str, timeout_seconds: float = TIMEOUT_SECONDS) -
     """
     if not dist.is_available() or not dist.is_initialized() or dist.get_world_size() == 1:
         return
-    store = dist.PrefixStore(f"indexfuse/{next(_rounds)}", dist.distributed_c10d._get_default_store())
+    job_store = dist.distributed_c10d._get_default_store()
+    store = dist.PrefixStore(f"indexfuse/{next(_rounds)}", job_store)  # type: ignore[attr-defined]
     ranks = [str(rank) for rank in range(dist.get_world_size())]
     timeout = datetime.timedelta(seconds=timeout_seconds)
     store.set(str(dist.get_rank()), summary)

@@ -34,7 +34,7 @@ class Call:
         bound = signature.bind_partial()
         bound.arguments.update(self._bound.arguments)
         # Other names go as keywords, so that the host either collects or refuses them.
-        keywords = {}
+        keywords: dict[str, Any] = {}
         for name, value in changes.items():
             (bound.arguments if name in signature.parameters else keywords)[name] = value
         return self._function(*bound.args, **(bound.kwargs | keywords))
