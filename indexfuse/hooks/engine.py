@@ -23,9 +23,10 @@ class Engine:
     name: str
     # A logger that the engine's own logging set-up prints.
     logger: str
-    # The function that fills the engine's argument parser, and how to add `--indexfuse` to it.
+    # The function that fills the engine's argument parser.
     parser_target: str
-    add_flag: Callable[[Any], None]
+    # The method that turns arguments into a config, if its object has an `additional_config`.
+    options_target: str | None = None
     # The method that builds the model, and what its object says about the job: None for a draft model.
     load_target: str
     describe_worker: Callable[[Any], Worker | None]

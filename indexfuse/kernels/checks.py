@@ -32,8 +32,7 @@ def check_tensor(
     if tensor.dtype not in dtypes:
         raise TypeError(f"{name} must be {' or '.join(map(str, dtypes))}, not {tensor.dtype}.")
     if tensor.ndim != len(shape) or any(
-        not isinstance(wanted, str) and wanted != size
-        for wanted, size in zip(shape, tensor.shape, strict=True)
+        not isinstance(wanted, str) and wanted != size for wanted, size in zip(shape, tensor.shape, strict=True)
     ):
         wanted_shape = ", ".join(map(str, shape))
         raise ValueError(f"{name} must have shape [{wanted_shape}], not {list(tensor.shape)}.")

@@ -30,7 +30,7 @@ PAGE_SIZE = tl.constexpr(layout.PAGE_SIZE)
 PAGE_KEY_BYTES = tl.constexpr(layout.PAGE_KEY_BYTES)
 
 # The interpreter pays for each program, not for each element.
-VECTORS_PER_PROGRAM = 64 if INTERPRETED else 8
+VECTORS_PER_PROGRAM = 256 if INTERPRETED else 8
 WARPS = 4
 
 

@@ -7,6 +7,7 @@ import importlib.machinery
 import importlib.metadata
 import importlib.util
 import logging
+import os
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
@@ -26,6 +27,12 @@ from indexfuse.settings import Settings, SettingsError, nearest
 
 class StartupError(RuntimeError):
     """The operator asked for indexfuse, and starting without it would not be what they asked for."""
+
+
+class _Enable(argparse.Action):
+    # Engines drop the arguments that they do not know, but their workers inherit the environment.
+    def __call__(self, *_: Any, **__: Any) -> None:
+        os.environ["INDEXFUSE_ENABLE"] = "1"
 
 
 def module_exists(name: str) -> bool:
@@ -60,14 +67,20 @@ class Startup:
 
     def register(self) -> None:
         """Imports nothing of the engine: each seam goes in when the engine imports its module."""
-        before_model_load = self._before_model_load
+        before_model_load, share_settings = self._before_model_load, self._share_settings
 
         def load_model(call: Call, self: Any) -> Any:
             before_model_load(self)
             return call()
 
+        def create_config(call: Call, self: Any) -> Any:
+            share_settings(self)
+            return call()
+
         with self._errors_stop_the_engine():
             self._settings()
+            if self.engine.options_target:
+                self._hook(self.engine.options_target, create_config, essential=False)
             self._hook(self.engine.parser_target, self._add_flag, essential=False)
             self._hook(self.engine.load_target, load_model, essential=True)
             self._schedule_import_patches()
@@ -134,14 +147,26 @@ class Startup:
             raise StartupError(f"indexfuse: cannot start in strict mode: {error}.") from error
         if settings.enable:
             self._warn_once(
-                f"{error}. " + ("The engine runs stock." if essential else "--indexfuse is missing.")
+                f"{error}. "
+                + (
+                    "The engine runs stock."
+                    if essential
+                    else "Only the environment variables reach the plugin."
+                )
             )
 
     def _add_flag(self, call: Call, parser: argparse.ArgumentParser) -> Any:
         result = call()
         if "--indexfuse" not in parser._option_string_actions:
-            self.engine.add_flag(parser)
+            parser.add_argument("--indexfuse", action=_Enable, nargs=0, help="Serve with indexfuse's kernels.")
         return result
+
+    def _share_settings(self, arguments: Any) -> None:
+        """In the engine's config, settings reach workers on other nodes and its compile cache key."""
+        config = arguments.additional_config
+        if isinstance(config, dict) and (settings := self._settings(config.get("indexfuse"))).enable:
+            ours = {"indexfuse": settings.as_options(), "indexfuse_version": indexfuse.__version__}
+            arguments.additional_config = {**config, **ours}
 
     def _schedule_import_patches(self) -> None:
         if not self._settings().enable:

@@ -63,12 +63,16 @@ def _reference(stock: Run, ours: Run, fused: bool | None) -> Iterator[Measure]:
         return lambda run: sum(getattr(layer, name) for step in run.steps for layer in step.layers)
 
     def selected_by_us(run: Run) -> int:
-        return sum(min(s.counters["select_launches"], sum(layer.scored for layer in s.layers)) for s in run.steps)
+        return sum(
+            min(s.counters["select_launches"], sum(layer.scored for layer in s.layers)) for s in run.steps
+        )
 
     yield both("rows compared", lambda run: len(_rows(run)), "d", bool(_rows(ours)))
     yield at_most("malformed rows", layers_total("malformed_rows"), "d", 0)
     yield at_most("unordered rows", layers_total("unordered_rows"), "d", 0)
-    yield at_most("worst pick, same FP8 inputs", lambda run: _worst(run, lambda r: r.shortfall), ".4f", MAX_SHORTFALL)
+    yield at_most(
+        "worst pick, same FP8 inputs", lambda run: _worst(run, lambda r: r.shortfall), ".4f", MAX_SHORTFALL
+    )
     yield at_most("worst score error", lambda run: _worst(run, lambda r: r.score_error), ".3f", MAX_SCORE_ERROR)
     for label, lengths in CONTEXTS.items():
         theirs, mine = ([row.recall for row in _rows(run) if row.keys in lengths] for run in (stock, ours))
@@ -78,12 +82,18 @@ def _reference(stock: Run, ours: Run, fused: bool | None) -> Iterator[Measure]:
             yield Measure("reference", f"recall at {label}", f"{expected:.2%}", f"{recall:.2%}", passed)
         else:
             in_interpreter = ours.answers.gpu == "none"
-            yield Measure("reference", f"recall at {label}", "not run", "not run", None if in_interpreter else False)
+            yield Measure(
+                "reference", f"recall at {label}", "not run", "not run", None if in_interpreter else False
+            )
     all_ours = selected_by_us(ours) == layers_total("scored")(ours) and selected_by_us(stock) == 0
     yield both("selections by our kernels", selected_by_us, "d", all_ours)
     front_as_planned = None if fused is None else (_count(ours, "prepare_launches") > 0) == fused
-    yield both("fused query and key launches", lambda run: _count(run, "prepare_launches"), "d", front_as_planned)
-    yield at_most("faults counted on the device", lambda run: sum(_count(run, c) for c in FAULT_COUNTERS), "d", 0)
+    yield both(
+        "fused query and key launches", lambda run: _count(run, "prepare_launches"), "d", front_as_planned
+    )
+    yield at_most(
+        "faults counted on the device", lambda run: sum(_count(run, c) for c in FAULT_COUNTERS), "d", 0
+    )
     yield both("tokens from the prefix cache", lambda run: run.answers.cached_tokens, "d", None)
 
 
@@ -115,6 +125,8 @@ def _graph_vs_eager(stock: Run, ours: Run) -> Iterator[Measure]:
         yield Measure("graph_vs_eager", "no graph replayed", "not run", "not run", None)
         return
     for kind in kinds:
-        yield Measure("graph_vs_eager", f"equal layer replays, {kind}", _replays(stock, kind), _replays(ours, kind), None)
+        yield Measure(
+            "graph_vs_eager", f"equal layer replays, {kind}", _replays(stock, kind), _replays(ours, kind), None
+        )
     theirs, mine = _first_difference(stock), _first_difference(ours)
     yield Measure("graph_vs_eager", "first difference", theirs or "none", mine or "none", not mine)

@@ -78,7 +78,9 @@ def verify(request: Request, console: Console) -> dict[str, Any]:
             model = Path(scratch, "model")
             config = models.small_config(source, fp8=request.fp8, draft_layer=request.drafts > 0)
             # SGLang always builds the draft layer with experts.
-            models.write_model(model, config, indexers_only=engine == "none", expert_draft_layer=engine == "sglang")
+            models.write_model(
+                model, config, indexers_only=engine == "none", expert_draft_layer=engine == "sglang"
+            )
         stock, ours = (_run(engine, model, request, Path(scratch), console, enable=on) for on in (False, True))
 
     measures = checks.measure(stock, ours, fused=not settings.split)
@@ -129,7 +131,9 @@ def _run(engine: str, model: Path, request: Request, scratch: Path, console: Con
 
 
 @contextlib.contextmanager
-def _process_group(command: list[str], environment: dict[str, str], log: Path) -> Iterator[subprocess.Popen[bytes]]:
+def _process_group(
+    command: list[str], environment: dict[str, str], log: Path
+) -> Iterator[subprocess.Popen[bytes]]:
     """An engine's workers must not outlive it, holding the GPU, however the run ends."""
     with log.open("wb") as output:
         process = subprocess.Popen(

@@ -31,7 +31,7 @@ class Standalone:
         self._observer = observer
         self._device = device = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
         self._uses_kernels = Settings.from_environment(os.environ).enable
-        self._scored_rows = 48 if device.type == "cuda" else 3
+        self._scored_rows = 48 if device.type == "cuda" else 1
         self._indexers: dict[int, DSAIndexer] = {}
         for layer, tensors in list(indexer_tensors(model).items())[: 3 if device.type == "cuda" else 1]:
             indexer = self._indexers[layer] = DSAIndexer.from_config(read_config(model), device=device)

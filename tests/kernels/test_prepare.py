@@ -48,14 +48,18 @@ def assert_same_codes_but_for_rounding(actual, expected):
 def test_matches_the_reference(heads, encoding):
     inputs, arguments = projections(11, heads), key_arguments(11, encoding.rope_dim)
     expected_cache = arguments["cache"].clone()
-    expected_q, expected_weights = reference.prepare(encoding, *inputs, **{**arguments, "cache": expected_cache})
+    expected_q, expected_weights = reference.prepare(
+        encoding, *inputs, **{**arguments, "cache": expected_cache}
+    )
     with counting() as counted:
         q_fp8, weights = prepare(encoding, *inputs, **arguments)
 
     assert counted.prepare_launches == 1
     assert_same_codes_but_for_rounding(q_fp8, expected_q)
     torch.testing.assert_close(weights, expected_weights, rtol=1e-5, atol=0)
-    (codes, scales), (expected_codes, expected_scales) = map(reference.cache_views, (arguments["cache"], expected_cache))
+    (codes, scales), (expected_codes, expected_scales) = map(
+        reference.cache_views, (arguments["cache"], expected_cache)
+    )
     written = ~expected_scales.isnan()
     assert_same_codes_but_for_rounding(codes[written], expected_codes[written])
     assert (codes[~written] == POISON).all()

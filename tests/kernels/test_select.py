@@ -21,7 +21,9 @@ PATTERNS = {
     "rising": lambda n: 1 + torch.arange(n) * 2.0**-23,
     "constant": lambda n: torch.full((n,), -3.0),
     "any bits": lambda n: torch.randint(-(2**31), 2**31, (n,)).int().view(torch.float32),
-    "specials": lambda n: torch.tensor([NAN, -NAN, INF, -INF, 0.0, -0.0, 1e-45, -1e-45])[torch.randint(8, (n,))],
+    "specials": lambda n: torch.tensor([NAN, -NAN, INF, -INF, 0.0, -0.0, 1e-45, -1e-45])[
+        torch.randint(8, (n,))
+    ],
 }
 
 

@@ -60,7 +60,9 @@ def test_slots_and_offsets_keep_position_order():
     inputs = (*queries(3, 64), cache, table, ints([399, 20, 400]), 48)
     positions = topk_paged(*inputs, requests=requests)
     slots = table[requests].gather(1, positions.clamp(min=0).long() // 64) * 64 + positions % 64
-    assert torch.equal(topk_paged(*inputs, requests=requests, slot_table=table), slots.where(positions >= 0, -1))
+    assert torch.equal(
+        topk_paged(*inputs, requests=requests, slot_table=table), slots.where(positions >= 0, -1)
+    )
     shifted = (positions + offsets[:, None]).where(positions >= 0, -1)
     assert torch.equal(topk_paged(*inputs, requests=requests, offsets=offsets), shifted)
 

@@ -44,7 +44,6 @@ class Toy:
             name=self.name,
             logger="toy",
             parser_target=f"{self.name}.core.runner:fill",
-            add_flag=lambda parser: parser.add_argument("--indexfuse", action="store_true"),
             load_target=f"{self.name}.core.runner:Runner.load",
             describe_worker=lambda runner: runner.worker,
             swallows_plugin_errors=False,
@@ -106,7 +105,7 @@ def test_off_changes_nothing_but_the_flag(toy, caplog, summaries, environment):
     toy.patches.append(toy.patch("early", moment=Moment.IMPORT))
     toy.register(environment)
     fill = toy.module("runner").fill
-    assert fill(fill(argparse.ArgumentParser())).parse_args(["--indexfuse"]).indexfuse
+    assert "--indexfuse" in fill(fill(argparse.ArgumentParser())).format_help()
     assert toy.load() == caplog.messages == summaries == []
 
 
@@ -217,7 +216,7 @@ class TestALostSeam:
 def test_a_lost_flag_does_not_stop_a_strict_start(toy, caplog):
     toy.register(STRICT, parser_target=f"{toy.name}.core.runner:gone")
     assert toy.load() == ["a"]
-    assert "--indexfuse is missing" in caplog.text
+    assert "Only the environment variables" in caplog.text
 
 
 @pytest.mark.parametrize("error", [AttributeError("server_args"), TypeError("to_dict")])

@@ -16,7 +16,9 @@ from indexfuse.patches.sglang.dsa_plan import Plan
 LOADER = "sglang.srt.models.deepseek_common.deepseek_weight_loader:_load_fused_indexer_wk"
 
 
-def key_arguments(indexer: Any, positions: torch.Tensor, slots: torch.Tensor, cache: torch.Tensor) -> dict[str, Any]:
+def key_arguments(
+    indexer: Any, positions: torch.Tensor, slots: torch.Tensor, cache: torch.Tensor
+) -> dict[str, Any]:
     return {
         "norm_weight": indexer.k_norm.weight,
         "norm_bias": indexer.k_norm.bias,
@@ -38,7 +40,9 @@ def write_keys(
     plan: Plan, indexer: Any, x: torch.Tensor, positions: torch.Tensor, forward_batch: Any, layer_id: int
 ) -> None:
     key, _ = project_key_and_gates(x, indexer.wk_weights_proj.weight)
-    prepare_keys(plan.encoding(indexer), key, **_step_arguments(indexer, positions, forward_batch, layer_id, len(x)))
+    prepare_keys(
+        plan.encoding(indexer), key, **_step_arguments(indexer, positions, forward_batch, layer_id, len(x))
+    )
 
 
 def declare(context: PatchContext, plan: Plan) -> None:

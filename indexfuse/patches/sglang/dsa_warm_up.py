@@ -22,7 +22,9 @@ def warm_up(plan: Plan, indexer: Any, cache: torch.Tensor, drafts: int) -> None:
     if plan.fused:
         padding = torch.full((1,), -1, dtype=torch.int64, device=device)
         arguments = key_arguments(indexer, padding, padding, cache)
-        key, gates = torch.zeros(1, HEAD_DIM + heads, dtype=torch.float32, device=device).split([HEAD_DIM, heads], 1)
+        key, gates = torch.zeros(1, HEAD_DIM + heads, dtype=torch.float32, device=device).split(
+            [HEAD_DIM, heads], 1
+        )
         q = torch.zeros(1, heads, HEAD_DIM, dtype=torch.bfloat16, device=device)
         prepare(plan.encoding(indexer), q, key, gates, **arguments)
         prepare_keys(plan.encoding(indexer), key, **arguments)

@@ -1,8 +1,6 @@
 """Where the plugin meets SGLang's start-up."""
 
-import argparse
 import importlib.metadata
-import os
 from typing import Any
 
 from indexfuse.hooks import Host
@@ -10,16 +8,6 @@ from indexfuse.hooks.engine import Engine, Worker
 
 RUNNER = "sglang.srt.model_executor.model_runner:ModelRunner"
 TESTED = "==1.0.1"
-
-
-class _Enable(argparse.Action):
-    # ServerArgs drops the arguments that it does not know, but its workers inherit the environment.
-    def __call__(self, *_: Any, **__: Any) -> None:
-        os.environ["INDEXFUSE_ENABLE"] = "1"
-
-
-def _add_flag(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--indexfuse", action=_Enable, nargs=0, help="Serve with indexfuse's indexer kernels.")
 
 
 def _describe_worker(runner: Any) -> Worker | None:
@@ -40,7 +28,6 @@ ENGINE = Engine(
     name="sglang",
     logger="indexfuse",
     parser_target="sglang.srt.server_args:ServerArgs.add_cli_args",
-    add_flag=_add_flag,
     load_target=f"{RUNNER}.load_model",
     describe_worker=_describe_worker,
     swallows_plugin_errors=True,

@@ -1,0 +1,35 @@
+"""Where the plugin meets vLLM's start-up."""
+
+import importlib.metadata
+from typing import Any
+
+from indexfuse.hooks import Host
+from indexfuse.hooks.engine import Engine, Worker
+
+WORKER = "vllm.v1.worker.gpu_worker:Worker"
+TESTED = "==0.35.0"
+
+
+def _describe_worker(worker: Any) -> Worker:
+    from vllm import envs
+
+    config = worker.vllm_config
+    host = Host(
+        version=importlib.metadata.version("vllm"),
+        model_config=config.model_config.hf_text_config.to_dict(),
+        engine_config=config,
+        deterministic=envs.VLLM_BATCH_INVARIANT,
+    )
+    options = config.additional_config.get("indexfuse") if isinstance(config.additional_config, dict) else None
+    return Worker(host, options, fixed_ranks=not config.parallel_config.enable_elastic_ep)
+
+
+ENGINE = Engine(
+    name="vllm",
+    logger="vllm.indexfuse",
+    parser_target="vllm.engine.arg_utils:EngineArgs.add_cli_args",
+    options_target="vllm.engine.arg_utils:EngineArgs.create_engine_config",
+    load_target=f"{WORKER}.load_model",
+    describe_worker=_describe_worker,
+    swallows_plugin_errors=False,
+)

@@ -1,0 +1,314 @@
+"""The plugin against SGLang's real loader, classes and metadata, with kernels in the interpreter."""
+# ruff: noqa: E402
+
+import argparse
+import logging
+import os
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from tests.engines.support import TOP_K, allow_missing_torchvision, tiny_model
+
+allow_missing_torchvision()
+
+from sglang.srt.plugins import load_plugins
+
+load_plugins()
+
+from sglang.srt import runtime_context
+from sglang.srt.configs.model_config import ModelConfig
+from sglang.srt.layers.attention import dsa_backend
+from sglang.srt.layers.attention.dsa import dsa_indexer
+from sglang.srt.layers.attention.dsa.dsa_topk_backend import DSATopKBackend, TopkTransformMethod
+from sglang.srt.mem_cache.memory_pool import DSATokenToKVPool
+from sglang.srt.model_executor.forward_batch_info import ForwardBatch, ForwardMode
+from sglang.srt.model_executor.forward_context import ForwardContext, forward_context
+from sglang.srt.model_executor.model_runner import ModelRunner
+from sglang.srt.models.deepseek_common import deepseek_weight_loader
+from sglang.srt.server_args import ServerArgs
+
+from indexfuse.hooks.patcher import State
+from indexfuse.indexer.weights import CheckpointError, dequantize_blocks
+from indexfuse.kernels import reference
+from indexfuse.patches.harness import Copies
+from indexfuse.patches.sglang import probe
+from indexfuse.plugin.entry import startup_of
+from indexfuse.plugin.startup import StartupError
+from indexfuse.settings import SettingsError
+from indexfuse.verify import checks
+from indexfuse.verify.inspector import Inspector
+from indexfuse.verify.records import Answers, RunFolder, Stage
+from indexfuse.verify.truth import indexer_tensors
+from tests.support import counting
+
+STOCK = dict(vars(dsa_indexer.Indexer))
+PAGES = 16
+
+
+class ReachedStockLoader(Exception):
+    pass
+
+
+@pytest.fixture
+def start(tmp_path, monkeypatch):
+    """Runs the real ModelRunner.load_model up to its first statement that needs a GPU."""
+
+    def stop(*_):
+        raise ReachedStockLoader
+
+    monkeypatch.setattr("sglang.srt.model_executor.model_runner.get_available_gpu_memory", stop)
+    monkeypatch.setattr("sglang.srt.layers.rotary_embedding.rope_variant.get_device", lambda: "cpu")
+    monkeypatch.setattr(dsa_indexer, "_is_cuda", True)
+    monkeypatch.setattr(dsa_indexer, "resolve_num_sms", lambda: 132, raising=False)
+    monkeypatch.setenv("INDEXFUSE_ENABLE", "1")
+
+    def start_worker(model="deepseek-v3.2", *, config=(), fp8=False, **arguments):
+        tiny_model(tmp_path, model, fp8=fp8, **dict(config))
+        override = runtime_context.get_context().override_server_args(device="cuda", **arguments)
+        override.install()
+        restores.append(override.restore)
+        runner = object.__new__(ModelRunner)
+        vars(runner).update(
+            is_draft_worker=False, device="cpu", gpu_id=0, model_config=ModelConfig(str(tmp_path))
+        )
+        with pytest.raises(ReachedStockLoader):
+            runner.load_model()
+        return runner
+
+    restores = []
+    with runtime_context.get_parallel().override(tp_rank=0, attn_tp_rank=0):
+        yield start_worker
+    startup_of("sglang").patcher.undo()
+    for restore in reversed(restores):
+        restore()
+
+
+def outcome():
+    return startup_of("sglang").patcher.outcomes.get("dsa-indexer")
+
+
+def is_stock():
+    return dict(vars(dsa_indexer.Indexer)) == STOCK
+
+
+def build_indexer(runner):
+    config = runner.model_config.hf_text_config
+    rope = config.rope_parameters
+    return dsa_indexer.Indexer(
+        hidden_size=config.hidden_size,
+        index_n_heads=config.index_n_heads,
+        index_head_dim=128,
+        rope_head_dim=64,
+        index_topk=config.index_topk,
+        q_lora_rank=config.q_lora_rank,
+        max_position_embeddings=config.max_position_embeddings,
+        rope_theta=rope["rope_theta"],
+        layer_id=0,
+        scale_fmt="ue8m0",
+        rope_scaling={**rope, "rope_type": "deepseek_yarn"} if "factor" in rope else None,
+        is_neox_style=not getattr(config, "indexer_rope_interleave", False),
+        config=config,
+    )
+
+
+def load_fused(indexer, tensors):
+    parameters = dict(indexer.named_parameters(prefix="model.layers.0.self_attn.indexer"))
+    pending = {}
+    for name, tensor in tensors.items():
+        if ".wk." in name or ".weights_proj." in name:
+            assert deepseek_weight_loader._load_fused_indexer_wk(name, tensor, parameters, pending, None)
+        elif name in parameters:
+            parameters[name].data = tensor.to(torch.bfloat16 if tensor.ndim == 2 else torch.float32)
+
+
+def test_the_flag_turns_the_plugin_on_for_the_workers(monkeypatch):
+    monkeypatch.setenv("INDEXFUSE_ENABLE", "0")
+    parser = argparse.ArgumentParser()
+    ServerArgs.add_cli_args(parser)
+    parser.parse_args(["--model-path", "any", "--indexfuse"])
+    assert os.environ["INDEXFUSE_ENABLE"] == "1"
+
+
+def test_off_changes_nothing(start, monkeypatch):
+    monkeypatch.delenv("INDEXFUSE_ENABLE")
+    start()
+    assert outcome() is None
+    assert is_stock()
+
+
+@pytest.mark.parametrize(
+    ("model", "variables", "arguments", "fused", "hadamard"),
+    [
+        ("deepseek-v3.2", {}, {}, True, True),
+        ("glm-5", {}, {}, True, False),
+        ("deepseek-v3.2", {"INDEXFUSE_HADAMARD": "0"}, {}, True, False),
+        ("glm-5", {"DISABLE_DSA_INDEXER_FUSION": "1"}, {}, False, False),
+        ("glm-5", {"SGLANG_DISABLE_DSA_INDEXER_FUSION": "1"}, {}, False, True),
+        ("glm-5", {}, {"enable_lora": True, "lora_target_modules": ["indexer.wk"]}, False, False),
+        ("glm-5", {}, {"enable_lora": True, "lora_target_modules": ["o_proj"]}, True, False),
+    ],
+)
+def test_path_and_basis(start, monkeypatch, caplog, model, variables, arguments, fused, hadamard):
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    with caplog.at_level(logging.INFO, "indexfuse"):
+        indexer = build_indexer(start(model, **arguments))
+    assert (indexer.use_dsa_indexer_fusion, indexer.apply_hadamard) == (fused, hadamard)
+    assert ["dsa-indexer applied" in r.message for r in caplog.records if r.name == "indexfuse"] == [True]
+    startup_of("sglang").patcher.undo()
+    assert is_stock()
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"enable_hisparse": True}, "--enable-hisparse"),
+        ({"config": {"index_init_tokens": 4}}, "index_init_tokens"),
+    ],
+)
+def test_what_is_not_handled_runs_stock_or_stops_a_strict_start(start, monkeypatch, options, cause):
+    start(**options)
+    assert (outcome().state, cause in outcome().detail, is_stock()) == (State.FAILED, True, True)
+    monkeypatch.setenv("INDEXFUSE_STRICT", "1")
+    with pytest.raises(StartupError, match=cause):
+        start(**options)
+
+
+def test_a_changed_signature_leaves_stock_whole(start, monkeypatch):
+    monkeypatch.setattr(dsa_indexer.Indexer, "_get_topk_paged", lambda self, batch: None)
+    changed = dict(vars(dsa_indexer.Indexer))
+    start()
+    assert "_get_topk_paged has no parameter" in outcome().detail
+    assert dict(vars(dsa_indexer.Indexer)) == changed
+
+
+def test_another_basis_is_refused_when_pages_are_shared(start, monkeypatch):
+    monkeypatch.setenv("INDEXFUSE_HADAMARD", "0")
+    with pytest.raises(SettingsError, match="--disaggregation-mode"):
+        start(disaggregation_mode="prefill")
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_block_fp8_wk_loads_through_the_engine(start, tmp_path, order):
+    indexer = build_indexer(start(fp8=True))
+    tensors = {name: tensor for name, tensor in sorted(indexer_tensors(tmp_path)[0].items()) if ".wk." in name}
+    load_fused(indexer, dict(list(tensors.items())[::order]))
+    expected = dequantize_blocks(*tensors.values()).to(torch.bfloat16)
+    torch.testing.assert_close(indexer.wk_weights_proj.weight[:128], expected)
+    with pytest.raises(CheckpointError, match="weight_scale_inv"):
+        load_fused(indexer, {max(tensors): torch.ones(128, 1)})
+
+
+class Server:
+    """SGLang's own indexer, pool, batch and metadata classes, filled as its scheduler fills them."""
+
+    def __init__(self, runner, model_folder, method):
+        self.runner, self.method = runner, method
+        self.indexer = build_indexer(runner)
+        load_fused(self.indexer, indexer_tensors(model_folder)[0])
+        self.table = (torch.randperm(PAGES) + 1).view(2, -1).int()
+        self.slots = (self.table[:, :, None] * 64 + torch.arange(64)).flatten(1).int()
+        self.backend = object.__new__(dsa_backend.DeepseekSparseAttnBackend)
+        vars(self.backend).update(
+            token_to_kv_pool=DSATokenToKVPool(
+                PAGES * 64, 64, 512, torch.bfloat16, 64, 1, "cpu", 128, False, 576
+            ),
+            use_fused_topk=method is not None,
+            hisparse_coordinator=None,
+            dsa_topk_backend=DSATopKBackend.SGL_KERNEL,
+            dsa_packed_extend_topk=False,
+            dsa_shards_index_k=False,
+            attn_dcp_size=1,
+            get_topk_transform_method=self._method_for,
+        )
+        vars(runner).update(
+            attn_backend=self.backend,
+            token_to_kv_pool=self.backend.token_to_kv_pool,
+            req_to_token_pool=SimpleNamespace(req_to_token=self.slots),
+        )
+
+    def _method_for(self, mode):
+        ragged = self.method == "ragged" and mode == ForwardMode.EXTEND
+        return TopkTransformMethod.RAGGED if ragged else TopkTransformMethod.PAGED
+
+    def batch(self, mode, spans, padding=0):
+        new, ends = [len(span) for span in spans], torch.tensor([span.stop for span in spans])
+        requests = torch.arange(2).repeat_interleave(torch.tensor(new))
+        positions = torch.tensor([position for span in spans for position in span])
+        unused = dict.fromkeys(
+            ["cu_seqlens_q", "cu_seqlens_k", "page_table_1", "max_seq_len_q", "max_seq_len_k"]
+        )
+        unused |= dict.fromkeys(["dsa_cache_seqlens_int32", "dsa_cu_seqlens_q", "dsa_cu_seqlens_k"])
+        self.backend.forward_metadata = dsa_backend.DSAMetadata(
+            **unused,
+            page_size=64,
+            cache_seqlens_int32=ends.int(),
+            real_page_table=self.table if mode == ForwardMode.EXTEND else self.table[requests],
+            dsa_extend_seq_lens_list=new,
+            dsa_seqlens_expanded=(positions + 1).int(),
+            indexer_seq_lens_cpu=ends,
+            token_to_batch_idx=requests.int(),
+            topk_indices_offset=(ends.cumsum(0) - ends)[requests].int(),
+        )
+        slots = torch.nn.functional.pad(self.slots[requests, positions].long(), (0, padding))
+        batch = ForwardBatch(mode, 2, None, torch.arange(2), ends, slots, int(ends.sum()), seq_lens_cpu=ends)
+        batch.extend_seq_lens = torch.tensor(new)
+        return batch, torch.nn.functional.pad(positions, (0, padding))
+
+    def step(self, inspector, mode, spans, padding=0):
+        batch, positions = self.batch(mode, spans, padding)
+        tensors = {
+            "x": torch.randn(len(positions), 256, dtype=torch.bfloat16),
+            "q_lora": torch.randn(len(positions), 128, dtype=torch.bfloat16),
+            "positions": positions,
+        }
+        arguments = {**tensors, "forward_batch": batch, "layer_id": 0}
+        assert inspector.begin_step()
+        with forward_context(ForwardContext(attn_backend=self.backend)), torch.no_grad():
+            tensors["indices"] = self.indexer.forward_cuda(**arguments)
+            if max(span.stop for span in spans) > TOP_K:
+                queries = self.indexer._fused_q_prepare_and_store(**arguments, act_quant=None)
+                tensors["q_fp8"], tensors["weights"] = queries
+        live = sum(map(len, spans))
+        assert (tensors["indices"][live:] == -1).all()
+        batch.out_cache_loc = batch.out_cache_loc[:live]
+        step = probe._Step(self.runner, batch)
+        inspector.end_step(step.kind, [step.layer(self.indexer, Copies(tensors, replayed=True))])
+
+
+@pytest.mark.parametrize(
+    ("model", "method"), [("deepseek-v3.2", "paged"), ("glm-5", "ragged"), ("glm-5", None)]
+)
+def test_the_real_indexer_selects_through_our_kernels(start, tmp_path, model, method):
+    server = Server(start(model), tmp_path, method)
+    folder = RunFolder(tmp_path)
+    folder.set_stage(Stage("test", str(tmp_path)))
+    inspector = Inspector(folder)
+    server.step(inspector, ForwardMode.EXTEND, [range(TOP_K - 2), range(3)])
+    server.step(inspector, ForwardMode.EXTEND, [range(TOP_K - 2, TOP_K + 6), range(3, 5)], padding=2)
+    server.step(inspector, ForwardMode.DECODE, [range(TOP_K + 6, TOP_K + 7), range(5, 6)])
+    server.step(inspector, ForwardMode.TARGET_VERIFY, [range(TOP_K + 7, TOP_K + 10), range(6, 9)])
+    folder.finish(Answers("", "none", 0, 0, 0, False))
+
+    steps = folder.read().steps
+    assert [(step.kind, step.counters["select_launches"]) for step in steps] == [
+        ("prefill", 1), ("prefill", 1), ("decode", 1), ("drafts", 1),
+    ]  # fmt: skip
+    layers = [step.layers[0] for step in steps]
+    assert [len(layer.rows) for layer in layers] == [0, 6, 1, 3]
+    assert not any(layer.malformed_rows or layer.unordered_rows or layer.replay_difference for layer in layers)
+    assert max(row.shortfall for layer in layers for row in layer.rows) < 1e-5
+    assert max(row.score_error for layer in layers for row in layer.rows) < checks.MAX_SCORE_ERROR
+
+
+def test_warm_up_runs_every_kernel_and_leaves_the_cache_alone(start, tmp_path, monkeypatch):
+    monkeypatch.setattr(ModelRunner, "init_cuda_graphs", lambda self: "captured")
+    server = Server(start(speculative_num_draft_tokens=3), tmp_path, "paged")
+    server.runner.model = server.indexer
+    with counting() as counted:
+        assert server.runner.init_cuda_graphs() == "captured"
+    assert min(counted.prepare_launches, counted.score_launches, counted.select_launches) >= 2
+    cache = server.backend.token_to_kv_pool.get_index_k_with_scale_buffer(layer_id=0)
+    assert not reference.cache_views(cache)[1].any()
