@@ -2,10 +2,11 @@
 
 import importlib.metadata
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 import pluggy
 
+from indexfuse.hooks.capture import Capture
 from indexfuse.hooks.patch import Patch, PatchContext, Unsupported
 
 GROUP = "indexfuse"
@@ -18,6 +19,13 @@ class Specs:
     @hookspec
     def indexfuse_patches(self, engine: str) -> Iterable[Patch]:  # type: ignore[empty-body]
         """Return patches for `engine`, "sglang" or "vllm". Do not import the engine here."""
+
+    @hookspec
+    def indexfuse_capture_bounds(self, capture: Capture) -> Mapping[str, int] | None:
+        """Return the worst case of host-side bounds in any replay of this graph, by the engine's names.
+
+        The largest answer wins. It is also called once before the model loads, to check the names.
+        """
 
 
 class _BrokenExtension:

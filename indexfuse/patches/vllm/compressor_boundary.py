@@ -1,0 +1,28 @@
+"""Keep DeepSeek-V4's ratio-128 cache store in vLLM's CUDA graphs."""
+
+from indexfuse.hooks import Call, NotNeeded, Patch, PatchContext
+
+ENDS_A_GROUP = "vllm.models.deepseek_v4.compressor:_get_c128_boundary"
+RATIO = 128
+
+
+def _apply(context: PatchContext) -> None:
+    if RATIO not in (context.host.model_config.get("compress_ratios") or ()):
+        raise NotNeeded(f"the model has no ratio-{RATIO} compressor")
+
+    @context.replace(ENDS_A_GROUP, ignores=["metadata"])
+    def unknown(call: Call) -> None:
+        """None is vLLM's own "cannot tell": the kernel is launched, and tests each token on the device."""
+
+
+PATCH = Patch(
+    name="v4-compressor-boundary",
+    engine="vllm",
+    target=ENDS_A_GROUP,
+    releases=">=0.30,<0.33",
+    tested=">=0.30,<=0.32.0",
+    why="The host skips the ratio-128 store when no request ends a 128-token group. A graph captured on "
+    "such a batch lacks the store, and its replays lose cache entries without an error.",
+    until="vLLM 0.33, which does not skip the store during capture, is the oldest release in use.",
+    apply=_apply,
+)
