@@ -3,12 +3,12 @@
 from indexfuse.hooks import Call, NotNeeded, Patch, PatchContext
 
 ENDS_A_GROUP = "vllm.models.deepseek_v4.compressor:_get_c128_boundary"
-RATIO = 128
 
 
 def _apply(context: PatchContext) -> None:
-    if RATIO not in (context.host.model_config.get("compress_ratios") or ()):
-        raise NotNeeded(f"the model has no ratio-{RATIO} compressor")
+    # Not told by compress_ratios, which transformers' config class turns into other fields.
+    if context.host.model_config.get("model_type") != "deepseek_v4":
+        raise NotNeeded("the model is not DeepSeek-V4")
 
     @context.replace(ENDS_A_GROUP, ignores=["metadata"])
     def unknown(call: Call) -> None:
