@@ -7,14 +7,14 @@ from typing import Any
 import torch
 from torch import nn
 
-from indexfuse.indexer.projections import linear_fp32, project_all, project_key_and_gates
+from indexfuse.indexer.front import Front, linear_fp32
 from indexfuse.indexer.spec import IndexerSpec, check_spec
 from indexfuse.indexer.weights import CheckpointError, WeightLoader
 from indexfuse.kernels import reference
 from indexfuse.kernels.checks import INTEGERS, check_cache, check_keys, check_tensor
 from indexfuse.kernels.launch import has_kernels
 from indexfuse.kernels.layout import HEAD_DIM, PAGE_SIZE
-from indexfuse.kernels.prepare import prepare, prepare_keys
+from indexfuse.kernels.project import Matrix
 from indexfuse.kernels.topk import topk_paged
 from indexfuse.settings import Settings
 
@@ -22,10 +22,6 @@ from indexfuse.settings import Settings
 class _UnroundedLinear(nn.Linear):
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         return linear_fp32(input, self.weight)
-
-
-def _is_intercepted(module: nn.Module) -> bool:
-    return bool(module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module))
 
 
 class DSAIndexer(nn.Module):
@@ -98,12 +94,25 @@ class DSAIndexer(nn.Module):
         start, row_bytes = self._key_gates.data_ptr(), self._key_gates.stride(0) * self._key_gates.itemsize
         return (wk.data_ptr(), weights_proj.data_ptr()) == (start, start + HEAD_DIM * row_bytes)
 
+    def _is_plain(self, name: str) -> bool:
+        module = self._projections[name]
+        intercepted = module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module)
+        return getattr(self, name) is module and not intercepted
+
+    def _front(self) -> Front:
+        return Front(
+            encoding=self.spec.encoding,
+            key_gates=self._key_gates,
+            wq_b=self.wq_b,
+            query_matrix=Matrix(self.wq_b.weight) if self._is_plain("wq_b") else None,
+            norm_weight=self.k_norm.weight,
+            norm_bias=self.k_norm.bias,
+            cos_sin=self.cos_sin,
+        )
+
     @property
     def runs_fused(self) -> bool:
-        unwrapped = all(
-            getattr(self, name) is self._projections[name] and not _is_intercepted(self._projections[name])
-            for name in ("wk", "weights_proj")
-        )
+        unwrapped = self._is_plain("wk") and self._is_plain("weights_proj")
         return self.fused and unwrapped and self._weights_are_joined() and has_kernels(self.cos_sin.device)
 
     def load_weights(
@@ -153,8 +162,7 @@ class DSAIndexer(nn.Module):
         dtype = self._projections["wq_b"].weight.dtype
         check_tensor("q_latent", q_latent, (len(hidden), self.spec.q_lora_rank), (dtype,), hidden.device)
         if self.runs_fused:
-            projected = project_all(hidden, self._key_gates, lambda: self.wq_b(q_latent), side_stream=None)
-            return prepare(self.spec.encoding, *projected, **arguments)
+            return self._front().prepare(hidden, q_latent, positions, slots, cache)
         queries = self.wq_b(q_latent).unflatten(1, (-1, HEAD_DIM))
         return reference.prepare(
             self.spec.encoding, queries, self.wk(hidden), self.weights_proj(hidden), **arguments
@@ -167,7 +175,7 @@ class DSAIndexer(nn.Module):
         """The key-only form, for prefills in which no row has more than top_k keys."""
         arguments = self._key_arguments(hidden, positions, slots, cache)
         if self.runs_fused:
-            prepare_keys(self.spec.encoding, project_key_and_gates(hidden, self._key_gates)[0], **arguments)
+            self._front().write_keys(hidden, positions, slots, cache)
         else:
             reference.prepare_keys(self.spec.encoding, self.wk(hidden), **arguments)
 

@@ -11,6 +11,7 @@ import triton.language as tl
 
 
 class Counters(NamedTuple):
+    project_launches: int = 0
     prepare_launches: int = 0
     score_launches: int = 0
     select_launches: int = 0
@@ -28,6 +29,7 @@ def _index(name: str) -> tl.constexpr:
     return tl.constexpr(Counters._fields.index(name))
 
 
+PROJECT_LAUNCHES = _index("project_launches")
 PREPARE_LAUNCHES = _index("prepare_launches")
 SCORE_LAUNCHES = _index("score_launches")
 SELECT_LAUNCHES = _index("select_launches")
@@ -59,6 +61,11 @@ def read_counters() -> Counters:
 def count(counters, WHICH: tl.constexpr, amount):
     amount = amount.to(tl.int64)
     tl.atomic_add(counters + WHICH, amount, mask=amount > 0, sem="relaxed")
+
+
+@triton.jit
+def count_each(counters, WHICH: tl.constexpr, faults):
+    tl.atomic_add(counters + WHICH + tl.zeros(faults.shape, tl.int32), 1, mask=faults, sem="relaxed")
 
 
 @triton.jit

@@ -57,5 +57,7 @@ def launch(function: Any, programs: int, device: torch.device, **arguments: Any)
     arch = target_of(device).arch
     if arch >= 90:
         arguments["launch_pdl"] = True
+    if not arch:
+        arguments.pop("maxnreg", None)
     with torch.cuda.device(device if device.type == "cuda" else -1):
         function[(programs,)](**arguments, ARCH=arch)

@@ -83,7 +83,7 @@ class PagedRows:
 
     @property
     def capacity(self) -> int:
-        return self.block_table.shape[1] * layout.PAGE_SIZE
+        return self.block_table.shape[1] * layout.PAGE_SIZE if len(self.block_table) else 0
 
     def chunk(self, rows: slice) -> "PagedRows":
         if rows.start == 0 and rows.stop >= len(self):

@@ -18,87 +18,97 @@ from indexfuse.kernels.counters import (
     BAD_POSITIONS,
     BAD_SLOTS,
     PREPARE_LAUNCHES,
-    count,
+    count_each,
     count_launch,
     counter_storage,
 )
 from indexfuse.kernels.launch import INTERPRETED, kernel, launch
 from indexfuse.kernels.primitives import await_inputs, release_next_kernel
-from indexfuse.kernels.transforms import HEAD_DIM, hadamard, layer_norm, quantize, rope
+from indexfuse.kernels.transforms import (
+    HEAD_DIM,
+    hadamard,
+    layer_norm,
+    load_quarters,
+    rope,
+    store_fp8,
+    sum_splits,
+)
 
 PAGE_SIZE = tl.constexpr(layout.PAGE_SIZE)
 PAGE_KEY_BYTES = tl.constexpr(layout.PAGE_KEY_BYTES)
 
-# The interpreter pays for each program, not for each element.
-VECTORS_PER_PROGRAM = 256 if INTERPRETED else 8
+# The interpreter pays for each program, not for each element. A key's norm is summed in an order
+# that depends on the tile, so that tile never changes.
+KEYS_PER_PROGRAM = 512 if INTERPRETED else 8
 WARPS = 4
+FEW_TOKENS = 64
 
 
-@triton.jit
-def _store_keys(codes, scales, slots, cache, page_stride, pool_pages, counters, OFFSET: tl.constexpr):
-    in_pool = (slots >= 0) & (slots // PAGE_SIZE < pool_pages)
-    pages = cache + (slots // PAGE_SIZE).to(OFFSET) * page_stride
-    in_page = (slots % PAGE_SIZE).to(tl.int32)
-    dims = tl.arange(0, HEAD_DIM)[None, :]
-    tl.store((pages + in_page * HEAD_DIM)[:, None] + dims, codes, mask=in_pool[:, None])
-    page_scales = (pages + PAGE_KEY_BYTES).to(tl.pointer_type(tl.float32))
-    tl.store(page_scales + in_page, scales, mask=in_pool)
-    count(counters, BAD_SLOTS, tl.sum((~in_pool & (slots != -1)).to(tl.int32)))
+def queries_per_program(tokens: int) -> int:
+    """Small tiles finish soonest; large ones need fewer shuffles."""
+    return 128 if INTERPRETED else 8 if tokens <= FEW_TOKENS else 32
 
 
 @kernel(
     aligned=(
-        *("q", "q_token_stride", "q_head_stride", "q_fp8", "key", "key_stride"),
+        *("q", "q_token_stride", "q_head_stride", "q_split_stride", "q_fp8"),
+        *("key", "key_stride", "key_split_stride"),
         *("norm_weight", "norm_bias", "cos_sin", "cos_sin_stride", "cache", "page_stride"),
     )
 )
 def _prepare_kernel(
-    q, q_token_stride, q_head_stride, gates, gates_stride, gate_scale, q_fp8, weights,
-    key, key_stride, norm_weight, norm_bias, norm_eps, slots, cache, page_stride, pool_pages,
+    q, q_token_stride, q_head_stride, q_split_stride, gates, gates_stride, gate_scale, q_fp8, weights,
+    key, key_stride, key_split_stride, norm_weight, norm_bias, norm_eps, slots, cache, page_stride, pool_pages,
     cos_sin, cos_sin_stride, max_positions, positions, tokens, counters,
     HEADS: tl.constexpr, ROPE_DIM: tl.constexpr, INTERLEAVED: tl.constexpr, HADAMARD: tl.constexpr,
     POW2_QUERY_SCALES: tl.constexpr, POW2_KEY_SCALES: tl.constexpr,
-    VECTORS: tl.constexpr, OFFSET: tl.constexpr, ARCH: tl.constexpr,
+    QUERY_SPLITS: tl.constexpr, KEY_SPLITS: tl.constexpr,
+    KEYS: tl.constexpr, QUERIES: tl.constexpr, OFFSET: tl.constexpr, ARCH: tl.constexpr,
 ):  # fmt: skip
     await_inputs(ARCH)
     release_next_kernel(ARCH)
     program = tl.program_id(0)
-    key_programs = tl.cdiv(tokens, VECTORS)
-    dims = tl.arange(0, HEAD_DIM)[None, :]
+    key_programs = tl.cdiv(tokens, KEYS)
 
     if program < key_programs:
-        rows = (program * VECTORS + tl.arange(0, VECTORS)).to(OFFSET)
+        rows = (program * KEYS + tl.arange(0, KEYS)).to(OFFSET)
         live = rows < tokens
         row_positions = tl.load(positions + rows, mask=live, other=0)
         row_slots = tl.load(slots + rows, mask=live, other=-1)
-        keys = tl.load(key + rows[:, None] * key_stride + dims, mask=live[:, None], other=0.0)
-        keys = layer_norm(keys.to(tl.float32), norm_weight, norm_bias, norm_eps)
+        keys = load_quarters(key + rows[:, None] * key_stride, live[:, None], key_split_stride, KEY_SPLITS)
+        weight, bias = load_quarters(norm_weight, True, 0, 1), load_quarters(norm_bias, True, 0, 1)
         in_table = (row_positions >= 0) & (row_positions < max_positions)
         table_rows = cos_sin + tl.where(in_table, row_positions, 0).to(OFFSET) * cos_sin_stride
-        keys = rope(keys, table_rows[:, None], ROPE_DIM, INTERLEAVED)
+        keys = rope(layer_norm(keys, weight, bias, norm_eps), table_rows[:, None], ROPE_DIM, INTERLEAVED)
         if HADAMARD:
             keys = hadamard(keys)
-        key_codes, key_scales = quantize(keys, POW2_KEY_SCALES, ARCH)
-        _store_keys(key_codes, key_scales, row_slots, cache, page_stride, pool_pages, counters, OFFSET)
-        count(counters, BAD_POSITIONS, tl.sum((~in_table & (row_slots != -1)).to(tl.int32)))
+
+        in_pool = (row_slots >= 0) & (row_slots // PAGE_SIZE < pool_pages)
+        pages = cache + (row_slots // PAGE_SIZE).to(OFFSET) * page_stride
+        in_page = (row_slots % PAGE_SIZE).to(tl.int32)
+        key_scales = store_fp8(
+            keys, (pages + in_page * HEAD_DIM)[:, None], in_pool[:, None], POW2_KEY_SCALES, ARCH
+        )
+        tl.store((pages + PAGE_KEY_BYTES).to(tl.pointer_type(tl.float32)) + in_page, key_scales, mask=in_pool)
+        count_each(counters, BAD_SLOTS, ~in_pool & (row_slots != -1))
+        count_each(counters, BAD_POSITIONS, ~in_table & (row_slots != -1))
         count_launch(counters, PREPARE_LAUNCHES)
     elif HEADS > 0:
-        PROGRAMS_PER_TOKEN: tl.constexpr = (HEADS + VECTORS - 1) // VECTORS
+        PROGRAMS_PER_TOKEN: tl.constexpr = (HEADS + QUERIES - 1) // QUERIES
         token = ((program - key_programs) // PROGRAMS_PER_TOKEN).to(OFFSET)
-        heads = (program - key_programs) % PROGRAMS_PER_TOKEN * VECTORS + tl.arange(0, VECTORS)
+        heads = (program - key_programs) % PROGRAMS_PER_TOKEN * QUERIES + tl.arange(0, QUERIES)
         real = heads < HEADS
         position = tl.load(positions + token)
-        head_gates = tl.load(gates + token * gates_stride + heads, mask=real, other=0.0)
         source = q + token * q_token_stride + heads.to(OFFSET)[:, None] * q_head_stride
-        queries = tl.load(source + dims, mask=real[:, None], other=0.0).to(tl.float32)
+        queries = load_quarters(source, real[:, None], q_split_stride, QUERY_SPLITS)
+        head_gates = sum_splits(gates + token * gates_stride + heads, real, key_split_stride, KEY_SPLITS)
         position = tl.where((position >= 0) & (position < max_positions), position, 0)
         queries = rope(queries, cos_sin + position.to(OFFSET) * cos_sin_stride, ROPE_DIM, INTERLEAVED)
         if HADAMARD:
             queries = hadamard(queries)
-        codes, scales = quantize(queries, POW2_QUERY_SCALES, ARCH)
         vectors = token * HEADS + heads
-        tl.store(q_fp8 + vectors[:, None] * HEAD_DIM + dims, codes, mask=real[:, None])
-        tl.store(weights + vectors, head_gates.to(tl.float32) * gate_scale * scales, mask=real)
+        scales = store_fp8(queries, q_fp8 + vectors[:, None] * HEAD_DIM, real[:, None], POW2_QUERY_SCALES, ARCH)
+        tl.store(weights + vectors, head_gates * gate_scale * scales, mask=real)
 
 
 def prepare(
@@ -121,10 +131,27 @@ def prepare(
     check_heads("q", heads)
     key = check_input("key", key, (tokens, layout.HEAD_DIM), FLOATS, device)
     gates = check_input("gates", gates, (tokens, heads), FLOATS, device)
-    q_fp8 = torch.empty(q.shape, dtype=torch.uint8, device=device)
-    weights = torch.empty(gates.shape, dtype=torch.float32, device=device)
-    queries = (q, gates, q_fp8, weights)
-    _run(encoding, queries, key, norm_weight, norm_bias, cos_sin, positions, slots, cache)
+    return prepare_splits(
+        encoding,
+        q[None],
+        key[None],
+        gates[None],
+        norm_weight=norm_weight,
+        norm_bias=norm_bias,
+        cos_sin=cos_sin,
+        positions=positions,
+        slots=slots,
+        cache=cache,
+    )
+
+
+def prepare_splits(
+    encoding: layout.Encoding, q: torch.Tensor, key: torch.Tensor, gates: torch.Tensor, **tensors: torch.Tensor
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """`prepare` of sums over the first dimension. `key` and `gates` must have one stride there."""
+    q_fp8 = torch.empty(q.shape[1:], dtype=torch.uint8, device=q.device)
+    weights = torch.empty(gates.shape[1:], dtype=torch.float32, device=q.device)
+    _run(encoding, (q, gates, q_fp8, weights), key, **tensors)
     return q_fp8.view(torch.float8_e4m3fn), weights
 
 
@@ -141,7 +168,7 @@ def prepare_keys(
 ) -> None:
     """The key half of `prepare`, for steps in which every row selects all of its keys."""
     key = check_input("key", key, ("tokens", layout.HEAD_DIM), FLOATS, kernel_device("key", key))
-    _run(encoding, None, key, norm_weight, norm_bias, cos_sin, positions, slots, cache)
+    _run(encoding, None, key[None], norm_weight, norm_bias, cos_sin, positions, slots, cache)
 
 
 def _run(
@@ -155,7 +182,7 @@ def _run(
     slots: torch.Tensor,
     cache: torch.Tensor,
 ) -> None:
-    device, tokens = key.device, key.shape[0]
+    device, tokens = key.device, key.shape[1]
     norm_weight = check_input("norm_weight", norm_weight, (layout.HEAD_DIM,), FLOATS, device)
     norm_bias = check_input("norm_bias", norm_bias, (layout.HEAD_DIM,), FLOATS, device)
     cos_sin = check_input("cos_sin", cos_sin, ("positions", encoding.rope_dim), FLOATS, device)
@@ -168,21 +195,25 @@ def _run(
         return
 
     q, gates, q_fp8, weights = queries or (None, None, None, None)
-    heads = 0 if q is None else q.shape[1]
+    heads = 0 if q is None else q.shape[2]
+    query_tile = queries_per_program(tokens) if heads else 0
+    query_programs = tokens * triton.cdiv(heads, query_tile) if heads else 0
     launch(
         _prepare_kernel,
-        triton.cdiv(tokens, VECTORS_PER_PROGRAM) + tokens * triton.cdiv(heads, VECTORS_PER_PROGRAM),
+        triton.cdiv(tokens, KEYS_PER_PROGRAM) + query_programs,
         device,
         q=q,
-        q_token_stride=0 if q is None else q.stride(0),
-        q_head_stride=0 if q is None else q.stride(1),
+        q_token_stride=0 if q is None else q.stride(1),
+        q_head_stride=0 if q is None else q.stride(2),
+        q_split_stride=0 if q is None or len(q) == 1 else q.stride(0),
         gates=gates,
-        gates_stride=0 if gates is None else gates.stride(0),
+        gates_stride=0 if gates is None else gates.stride(1),
         gate_scale=(heads * layout.HEAD_DIM) ** -0.5 if heads else 0.0,
         q_fp8=q_fp8,
         weights=weights,
         key=key,
-        key_stride=key.stride(0),
+        key_stride=key.stride(1),
+        key_split_stride=0 if len(key) == 1 else key.stride(0),
         norm_weight=norm_weight,
         norm_bias=norm_bias,
         norm_eps=encoding.norm_eps,
@@ -202,7 +233,10 @@ def _run(
         HADAMARD=encoding.hadamard,
         POW2_QUERY_SCALES=encoding.pow2_query_scales,
         POW2_KEY_SCALES=encoding.pow2_key_scales,
-        VECTORS=VECTORS_PER_PROGRAM,
+        QUERY_SPLITS=1 if q is None else len(q),
+        KEY_SPLITS=len(key),
+        KEYS=KEYS_PER_PROGRAM,
+        QUERIES=query_tile,
         OFFSET=offset_type(key, cos_sin, cache, *(queries or ())),
         num_warps=WARPS,
     )

@@ -17,6 +17,7 @@ def _interpreted_range(*bounds: Any, num_stages: Any = None) -> Iterator[Any]:
 
 
 device_range: Any = _interpreted_range if INTERPRETED else tl.range
+loop_condition: Any = (lambda condition, disable_licm: condition) if INTERPRETED else tl.condition
 _INTERPRETED = tl.constexpr(INTERPRETED)
 
 
@@ -66,12 +67,66 @@ def load_fp8(base, offsets, ARCH: tl.constexpr):
 
 
 @triton.jit
-def dot(left, right):
+def load_in_place(pointers, mask, other, ARCH: tl.constexpr):
+    """`tl.load` of 32-bit values that leaves each with the thread that holds its pointer.
+
+    `tl.load` chooses its own layout, and the code after it then pays to convert.
+    """
+    if ARCH:
+        values = tl.inline_asm_elementwise(
+            "{ .reg .pred p; setp.ne.b32 p, $2, 0; mov.b32 $0, $3; @p ld.global.b32 $0, [$1]; }",
+            "=&r,l,r,r",
+            [pointers, mask.to(tl.int32), other],
+            dtype=tl.int32,
+            is_pure=False,
+            pack=1,
+        )
+    else:
+        values = tl.load(pointers.to(tl.pointer_type(tl.int32)), mask=mask, other=other, volatile=True)
+    return values
+
+
+@triton.jit
+def load_unstaged(pointers, ARCH: tl.constexpr):
+    """`tl.load` of values that no running kernel writes, hidden from Triton's pipeliner.
+
+    The pipeliner would send even a scalar through shared memory, at a barrier and two stages each.
+    """
+    TYPE: tl.constexpr = pointers.dtype.element_ty
+    if ARCH and TYPE.primitive_bitwidth == 32:
+        values = tl.inline_asm_elementwise(
+            "ld.global.b32 $0, [$1];", "=r,l", [pointers], dtype=tl.int32, is_pure=True, pack=1
+        ).to(TYPE, bitcast=True)
+    else:
+        values = tl.load(pointers)
+    return values
+
+
+@triton.jit
+def store_in_place(pointers, values, mask, ARCH: tl.constexpr):
+    """`tl.store` of fp32 values by the threads that hold them, with no exchange through shared memory."""
+    if ARCH:
+        tl.inline_asm_elementwise(
+            "{ .reg .pred p; setp.ne.b32 p, $3, 0; @p st.global.b32 [$1], $2; }",
+            "=r,l,r,r",
+            [pointers, values.to(tl.int32, bitcast=True), mask.to(tl.int32)],
+            dtype=tl.int32,
+            is_pure=False,
+            pack=1,
+        )
+    else:
+        tl.store(pointers, values, mask=mask)
+
+
+@triton.jit
+def dot(left, right, accumulator=None):
     """An fp32 product in which each element's bytes do not depend on the tile's size."""
     if _INTERPRETED:
         # numpy's order of summation depends on the shapes. In fp64, sums of FP8 products are exact.
         left, right = left.to(tl.float32).to(tl.float64), right.to(tl.float32).to(tl.float64)
         product = tl.dot(left, right, out_dtype=tl.float64).to(tl.float32)
+        if accumulator is not None:
+            product += accumulator
     else:
-        product = tl.dot(left, right)
+        product = tl.dot(left, right, accumulator)
     return product

@@ -24,7 +24,7 @@ def rope(vectors: torch.Tensor, cos_sin: torch.Tensor, interleaved: bool) -> tor
 def _hadamard_matrix(device: torch.device) -> torch.Tensor:
     with torch.inference_mode(False):
         block = torch.tensor([[1.0, 1.0], [1.0, -1.0]], dtype=torch.float64, device=device)
-        return functools.reduce(torch.kron, [block] * 7) * HEAD_DIM**-0.5
+        return functools.reduce(torch.kron, [block] * 7).mul_(HEAD_DIM**-0.5)
 
 
 def hadamard(vectors: torch.Tensor) -> torch.Tensor:

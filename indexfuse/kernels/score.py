@@ -5,6 +5,7 @@ program sums the live lengths and takes an equal share of the (group, page) pair
 graph does no work for capacity that is unused, and one long row spreads over the whole GPU.
 """
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -16,7 +17,15 @@ from indexfuse.kernels.checks import check_output
 from indexfuse.kernels.counters import BAD_PAGES, SCORE_LAUNCHES, count, count_launch, counter_storage
 from indexfuse.kernels.launch import kernel, launch, target_of
 from indexfuse.kernels.paged import PagedRows, padded_heads, request_of, visible_keys
-from indexfuse.kernels.primitives import await_inputs, device_range, dot, load_fp8, release_next_kernel
+from indexfuse.kernels.primitives import (
+    await_inputs,
+    device_range,
+    dot,
+    load_fp8,
+    load_unstaged,
+    release_next_kernel,
+    store_in_place,
+)
 
 HEAD_DIM = tl.constexpr(layout.HEAD_DIM)
 PAGE_SIZE = tl.constexpr(layout.PAGE_SIZE)
@@ -30,19 +39,32 @@ ALIGNED = ("q_fp8", "q_row_stride", "q_head_stride", "cache", "page_stride", "sc
 
 @dataclass(frozen=True)
 class Tiling:
-    group_rows: int
-    max_groups: int
     stages: int
     programs_per_multiprocessor: int
 
 
-SINGLE_ROWS = Tiling(group_rows=1, max_groups=256, stages=5, programs_per_multiprocessor=4)
-SHARED_PAGES = Tiling(group_rows=2, max_groups=1024, stages=5, programs_per_multiprocessor=3)
+# By the columns of one MMA: the rows of a group times their padded heads.
+TILINGS = {
+    64: Tiling(stages=4, programs_per_multiprocessor=4),
+    128: Tiling(stages=4, programs_per_multiprocessor=2),
+    256: Tiling(stages=4, programs_per_multiprocessor=2),
+}
+MAX_COLUMNS = 256
+MAX_GROUP_ROWS = 8
 
 
-def tiling_for(rows: PagedRows) -> Tiling:
-    shares_pages = rows.requests is not None or rows.rows_per_request > 1
-    return SHARED_PAGES if shares_pages and padded_heads(rows.heads) <= 64 else SINGLE_ROWS
+def group_rows_of(rows: PagedRows) -> int:
+    """Decode groups never straddle requests. In prefill, few do."""
+    most = min(
+        MAX_GROUP_ROWS,
+        (MAX_COLUMNS if target_of(rows.device).arch in (0, 90) else 128) // padded_heads(rows.heads),
+    )
+    return math.gcd(most, rows.rows_per_request) if rows.requests is None else most
+
+
+def rows_per_launch(rows: PagedRows) -> int:
+    """Every program reads all of a launch's lengths."""
+    return 256 if rows.requests is None else 1024
 
 
 @triton.jit
@@ -50,10 +72,13 @@ def score_pages(
     first_row, last_row, request, first_page, end_page, destinations, limits,
     q_fp8, q_row_stride, q_head_stride, weights, weights_stride,
     cache, page_stride, pool_pages, block_table, table_stride, counters,
-    HEADS: tl.constexpr, PADDED_HEADS: tl.constexpr, STAGES: tl.constexpr,
+    HEADS: tl.constexpr, PADDED_HEADS: tl.constexpr, STAGES: tl.constexpr, WHOLE_PAGES: tl.constexpr,
     OFFSET: tl.constexpr, ARCH: tl.constexpr,
 ):  # fmt: skip
-    """Score one request's pages for a group. Row i writes `destinations[i][:limits[i]]`."""
+    """Score one request's pages for a group. Row i writes `destinations[i][:limits[i]]`.
+
+    With WHOLE_PAGES, each row whose limit is not zero may write to the end of `end_page`.
+    """
     ROWS: tl.constexpr = limits.shape[0]
     dims = tl.arange(0, HEAD_DIM)
     in_page = tl.arange(0, PAGE_SIZE)
@@ -65,11 +90,14 @@ def score_pages(
     queries = load_fp8(q_fp8, q_offsets, ARCH)
     head_weights = tl.load(weights + row * weights_stride + head)
     half_weights = tl.where(columns % PADDED_HEADS < HEADS, 0.5 * head_weights, 0.0)
-    table_row = block_table + request.to(OFFSET) * table_stride
+    table_row = block_table + tl.maximum(request, 0).to(OFFSET) * table_stride
+    pool_pages = tl.where(request >= 0, pool_pages, 0)
+    last_page = end_page - 1
 
     bad_pages = 0
     for index in device_range(first_page, end_page, num_stages=STAGES):
-        page = tl.load(table_row + index, mask=request >= 0, other=-1)
+        # The pipeline runs this line for iterations past the end too.
+        page = load_unstaged(table_row + tl.maximum(tl.minimum(index, last_page), 0), ARCH)
         in_pool = (page >= 0) & (page < pool_pages)
         base = cache + tl.where(in_pool, page, 0).to(OFFSET) * page_stride
         keys = load_fp8(base, in_page[:, None] * HEAD_DIM + dims[None, :], ARCH)
@@ -80,7 +108,8 @@ def score_pages(
         sums = tl.sum(tl.reshape(terms, (PAGE_SIZE, ROWS, PADDED_HEADS)), axis=2)
         page_scores = tl.where(in_pool, sums * scales[:, None], float("-inf"))
         positions = (index * PAGE_SIZE + in_page)[:, None]
-        tl.store(destinations[None, :] + positions, page_scores, mask=positions < limits[None, :])
+        wanted = limits[None, :] > (0 if WHOLE_PAGES else positions)
+        store_in_place(destinations[None, :] + positions, page_scores, wanted, ARCH)
         bad_pages += 1 - in_pool.to(tl.int32)
     count(counters, BAD_PAGES, bad_pages)
 
@@ -119,6 +148,7 @@ def _score_kernel(
             before = (group_ends - group_pages)[:, None] * GROUP_ROWS
             starts = tl.where(fits[:, None], before + members[None, :] * group_pages[:, None], NO_ROOM)
             tl.store(row_starts + all_rows, starts, mask=all_rows < row_count)
+            tl.store(row_starts + row_count + all_rows, 0, mask=all_rows < row_count)
 
     share = tl.cdiv(total, tl.num_programs(0))
     cursor = program * share
@@ -149,7 +179,7 @@ def _score_kernel(
                 tl.minimum(end_page, tl.cdiv(tl.max(turn), PAGE_SIZE)), destinations, turn,
                 q_fp8, q_row_stride, q_head_stride, weights, weights_stride,
                 cache, page_stride, pool_pages, block_table, table_stride, counters,
-                HEADS, PADDED_HEADS, STAGES, OFFSET, ARCH,
+                HEADS, PADDED_HEADS, STAGES, row_starts is not None, OFFSET, ARCH,
             )  # fmt: skip
             limits -= turn
         cursor = group_start + end_page
@@ -163,14 +193,16 @@ def launch_scoring(
     row_starts: torch.Tensor | None = None,
     skip_up_to: int = 0,
 ) -> None:
-    """Score at most one tiling's worth of rows, except those of at most `skip_up_to` keys.
+    """Score at most `rows_per_launch` rows, except those of at most `skip_up_to` keys.
 
     Without `row_starts`, `scores` is [rows, columns]. With it, `scores` is flat scratch, and
-    `row_starts` receives where each row begins, in units of 64 scores, or NO_ROOM.
+    `row_starts` receives where each row begins, in units of 64 scores, or NO_ROOM, and then a
+    zero for each row: the selection's tickets.
     """
-    tiling = tiling_for(rows)
+    group_rows = group_rows_of(rows)
+    tiling = TILINGS[max(64, group_rows * padded_heads(rows.heads))]
     multiprocessors = target_of(rows.device).multiprocessors
-    most_work = triton.cdiv(len(rows), tiling.group_rows) * rows.block_table.shape[1]
+    most_work = triton.cdiv(len(rows), group_rows) * rows.block_table.shape[1]
     row_arguments = rows.row_arguments()
     if row_starts is None:
         row_arguments["capacity"] = min(rows.capacity, scores.shape[1])
@@ -187,8 +219,8 @@ def launch_scoring(
         scratch_pages=0 if row_starts is None else len(scores) // layout.PAGE_SIZE,
         row_starts=row_starts,
         counters=counter_storage(rows.device),
-        GROUP_ROWS=tiling.group_rows,
-        MAX_GROUPS=tiling.max_groups,
+        GROUP_ROWS=group_rows,
+        MAX_GROUPS=rows_per_launch(rows) // group_rows,
         STAGES=tiling.stages,
         num_warps=WARPS,
     )
@@ -214,8 +246,7 @@ def score_paged(
     if out is None:
         out = torch.full((len(rows), rows.capacity), -torch.inf, dtype=torch.float32, device=rows.device)
     check_output("out", out, (len(rows), "columns"), torch.float32, rows.device)
-    tiling = tiling_for(rows)
-    step = tiling.group_rows * tiling.max_groups
+    step = rows_per_launch(rows)
     for start in range(0, len(rows), step):
         chunk = slice(start, start + step)
         launch_scoring(rows.chunk(chunk), out[chunk])

@@ -13,19 +13,37 @@ import triton.language as tl
 
 from indexfuse.kernels import layout, score, select
 from indexfuse.kernels.checks import INTEGERS, check_input, check_integer, indices_output
-from indexfuse.kernels.counters import OVERFLOW_ROWS, SELECT_LAUNCHES, count, count_launch, counter_storage
-from indexfuse.kernels.launch import kernel, launch, target_of
+from indexfuse.kernels.counters import (
+    NAN_ROWS,
+    OVERFLOW_ROWS,
+    SELECT_LAUNCHES,
+    count,
+    count_launch,
+    counter_storage,
+)
+from indexfuse.kernels.launch import kernel, launch
 from indexfuse.kernels.paged import PagedRows, request_of, visible_keys
-from indexfuse.kernels.primitives import await_inputs
-from indexfuse.kernels.score import NO_ROOM, PAGE_SIZE, launch_scoring, score_pages, tiling_for
-from indexfuse.kernels.select import select_row
-from indexfuse.kernels.workspace import CELLS, allocate_workspaces, open_workspace
+from indexfuse.kernels.primitives import await_inputs, release_next_kernel
+from indexfuse.kernels.radix import WARPS
+from indexfuse.kernels.score import (
+    NO_ROOM,
+    PAGE_SIZE,
+    group_rows_of,
+    launch_scoring,
+    rows_per_launch,
+    score_pages,
+)
+from indexfuse.kernels.select import parts_per_row, select_row
+from indexfuse.kernels.sieve import WORD_BITS, mark_row, select_marked
+from indexfuse.kernels.workspace import BINS, allocate_workspaces, global_workspaces, open_workspace
 
 DEFAULT_SCRATCH_BYTES = 256 << 20
 # Scratch comes in two sizes. Sizes that crept up with the context would each stay in torch's cache.
 SMALL_SCRATCH_BYTES = 16 << 20
 MAX_SCRATCH_BYTES = 4 << 30
-OVERFLOW_TILE = 2048
+# A page's 64 scores, and a mark bit for each.
+SCRATCH_PAGE_BYTES = layout.PAGE_SIZE * 4 + layout.PAGE_SIZE // 8
+MAX_OVERFLOW_PROGRAMS = 32
 
 
 @triton.jit
@@ -37,26 +55,31 @@ def _store_selection(selection, row, request, k, slot_table, slot_table_stride, 
         selection = tl.where(pages >= 0, pages * PAGE_SIZE + selection % PAGE_SIZE, -1).to(tl.int32)
     if offsets is not None:
         selection = tl.where(chosen, selection + tl.load(offsets + row).to(tl.int32), -1)
-    cells = tl.arange(0, CELLS)
-    tl.store(out + row.to(tl.int64) * out_stride + cells, selection, mask=cells < k)
+    places = tl.arange(0, BINS)
+    tl.store(out + row.to(tl.int64) * out_stride + places, selection, mask=places < k)
 
 
 @kernel(aligned=("scores",))
 def _select_packed_kernel(
-    scores, row_starts, lengths, capacity, requests, first_row, rows_per_request, table_rows,
-    k, slot_table, slot_table_stride, offsets, out, out_stride, workspaces, counters,
-    TILE: tl.constexpr, ARCH: tl.constexpr,
+    scores, marks, row_starts, row_count, lengths, capacity, requests, first_row, rows_per_request, table_rows,
+    k, slot_table, slot_table_stride, offsets, out, out_stride, workspaces, counters, ARCH: tl.constexpr,
 ):  # fmt: skip
+    row = tl.program_id(0) % row_count
+    part, parts = tl.program_id(0) // row_count, tl.num_programs(0) // row_count
     await_inputs(ARCH)
-    row = tl.program_id(0)
+    release_next_kernel(ARCH)
     length = visible_keys(lengths, row, True, capacity)
     request = request_of(row, True, requests, first_row, rows_per_request, table_rows)
     start = tl.load(row_starts + row)
     if start != NO_ROOM:
-        workspace = open_workspace(workspaces, ARCH)
-        row_scores = scores + start * PAGE_SIZE
-        selection = select_row(row_scores, length, k, workspace, counters, TILE, PAGE_SIZE, ARCH)
-        _store_selection(selection, row, request, k, slot_table, slot_table_stride, offsets, out, out_stride)
+        workspace = open_workspace(workspaces)
+        row_scores, row_marks = scores + start * PAGE_SIZE, marks + start * (PAGE_SIZE // WORD_BITS)
+        ticket = row_starts + row_count + row
+        if mark_row(row_scores, length, k, row_marks, ticket, part, parts, workspace, PAGE_SIZE):
+            selection = select_row(row_scores, length, k, row_marks, workspace, counters, PAGE_SIZE, ARCH)
+            _store_selection(
+                selection, row, request, k, slot_table, slot_table_stride, offsets, out, out_stride
+            )
     count_launch(counters, SELECT_LAUNCHES)
 
 
@@ -64,28 +87,32 @@ def _select_packed_kernel(
 def _overflow_kernel(
     q_fp8, q_row_stride, q_head_stride, weights, weights_stride,
     cache, page_stride, pool_pages, block_table, table_stride,
-    scores, row_starts, row_count, lengths, capacity, requests, first_row, rows_per_request, table_rows,
+    scores, marks, row_starts, row_count, lengths, capacity, requests, first_row, rows_per_request, table_rows,
     k, slot_table, slot_table_stride, offsets, out, out_stride, workspaces, counters,
-    HEADS: tl.constexpr, PADDED_HEADS: tl.constexpr, STAGES: tl.constexpr, TILE: tl.constexpr,
-    OFFSET: tl.constexpr, ARCH: tl.constexpr,
+    HEADS: tl.constexpr, PADDED_HEADS: tl.constexpr, STAGES: tl.constexpr, OFFSET: tl.constexpr, ARCH: tl.constexpr,
 ):  # fmt: skip
     await_inputs(ARCH)
-    workspace = open_workspace(workspaces, ARCH)
+    release_next_kernel(ARCH)
+    workspace = open_workspace(workspaces)
     row_scores = scores + tl.program_id(0) * (capacity // PAGE_SIZE) * PAGE_SIZE
+    places = tl.arange(0, BINS)
     one_row = tl.zeros((1,), tl.int32)
     row = row_count - 1 - tl.program_id(0)
     while tl.load(row_starts + row, mask=row >= 0, other=0) == NO_ROOM:
         length = visible_keys(lengths, row, True, capacity)
         request = request_of(row, True, requests, first_row, rows_per_request, table_rows)
+        selection = places
         if length > k:
             score_pages(
                 row, row, request, 0, tl.cdiv(length, PAGE_SIZE), row_scores + one_row, length + one_row,
                 q_fp8, q_row_stride, q_head_stride, weights, weights_stride,
                 cache, page_stride, pool_pages, block_table, table_stride, counters,
-                HEADS, PADDED_HEADS, STAGES, OFFSET, ARCH,
+                HEADS, PADDED_HEADS, STAGES, True, OFFSET, ARCH,
             )  # fmt: skip
-        tl.debug_barrier()
-        selection = select_row(row_scores, length, k, workspace, counters, TILE, PAGE_SIZE, ARCH)
+            tl.debug_barrier()
+            selection, has_nan = select_marked(row_scores, length, k, marks, length > 0, workspace, ARCH)
+            count(counters, NAN_ROWS, has_nan)
+        selection = tl.where(places < tl.minimum(length, k), selection, -1)
         _store_selection(selection, row, request, k, slot_table, slot_table_stride, offsets, out, out_stride)
         count(counters, OVERFLOW_ROWS, length > k)
         tl.debug_barrier()
@@ -122,60 +149,67 @@ def topk_paged(
         slot_table = check_input("slot_table", slot_table, tuple(block_table.shape), INTEGERS, device)
     if offsets is not None:
         offsets = check_input("offsets", offsets, (len(rows),), INTEGERS, device)
-    row_bytes = 4 * max(rows.capacity, layout.PAGE_SIZE)
+    row_bytes = max(block_table.shape[1], 1) * SCRATCH_PAGE_BYTES
     check_integer("scratch_bytes", scratch_bytes, row_bytes, MAX_SCRATCH_BYTES)
 
-    tiling = tiling_for(rows)
-    group_bytes = tiling.group_rows * row_bytes
-    groups = min(triton.cdiv(len(rows), tiling.group_rows), tiling.max_groups)
+    group_rows = group_rows_of(rows)
+    group_bytes = group_rows * row_bytes
+    all_groups = max(triton.cdiv(len(rows), group_rows), 1)
+    groups = min(all_groups, rows_per_launch(rows) // group_rows)
     if groups * group_bytes <= SMALL_SCRATCH_BYTES:
         scratch_bytes = min(scratch_bytes, SMALL_SCRATCH_BYTES)
     groups_that_fit = scratch_bytes // group_bytes
     if requests is not None:
-        groups = min(groups, groups_that_fit)
-    step = max(groups, 1) * tiling.group_rows
-    scratch = torch.empty(scratch_bytes // 4, dtype=torch.float32, device=device)
-    row_starts = torch.empty(step, dtype=torch.int32, device=device)
+        groups = max(min(groups, groups_that_fit), 1)
+    step = triton.cdiv(all_groups, triton.cdiv(all_groups, groups)) * group_rows
+    scratch = torch.empty(scratch_bytes // 4, dtype=torch.int32, device=device)
+    score_count = scratch_bytes // SCRATCH_PAGE_BYTES * layout.PAGE_SIZE
+    scores, marks = scratch[:score_count].view(torch.float32), scratch[score_count:]
+    row_starts = torch.empty(2 * step, dtype=torch.int32, device=device)
 
     for start in range(0, len(rows), step):
         span = slice(start, start + step)
         chunk = rows.chunk(span)
         selection_arguments = {
             **chunk.row_arguments(),
-            "scores": scratch,
+            "scores": scores,
+            "marks": marks,
             "row_starts": row_starts,
+            "row_count": len(chunk),
             "k": k,
             "slot_table": slot_table,
             "slot_table_stride": 0 if slot_table is None else slot_table.stride(0),
             "offsets": None if offsets is None else offsets[span],
             "out": out[span],
             "out_stride": out.stride(0),
-            "workspaces": allocate_workspaces(len(chunk), device),
             "counters": counter_storage(device),
         }
-        launch_scoring(chunk, scratch, row_starts=row_starts, skip_up_to=k)
+        launch_scoring(chunk, scores, row_starts=row_starts, skip_up_to=k)
+        programs = len(chunk) * parts_per_row(len(chunk), chunk.capacity, device)
         launch(
             _select_packed_kernel,
-            len(chunk),
+            programs,
             device,
             **selection_arguments,
-            TILE=select.TILE,
-            num_warps=select.WARPS,
+            workspaces=allocate_workspaces(programs, device),
+            num_warps=WARPS.value,
+            maxnreg=select.REGISTERS,
         )
-        if len(chunk) > groups_that_fit * tiling.group_rows:
+        if len(chunk) > groups_that_fit * group_rows:
             _launch_overflow(chunk, scratch_bytes // row_bytes, selection_arguments)
     return out
 
 
 def _launch_overflow(rows: PagedRows, rows_that_fit: int, selection_arguments: dict[str, Any]) -> None:
+    programs = min(len(rows), rows_that_fit, MAX_OVERFLOW_PROGRAMS)
     launch(
         _overflow_kernel,
-        min(len(rows), rows_that_fit, 2 * target_of(rows.device).multiprocessors),
+        programs,
         rows.device,
         **rows.scoring_arguments(),
         **selection_arguments,
-        row_count=len(rows),
-        STAGES=score.SINGLE_ROWS.stages,
-        TILE=OVERFLOW_TILE,
+        # Triton does not know of our shared memory, and would not ask for room beside its pipeline's.
+        workspaces=global_workspaces(programs, rows.device),
+        STAGES=score.TILINGS[64].stages,
         num_warps=score.WARPS,
     )

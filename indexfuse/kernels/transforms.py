@@ -1,4 +1,8 @@
-"""Steps applied to a tile of fp32 vectors, [rows, 128], while it sits in registers."""
+"""Steps applied to fp32 vectors of 128 dims while they sit in registers.
+
+Vectors travel as four quarters, each [rows, 32]. Dims that are 32 or 64 apart then belong to one
+thread, which spares half-split RoPE and two Hadamard stages their shuffles.
+"""
 
 import triton
 import triton.language as tl
@@ -7,57 +11,107 @@ from indexfuse.kernels import layout
 from indexfuse.kernels.primitives import encode_fp8
 
 HEAD_DIM = tl.constexpr(layout.HEAD_DIM)
+QUARTER = tl.constexpr(layout.HEAD_DIM // 4)
 FP8_MAX = tl.constexpr(layout.FP8_MAX)
 AMAX_FLOOR = tl.constexpr(layout.AMAX_FLOOR)
 
 
 @triton.jit
-def _partners(vectors, DISTANCE: tl.constexpr):
-    """`vectors[:, d ^ DISTANCE]`. As an integer sum, it becomes register moves and shuffles."""
-    ROWS: tl.constexpr = vectors.shape[0]
-    bits = vectors.to(tl.int32, bitcast=True)
-    pairs = tl.reshape(bits, (ROWS, HEAD_DIM // (2 * DISTANCE), 2, DISTANCE))
+def sum_splits(pointers, mask, split_stride, SPLITS: tl.constexpr):
+    total = tl.load(pointers, mask=mask, other=0.0).to(tl.float32)
+    for split in tl.static_range(1, SPLITS):
+        total += tl.load(pointers + split * split_stride, mask=mask, other=0.0)
+    return total
+
+
+@triton.jit
+def load_quarters(rows, mask, split_stride, SPLITS: tl.constexpr):
+    pointers = rows + tl.arange(0, QUARTER)[None, :]
+    return [sum_splits(pointers + index * QUARTER, mask, split_stride, SPLITS) for index in (0, 1, 2, 3)]
+
+
+@triton.jit
+def _partners(quarter, DISTANCE: tl.constexpr):
+    """`quarter[:, d ^ DISTANCE]`. As an integer sum, it becomes register moves or one shuffle."""
+    ROWS: tl.constexpr = quarter.shape[0]
+    pairs = tl.reshape(quarter.to(tl.int32, bitcast=True), (ROWS, QUARTER // (2 * DISTANCE), 2, DISTANCE))
     swapped = tl.sum(pairs, axis=2, keep_dims=True) - pairs
-    return tl.reshape(swapped, (ROWS, HEAD_DIM)).to(tl.float32, bitcast=True)
+    return tl.reshape(swapped, (ROWS, QUARTER)).to(tl.float32, bitcast=True)
 
 
 @triton.jit
 def layer_norm(vectors, weight, bias, eps):
-    dims = tl.arange(0, HEAD_DIM)[None, :]
-    centred = vectors - tl.sum(vectors, axis=1, keep_dims=True) / HEAD_DIM
-    variance = tl.sum(centred * centred, axis=1, keep_dims=True) / HEAD_DIM
-    normalised = centred * tl.rsqrt(variance + eps)
-    return normalised * tl.load(weight + dims).to(tl.float32) + tl.load(bias + dims).to(tl.float32)
+    a, b, c, d = vectors
+    mean = tl.sum((a + b) + (c + d), axis=1, keep_dims=True) / HEAD_DIM
+    a, b, c, d = a - mean, b - mean, c - mean, d - mean
+    scale = tl.rsqrt(tl.sum((a * a + b * b) + (c * c + d * d), axis=1, keep_dims=True) / HEAD_DIM + eps)
+    centred = (a, b, c, d)
+    return [centred[index] * scale * weight[index] + bias[index] for index in (0, 1, 2, 3)]
+
+
+@triton.jit
+def _load_angles(table_rows, pairs, HALF: tl.constexpr):
+    cosines = table_rows + pairs % HALF
+    return tl.load(cosines).to(tl.float32), tl.load(cosines + HALF).to(tl.float32)
+
+
+@triton.jit
+def _rotate(vectors, INDEX: tl.constexpr, table_rows, ROPE_DIM: tl.constexpr, INTERLEAVED: tl.constexpr):
+    HALF: tl.constexpr = ROPE_DIM // 2
+    quarter = vectors[INDEX]
+    if INDEX * QUARTER < ROPE_DIM:
+        dims = INDEX * QUARTER + tl.arange(0, QUARTER)[None, :]
+        if INTERLEAVED:
+            cos, sin = _load_angles(
+                table_rows, INDEX * QUARTER // 2 + tl.arange(0, QUARTER // 2)[None, :], HALF
+            )
+            even, odd = tl.split(tl.reshape(quarter, (quarter.shape[0], QUARTER // 2, 2)))
+            pairs = tl.join(tl.fma(even, cos, odd * -sin), tl.fma(odd, cos, even * sin))
+            rotated = tl.reshape(pairs, quarter.shape)
+        else:
+            cos, sin = _load_angles(table_rows, dims, HALF)
+            partners = _partners(quarter, HALF) if HALF < QUARTER else vectors[(HALF // QUARTER) ^ INDEX]
+            rotated = tl.fma(quarter, cos, partners * tl.where((dims & HALF) == 0, -sin, sin))
+        quarter = tl.where(dims < ROPE_DIM, rotated, quarter) if ROPE_DIM < QUARTER else rotated
+    return quarter
 
 
 @triton.jit
 def rope(vectors, table_rows, ROPE_DIM: tl.constexpr, INTERLEAVED: tl.constexpr):
     """Rotate the first ROPE_DIM dims. `table_rows` points at each vector's cosines, then sines."""
-    HALF: tl.constexpr = ROPE_DIM // 2
-    DISTANCE: tl.constexpr = 1 if INTERLEAVED else HALF
-    dims = tl.arange(0, HEAD_DIM)[None, :]
-    frequency = (dims // 2 if INTERLEAVED else dims) % HALF
-    cos = tl.load(table_rows + frequency).to(tl.float32)
-    sin = tl.load(table_rows + HALF + frequency).to(tl.float32)
-    signed_sin = tl.where((dims & DISTANCE) == 0, -sin, sin)
-    rotated = tl.fma(vectors, cos, _partners(vectors, DISTANCE) * signed_sin)
-    return tl.where(dims < ROPE_DIM, rotated, vectors)
+    return [_rotate(vectors, index, table_rows, ROPE_DIM, INTERLEAVED) for index in (0, 1, 2, 3)]
+
+
+@triton.jit
+def _hadamard_32(quarter):
+    dims = tl.arange(0, QUARTER)[None, :]
+    for stage in tl.static_range(5):
+        quarter = quarter * tl.where((dims & (1 << stage)) == 0, 1.0, -1.0) + _partners(quarter, 1 << stage)
+    return quarter
 
 
 @triton.jit
 def hadamard(vectors):
-    dims = tl.arange(0, HEAD_DIM)[None, :]
-    for stage in tl.static_range(7):
-        sign = tl.where((dims & (1 << stage)) == 0, 1.0, -1.0)
-        vectors = vectors * sign + _partners(vectors, 1 << stage)
-    return vectors * HEAD_DIM**-0.5
+    a, b, c, d = [_hadamard_32(quarter) for quarter in vectors]
+    a, b, c, d = a + b, a - b, c + d, c - d
+    return [quarter * HEAD_DIM**-0.5 for quarter in (a + c, b + d, a - c, b - d)]
 
 
 @triton.jit
-def quantize(vectors, POW2_SCALES: tl.constexpr, ARCH: tl.constexpr):
-    """e4m3 bytes [rows, 128] and one fp32 scale a row."""
-    scales = tl.div_rn(tl.maximum(tl.max(tl.abs(vectors), axis=1), AMAX_FLOOR), FP8_MAX)
+def fp8_scales(amax, POW2_SCALES: tl.constexpr):
+    scales = tl.div_rn(tl.maximum(amax, AMAX_FLOOR), FP8_MAX)
     if POW2_SCALES:
-        bits = (scales.to(tl.int32, bitcast=True) + 0x7FFFFF) & 0x7F800000
-        scales = bits.to(tl.float32, bitcast=True)
-    return encode_fp8(vectors * tl.div_rn(1.0, scales)[:, None], ARCH), scales
+        scales = ((scales.to(tl.int32, bitcast=True) + 0x7FFFFF) & 0x7F800000).to(tl.float32, bitcast=True)
+    return scales
+
+
+@triton.jit
+def store_fp8(vectors, rows, mask, POW2_SCALES: tl.constexpr, ARCH: tl.constexpr):
+    """Store the vectors as e4m3 bytes, and return the fp32 scale of each."""
+    a, b, c, d = [tl.abs(quarter) for quarter in vectors]
+    scales = fp8_scales(tl.max(tl.maximum(tl.maximum(a, b), tl.maximum(c, d)), axis=1), POW2_SCALES)
+    inverse = tl.div_rn(1.0, scales)[:, None]
+    pointers = rows + tl.arange(0, QUARTER)[None, :]
+    for index in tl.static_range(4):
+        tl.store(pointers + index * QUARTER, encode_fp8(vectors[index] * inverse, ARCH), mask=mask)
+    return scales

@@ -1,19 +1,15 @@
 """The conditions for replacing an indexer that are the same in both engines."""
 
 from collections.abc import Collection, Mapping
-from typing import TYPE_CHECKING
 
 from indexfuse.hooks import Host, NotNeeded, Unsupported
 from indexfuse.settings import Settings, SettingsError
 
-if TYPE_CHECKING:
-    from indexfuse.indexer.spec import IndexerSpec
-
 DSA_ARCHITECTURES = ("DeepseekV32ForCausalLM", "DeepseekV3ForCausalLM", "GlmMoeDsaForCausalLM")
 
 
-def dsa_spec(host: Host) -> "IndexerSpec":
-    """The model's spec, if it is a DSA model that indexfuse can serve on this GPU."""
+def require_dsa(host: Host) -> None:
+    """Raises unless this is a DSA model that indexfuse can serve on this GPU."""
     if host.model_config.get("index_topk") is None:
         raise NotNeeded("the model has no DSA indexer")
     architectures = host.model_config.get("architectures") or ["an unnamed architecture"]
@@ -26,7 +22,7 @@ def dsa_spec(host: Host) -> "IndexerSpec":
     from indexfuse.kernels.launch import INTERPRETED, target_of
 
     try:
-        spec = IndexerSpec.from_config(host.model_config)
+        IndexerSpec.from_config(host.model_config)
     except ValueError as error:
         raise Unsupported(str(error).rstrip(".")) from error
     if not INTERPRETED:
@@ -34,7 +30,6 @@ def dsa_spec(host: Host) -> "IndexerSpec":
             raise Unsupported("there is no GPU")
         if target_of(torch.device("cuda", torch.cuda.current_device())).arch != 90:
             raise Unsupported(f"{torch.cuda.get_device_name()} is not a Hopper GPU")
-    return spec
 
 
 def refuse_modes(modes: Mapping[str, object]) -> None:

@@ -11,6 +11,7 @@ from typing import Any
 from rich.console import Console
 
 import indexfuse
+from indexfuse.bench.cases import SUITES
 from indexfuse.patches import ENGINES
 
 
@@ -79,10 +80,51 @@ def _verify(arguments: argparse.Namespace, console: Console) -> int:
     return 1 if failed else 0
 
 
+def _add_bench(commands: Any) -> None:
+    parser = commands.add_parser("bench", help="time the kernels beside the installed engine's")
+    parser.set_defaults(run=_bench)
+    parser.add_argument("--engine", choices=["auto", *ENGINES, "none"], default="auto")
+    parser.add_argument("--suite", choices=SUITES, nargs="+", action="extend", help="default: all")
+    parser.add_argument(
+        "--model", nargs="+", action="extend", metavar="NAME|PATH", help="default: deepseek-v3.2 and glm-5"
+    )
+    parser.add_argument("--json", type=_output_file, metavar="FILE", help="write the results here")
+    parser.add_argument("--plot", type=_output_file, metavar="FILE", help="draw the ratios; needs matplotlib")
+
+
+def _bench(arguments: argparse.Namespace, console: Console) -> int:
+    from indexfuse.bench import chart, command
+    from indexfuse.bench.cells import WrongResultError
+
+    baseline = command.load_baseline(arguments.engine)
+    if arguments.plot:
+        chart.check_destination(arguments.plot)
+    if baseline.name == "split path":
+        console.print("No engine: stock here is indexfuse's own split path.")
+    cells: list[command.Cell] = []
+    suites, models = arguments.suite or [*SUITES], arguments.model or ["deepseek-v3.2", "glm-5"]
+    try:
+        for cell in command.run_suites(baseline, [*dict.fromkeys(suites)], models):
+            cells.append(cell)
+            progress = f"{cell['suite']}, {cell['model']}, {cell['case']}: {command.ratio(cell):.2f}x"
+            console.print(progress, style="dim", markup=False, highlight=False)
+            if arguments.json:
+                arguments.json.write_text(json.dumps({"cells": cells}, indent=1) + "\n")
+    except WrongResultError as error:
+        console.print(f"FAILED: {error}", markup=False, highlight=False)
+        return 1
+    console.print(command.table(cells, baseline.name))
+    if arguments.plot:
+        chart.draw(cells, arguments.plot)
+    return 0
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="indexfuse", description="Fused, repeatable indexer kernels.")
     parser.add_argument("--version", action="version", version=f"indexfuse {indexfuse.__version__}")
-    _add_verify(parser.add_subparsers(required=True, metavar="COMMAND"))
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    _add_verify(commands)
+    _add_bench(commands)
     arguments = parser.parse_args(argv)
     # As an exception, a termination also stops the engines that were started.
     signal.signal(signal.SIGTERM, signal.default_int_handler)

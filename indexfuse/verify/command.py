@@ -81,7 +81,7 @@ def verify(request: Request, console: Console) -> dict[str, Any]:
             models.write_model(
                 model, config, indexers_only=engine == "none", expert_draft_layer=engine == "sglang"
             )
-        stock, ours = (_run(engine, model, request, Path(scratch), console, enable=on) for on in (False, True))
+        ours, stock = (_run(engine, model, request, Path(scratch), console, enable=on) for on in (True, False))
 
     measures = checks.measure(stock, ours, fused=not settings.split)
     record = {

@@ -13,7 +13,6 @@ from unittest.mock import MagicMock
 
 import pytest
 import torch
-from triton.runtime import interpreter
 from vllm import ModelRegistry
 from vllm.config import CUDAGraphMode, DeviceConfig, ModelConfig, SchedulerConfig, VllmConfig
 from vllm.forward_context import get_forward_context
@@ -76,18 +75,6 @@ class Reached(Exception):
 
 def stop(*_, **__):
     raise Reached
-
-
-@pytest.fixture(autouse=True)
-def _loops_with_loaded_bounds(monkeypatch):
-    """vLLM's metadata kernels have them, and Triton 3.6 cannot interpret them with a recent numpy."""
-    patch_tensor = interpreter._patch_lang_tensor
-
-    def patch_index_too(tensor, scope):
-        patch_tensor(tensor, scope)
-        scope.set_attr(tensor, "__index__", lambda self: self.handle.data.item())
-
-    monkeypatch.setattr(interpreter, "_patch_lang_tensor", patch_index_too)
 
 
 @pytest.fixture

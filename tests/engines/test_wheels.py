@@ -7,10 +7,10 @@ import pytest
 from tests.support import run_python
 
 
-@pytest.mark.parametrize("engine", ["sglang"])
-def test_against_the_real_wheel(engine):
+@pytest.mark.parametrize(("engine", "subject"), [("sglang", "sglang"), ("vllm", "vllm"), ("vllm", "capture")])
+def test_against_the_real_wheel(engine, subject):
     if importlib.util.find_spec(engine) is None:
         pytest.skip(f"{engine} is not installed")
-    cases = f"tests/engines/{engine}_cases.py"
+    cases = f"tests/engines/{subject}_cases.py"
     variables = {"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "1"}
     assert " passed" in run_python("-m", "pytest", "-q", "-p", "no:cacheprovider", cases, **variables).stdout

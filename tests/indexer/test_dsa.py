@@ -3,7 +3,6 @@ import torch
 from torch import nn
 
 from indexfuse import DSAIndexer, IndexerSpec
-from indexfuse.indexer.projections import project_all
 from indexfuse.kernels import reference
 from tests.indexer.support import (
     GLM5,
@@ -234,13 +233,3 @@ def test_common_mistakes_are_explained():
     request = Request.random(SPEC, 4)
     with pytest.raises(ValueError, match=r"block_table has 1 rows.*Pass requests"):
         loaded_indexer()(**request.arguments(slice(4), request.new_cache()) | {"requests": None})
-
-
-@pytest.mark.gpu
-def test_overlapped_projections_replay_to_the_serial_result():
-    hidden, weight = randn(16, 256, dtype=torch.bfloat16), randn(132, 256, dtype=torch.bfloat16)
-    side_stream = torch.cuda.Stream()
-    graph, overlapped = captured(lambda: project_all(hidden, weight, lambda: hidden * 2, side_stream))
-    hidden.normal_()
-    graph.replay()
-    assert all(map(same_bytes, overlapped, project_all(hidden, weight, lambda: hidden * 2, None)))

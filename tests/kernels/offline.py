@@ -49,7 +49,8 @@ def compile_instead_of_launching(name):
 
 def call_every_kernel(heads, rows=5, table_width=40, misalign=0):
     from indexfuse.kernels.layout import PAGE_BYTES, Encoding
-    from indexfuse.kernels.prepare import prepare, prepare_keys
+    from indexfuse.kernels.prepare import prepare, prepare_keys, prepare_splits
+    from indexfuse.kernels.project import Matrix, can_project, project
     from indexfuse.kernels.select import select_topk
     from indexfuse.kernels.topk import topk_paged
 
@@ -69,8 +70,16 @@ def call_every_kernel(heads, rows=5, table_width=40, misalign=0):
     }
     query = prepare(encoding, torch.zeros(rows, heads, 128, dtype=torch.bfloat16), key, gates, **arguments)
     prepare_keys(encoding, key, **arguments)
+    hidden, latent = torch.zeros(min(rows, 16), 2048 + 512, dtype=torch.bfloat16).split([2048, 512], dim=1)
+    key_gates = hidden.new_zeros(128 + heads, 2048)
+    matrix = Matrix(hidden.new_zeros(heads * 128, 512))
+    if heads != 64:
+        matrix = Matrix(matrix.weight.to(torch.float8_e4m3fn), torch.ones(heads, 4))
+    if can_project(hidden, latent, key_gates, matrix):
+        live = {name: arguments[name][: len(hidden)] for name in ("positions", "slots")}
+        prepare_splits(encoding, *project(hidden, latent, key_gates, matrix), **{**arguments, **live})
     table, lengths = integers(rows, table_width), integers(rows)
-    topk_paged(*query, cache, table, lengths, 2048, slot_table=table, scratch_bytes=table_width * 256)
+    topk_paged(*query, cache, table, lengths, 2048, slot_table=table, scratch_bytes=table_width * 264)
     topk_paged(*query, cache, table, lengths, 2048, requests=lengths, offsets=lengths)
     select_topk(torch.zeros(rows, table_width), lengths, rows, starts=lengths)
 
@@ -83,5 +92,8 @@ if __name__ == "__main__":
         call_every_kernel(64, rows, table_width, misalign)
     late = len(compiled) - warm
     call_every_kernel(32)
-    shared = [(binary.name, binary.metadata.shared) for binary in compiled.values()]
+    shared = [
+        (binary.name, binary.metadata.shared, "cells[" in binary.asm.get("ptx", ""))
+        for binary in compiled.values()
+    ]
     print(json.dumps({"shared": shared, "compiled_after_warm_up": late}))

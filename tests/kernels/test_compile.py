@@ -3,10 +3,12 @@ import re
 
 import pytest
 
+from indexfuse.kernels.workspace import CELLS
 from tests.kernels.offline import TARGETS
 from tests.support import ROOT, run_python
 
-WORKSPACE_BYTES = 8192
+# Triton asks for more than this only when its own buffers need it.
+DEFAULT_SHARED_BYTES = 48 << 10
 
 
 def declared_kernels():
@@ -17,6 +19,8 @@ def declared_kernels():
 @pytest.mark.parametrize("target", TARGETS)
 def test_every_kernel_compiles_once_and_fits_in_shared_memory(target):
     report = json.loads(run_python("-m", "tests.kernels.offline", target, TRITON_INTERPRET=None).stdout)
-    assert {name for name, _ in report["shared"]} == declared_kernels()
-    assert max(size for _, size in report["shared"]) + WORKSPACE_BYTES <= TARGETS[target][1]
+    hopper_only = set() if target == "sm90" else {"_project_kernel"}
+    assert {name for name, *_ in report["shared"]} == declared_kernels() - hopper_only
+    for _, size, has_workspace in report["shared"]:
+        assert size <= (DEFAULT_SHARED_BYTES - 4 * CELLS.value - 1024 if has_workspace else TARGETS[target][1])
     assert report["compiled_after_warm_up"] == 0

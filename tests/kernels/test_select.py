@@ -49,6 +49,24 @@ def test_close_rising_scores_give_the_last_k(columns, k):
     assert select_one(1 + torch.arange(columns) * 2.0**-20, k) == list(range(columns - k, columns))
 
 
+@pytest.mark.parametrize("pattern", PATTERNS)
+@pytest.mark.parametrize(("lengths", "k"), [([70001], 2048), ([8193, 33000, 20], 300)])
+def test_long_rows_match_a_stable_sort(pattern, lengths, k):
+    scores = torch.stack([PATTERNS[pattern](max(lengths)) for _ in lengths]).to(DEVICE)
+    assert torch.equal(select_topk(scores, ints(lengths), k), reference.select_topk(scores, ints(lengths), k))
+
+
+@pytest.mark.parametrize("others", ["low", "NaN"])
+def test_a_misleading_sample_loses_no_winner(others):
+    scores = torch.rand(65536)
+    if others == "NaN":
+        scores[5::8] = NAN
+    scores.view(-1, 64)[:, :4] += 1
+    assert select_one(scores, 2048) == reference.select_topk(scores[None], ints([65536]), 2048)[0].tolist()
+    scores.view(-1, 64)[256:, :4] = 0
+    assert select_one(scores, 2048) == reference.select_topk(scores[None], ints([65536]), 2048)[0].tolist()
+
+
 def test_ties_go_to_the_lower_position():
     scores = torch.zeros(8320)
     scores[-100:] = 1

@@ -3,6 +3,7 @@ import torch
 
 from indexfuse import score_paged, topk_paged
 from indexfuse.kernels import reference
+from indexfuse.kernels.topk import SCRATCH_PAGE_BYTES
 from tests.support import DEVICE, captured, counting, filled_cache, ints, queries
 
 
@@ -33,7 +34,7 @@ def test_decode_rows_that_overflow_the_scratch_give_the_same_indices(drafts):
     lengths = ints([length - draft for length in request_lengths for draft in range(drafts)])
     inputs = (*queries(len(lengths), 64), *filled_cache(request_lengths), lengths, 32)
     with counting() as counted:
-        picked = topk_paged(*inputs, rows_per_request=drafts, scratch_bytes=640 * 4)
+        picked = topk_paged(*inputs, rows_per_request=drafts, scratch_bytes=10 * SCRATCH_PAGE_BYTES)
     assert torch.equal(picked, composed(*inputs, rows_per_request=drafts))
     assert 0 < counted.overflow_rows < len(lengths)
 
@@ -41,7 +42,7 @@ def test_decode_rows_that_overflow_the_scratch_give_the_same_indices(drafts):
 def test_scratch_follows_live_lengths_not_capacity():
     inputs = (*queries(8, 64), *filled_cache([100] * 8, table_width=16), ints([100] * 8), 32)
     with counting() as counted:
-        picked = topk_paged(*inputs, scratch_bytes=1024 * 4)
+        picked = topk_paged(*inputs, scratch_bytes=16 * SCRATCH_PAGE_BYTES)
     assert torch.equal(picked, composed(*inputs))
     assert counted.overflow_rows == 0
 
@@ -50,7 +51,7 @@ def test_scratch_follows_live_lengths_not_capacity():
 def test_prefill_in_chunks_gives_the_same_indices(rows_that_fit):
     requests, lengths = ints([1] * 6 + [0] * 5), ints([*range(251, 257), *range(30, 35)])
     inputs = (*queries(11, 64), *filled_cache([34, 256]), lengths, 32)
-    picked = topk_paged(*inputs, requests=requests, scratch_bytes=rows_that_fit * 256 * 4)
+    picked = topk_paged(*inputs, requests=requests, scratch_bytes=rows_that_fit * 4 * SCRATCH_PAGE_BYTES)
     assert torch.equal(picked, composed(*inputs, requests=requests))
 
 
@@ -82,7 +83,7 @@ def test_no_rows_and_no_pages():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("scratch_bytes", [256 << 20, 4 << 20])
+@pytest.mark.parametrize("scratch_bytes", [256 << 20, 16384 * SCRATCH_PAGE_BYTES])
 def test_a_graph_captured_on_a_dummy_batch_replays_any_lengths(scratch_bytes):
     live = [40000] * 30 + [3, 2049]
     lengths = ints([2] * 32)
@@ -91,7 +92,7 @@ def test_a_graph_captured_on_a_dummy_batch_replays_any_lengths(scratch_bytes):
     lengths.copy_(ints(live))
     with counting() as counted:
         graph.replay()
-    assert (counted.select_launches, counted.overflow_rows > 0) == (1, scratch_bytes == 4 << 20)
+    assert (counted.select_launches, counted.overflow_rows > 0) == (1, scratch_bytes < 256 << 20)
     assert torch.equal(picked, composed(*inputs))
 
 

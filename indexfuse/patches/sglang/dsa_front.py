@@ -6,43 +6,36 @@ import torch
 from sglang.srt.model_executor.forward_context import get_token_to_kv_pool
 
 from indexfuse.hooks import Call, PatchContext
-from indexfuse.indexer.projections import project_all, project_key_and_gates
+from indexfuse.indexer.front import Front
 from indexfuse.indexer.weights import SCALE_SUFFIXES, check_block_scales
-from indexfuse.kernels.layout import HEAD_DIM
-from indexfuse.kernels.prepare import prepare, prepare_keys
+from indexfuse.kernels.layout import HEAD_DIM, Encoding
+from indexfuse.patches.linear import matrix_of
 from indexfuse.patches.sglang.dsa_indexer import INDEXER
 from indexfuse.patches.sglang.dsa_plan import Plan
 
 LOADER = "sglang.srt.models.deepseek_common.deepseek_weight_loader:_load_fused_indexer_wk"
 
 
-def key_arguments(
-    indexer: Any, positions: torch.Tensor, slots: torch.Tensor, cache: torch.Tensor
-) -> dict[str, Any]:
-    return {
-        "norm_weight": indexer.k_norm.weight,
-        "norm_bias": indexer.k_norm.bias,
-        "cos_sin": indexer._indexer_cos_sin_cache,
-        "positions": positions,
-        "slots": slots,
-        "cache": cache,
-    }
-
-
-def _step_arguments(
-    indexer: Any, positions: torch.Tensor, forward_batch: Any, layer_id: int, tokens: int
-) -> dict[str, Any]:
-    cache = get_token_to_kv_pool().get_index_k_with_scale_buffer(layer_id=layer_id)
-    return key_arguments(indexer, positions[:tokens], forward_batch.out_cache_loc[:tokens], cache)
-
-
-def write_keys(
-    plan: Plan, indexer: Any, x: torch.Tensor, positions: torch.Tensor, forward_batch: Any, layer_id: int
-) -> None:
-    key, _ = project_key_and_gates(x, indexer.wk_weights_proj.weight)
-    prepare_keys(
-        plan.encoding(indexer), key, **_step_arguments(indexer, positions, forward_batch, layer_id, len(x))
+def front_of(plan: Plan, indexer: Any) -> Front:
+    return Front(
+        encoding=Encoding(
+            rope_dim=indexer.rope_head_dim,
+            rope_interleaved=not indexer.is_neox_style,
+            norm_eps=indexer.k_norm.variance_epsilon,
+            hadamard=plan.hadamard,
+        ),
+        key_gates=indexer.wk_weights_proj.weight,
+        wq_b=lambda latent: indexer.wq_b(latent)[0],
+        query_matrix=matrix_of(indexer.wq_b),
+        norm_weight=indexer.k_norm.weight,
+        norm_bias=indexer.k_norm.bias,
+        cos_sin=indexer._indexer_cos_sin_cache,
     )
+
+
+def cache_of(layer_id: int) -> torch.Tensor:
+    cache: torch.Tensor = get_token_to_kv_pool().get_index_k_with_scale_buffer(layer_id=layer_id)
+    return cache
 
 
 def declare(context: PatchContext, plan: Plan) -> None:
@@ -78,10 +71,8 @@ def declare(context: PatchContext, plan: Plan) -> None:
     ) -> tuple[torch.Tensor, torch.Tensor]:
         # Outside a graph, a second stream costs more host time than the overlap saves.
         overlap = enable_dual_stream and x.is_cuda and torch.cuda.is_current_stream_capturing()
-        q, key, gates = project_all(
-            x, self.wk_weights_proj.weight, lambda: self.wq_b(q_lora)[0], self.alt_stream if overlap else None
+        slots = forward_batch.out_cache_loc[: len(x[:num_tokens])]
+        q_fp8, weights = front_of(plan, self).prepare(
+            x, q_lora, positions, slots, cache_of(layer_id), self.alt_stream if overlap else None
         )
-        live = slice(num_tokens)
-        arguments = _step_arguments(self, positions, forward_batch, layer_id, len(x[live]))
-        q_fp8, weights = prepare(plan.encoding(self), q[live], key[live], gates[live], **arguments)
         return q_fp8, weights.unsqueeze(-1)

@@ -2,17 +2,17 @@
 
 from indexfuse.hooks import Patch, PatchContext
 from indexfuse.patches.sglang.engine import TESTED
-from indexfuse.patches.support import dsa_spec
+from indexfuse.patches.support import require_dsa
 
 INDEXER = "sglang.srt.layers.attention.dsa.dsa_indexer:Indexer"
 
 
 def _apply(context: PatchContext) -> None:
-    spec = dsa_spec(context.host)
+    require_dsa(context.host)
 
     from indexfuse.patches.sglang import dsa_front, dsa_plan, dsa_selection, dsa_warm_up
 
-    plan = dsa_plan.make_plan(context, spec)
+    plan = dsa_plan.make_plan(context)
     dsa_front.declare(context, plan)
     dsa_selection.declare(context, plan)
     dsa_warm_up.declare(context, plan)

@@ -9,8 +9,6 @@ from sglang.srt.layers.attention.dsa.dsa_indexer import Indexer
 from sglang.srt.runtime_context import get_disagg, get_exec, get_lora, get_memory, get_model, get_parallel
 
 from indexfuse.hooks import PatchContext
-from indexfuse.indexer.spec import IndexerSpec
-from indexfuse.kernels.layout import Encoding
 from indexfuse.patches.support import cache_basis, refuse_modes
 
 # These load parameters by the names that a stock server gave them.
@@ -24,16 +22,8 @@ class Plan:
     hadamard: bool
     scratch_bytes: int
 
-    def encoding(self, indexer: Any) -> Encoding:
-        return Encoding(
-            rope_dim=indexer.rope_head_dim,
-            rope_interleaved=not indexer.is_neox_style,
-            norm_eps=indexer.k_norm.variance_epsilon,
-            hadamard=self.hadamard,
-        )
 
-
-def make_plan(context: PatchContext, spec: IndexerSpec) -> Plan:
+def make_plan(context: PatchContext) -> Plan:
     model = context.host.engine_config.model_config
     _refuse_other_modes(model)
     config = model.hf_text_config

@@ -6,15 +6,15 @@ from typing import Any
 import torch
 from sglang.srt.environ import envs
 from sglang.srt.layers.attention.dsa.dsa_topk_backend import TopkTransformMethod
-from sglang.srt.model_executor.forward_context import get_token_to_kv_pool
 from sglang.srt.runtime_context import get_parallel
 
 from indexfuse.hooks import Call, PatchContext
-from indexfuse.kernels.layout import HEAD_DIM, pages_for
+from indexfuse.kernels.layout import pages_for
 from indexfuse.kernels.topk import topk_paged
-from indexfuse.patches.sglang.dsa_front import write_keys
+from indexfuse.patches.sglang.dsa_front import cache_of, front_of
 from indexfuse.patches.sglang.dsa_indexer import INDEXER
 from indexfuse.patches.sglang.dsa_plan import Plan
+from indexfuse.patches.warm_up import unused_queries
 
 METADATA = "sglang.srt.layers.attention.dsa.dsa_indexer_metadata:DSAIndexerMetadata"
 _METADATA_NAMES = (
@@ -99,18 +99,6 @@ def select(
     return out
 
 
-def unused_queries(rows: int, heads: int, device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
-    """Stand-ins for steps whose rows all have at most k keys, which the scorer skips unread."""
-    q_fp8 = torch.empty(1, heads, HEAD_DIM, dtype=torch.float8_e4m3fn, device=device)
-    weights = torch.empty(1, heads, dtype=torch.float32, device=device)
-    return q_fp8.expand(rows, -1, -1), weights.expand(rows, -1)
-
-
-def _cache(layer_id: int) -> torch.Tensor:
-    cache: torch.Tensor = get_token_to_kv_pool().get_index_k_with_scale_buffer(layer_id=layer_id)
-    return cache
-
-
 def declare(context: PatchContext, plan: Plan) -> None:
     context.require(*(f"{METADATA}.{name}" for name in _METADATA_NAMES))
 
@@ -127,7 +115,7 @@ def declare(context: PatchContext, plan: Plan) -> None:
         topk_result: torch.Tensor | None = None,
     ) -> torch.Tensor:
         rows = step_rows(forward_batch, metadata)
-        return select(plan, self.index_topk, q_fp8, weights, _cache(layer_id), rows, topk_result)
+        return select(plan, self.index_topk, q_fp8, weights, cache_of(layer_id), rows, topk_result)
 
     @context.replace(f"{INDEXER}._forward_cuda_k_only", ignores=["act_quant"])
     def write_keys_and_select_all(
@@ -143,12 +131,13 @@ def declare(context: PatchContext, plan: Plan) -> None:
         topk_result: torch.Tensor | None,
     ) -> torch.Tensor | None:
         if plan.fused:
-            write_keys(plan, self, x[:num_tokens], positions, forward_batch, layer_id)
+            slots = forward_batch.out_cache_loc[: len(x[:num_tokens])]
+            front_of(plan, self).write_keys(x, positions, slots, cache_of(layer_id))
         else:
             call(return_indices=False)
         if not return_indices:
             return None
         queries = unused_queries(len(metadata.get_seqlens_expanded()), self.n_heads, x.device)
         rows = step_rows(forward_batch, metadata)
-        indices = select(plan, self.index_topk, *queries, _cache(layer_id), rows, topk_result)
+        indices = select(plan, self.index_topk, *queries, cache_of(layer_id), rows, topk_result)
         return indices if topk_result is None else None

@@ -1,0 +1,74 @@
+"""The suites and their cases. Importing this needs no torch."""
+
+import enum
+from dataclasses import dataclass, replace
+
+K = 1024
+
+
+class Part(enum.Enum):
+    ENCODE = "the query and key kernels"
+    FRONT = "both projections and those kernels"
+    WHOLE = "hidden states to indices"
+
+
+@dataclass(frozen=True)
+class Case:
+    part: Part
+    requests: int
+    rows_per_request: int
+    keys: int
+    fp8: bool = False
+    is_prefill: bool = False
+    scores: str = "normal"
+    # The length for which the page table and the graph are sized, if that is more than `keys`.
+    capacity: int = 0
+    # If set, the case is compared with our own time for this one, per key, and not with stock.
+    against: "Case | None" = None
+
+    @property
+    def rows(self) -> int:
+        return self.requests * self.rows_per_request
+
+    @property
+    def name(self) -> str:
+        if self.part is not Part.WHOLE:
+            weights = ", block-FP8" if self.fp8 else ", bf16" if self.part is Part.FRONT else ""
+            return f"{self.rows} token{'s' * (self.rows > 1)}{weights}"
+        name = f"{self.rows if self.is_prefill else self.requests}x{_size(self.keys)}"
+        name += f" in a {_size(self.capacity)} graph" if self.capacity else ""
+        name += f" against {_size(self.against.keys)}" if self.against else ""
+        return name + (f", {self.scores}" if self.scores != "normal" else "")
+
+
+def _size(keys: int) -> str:
+    return f"{keys // K**2}M" if keys >= K**2 else f"{keys // K}K"
+
+
+def _decode(requests: int, keys: int, rows_per_request: int = 1) -> Case:
+    return Case(Part.WHOLE, requests, rows_per_request, keys)
+
+
+def _prefill(keys: int, rows: int = 4096) -> Case:
+    return Case(Part.WHOLE, 1, rows, keys, is_prefill=True)
+
+
+SUITES: dict[str, list[Case]] = {
+    "encode": [Case(Part.ENCODE, 1, tokens, 16 * K) for tokens in (1, 16, 128, 8192)],
+    "front": [Case(Part.FRONT, tokens, 1, 2 * K, fp8=fp8) for fp8 in (False, True) for tokens in (1, 16, 64)],
+    "decode": [
+        _decode(rows, keys * K) for rows, keys in ((16, 2), (1, 8), (1, 128), (16, 32), (64, 8), (64, 128))
+    ],
+    "drafts": [_decode(16, keys * K, 4) for keys in (32, 128)],
+    "prefill": [_prefill(keys * K) for keys in (8, 64, 256)],
+    "patterns": [
+        replace(case, scores=scores)
+        for case in (_decode(16, 32 * K), _decode(1, 128 * K))
+        for scores in ("crowded", "rising")
+    ],
+    "scaling": [
+        *(replace(_decode(rows, 4 * K), capacity=K**2, against=_decode(rows, 4 * K)) for rows in (16, 256)),
+        replace(_decode(16, K**2), against=_decode(16, 100 * K)),
+        replace(_prefill(K**2, 1024), against=_prefill(100 * K, 1024)),
+    ],
+}

@@ -1,0 +1,133 @@
+"""Checks and times one case."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from indexfuse.bench.cases import Case, Part
+from indexfuse.bench.inputs import make_layers, moved_bytes
+from indexfuse.bench.split import cache_arguments, row_arguments
+from indexfuse.bench.timing import median_microseconds, peak_bytes
+from indexfuse.indexer.front import linear_fp32
+from indexfuse.indexer.spec import IndexerSpec
+from indexfuse.kernels import reference
+from indexfuse.kernels.layout import HEAD_DIM, PAGE_BYTES, PAGE_SIZE
+from indexfuse.kernels.prepare import prepare
+from indexfuse.kernels.score import score_paged
+from indexfuse.kernels.topk import topk_paged
+from indexfuse.patches.baseline import Baseline, Layer, Queries
+
+# The dense peak of an H100 or H200 SXM. bf16 runs at half of it.
+FP8_FLOPS_PER_MICROSECOND = 1.979e9
+# Different FP8 rounding alone changes a few picks in a hundred.
+MIN_SHARED_PICKS = 0.85
+MAX_QUERY_ERROR = 0.08
+
+
+class WrongResultError(RuntimeError):
+    """A result was wrong, so its time means nothing."""
+
+
+@dataclass(frozen=True)
+class Timing:
+    stock_us: float
+    ours_us: float
+    floor_us: float
+    stock_scratch_mib: float
+    ours_scratch_mib: float
+
+
+def _projections(layer: Layer) -> tuple[torch.Tensor, torch.Tensor]:
+    return layer.front.wq_b(layer.latent), F.linear(layer.hidden, layer.front.key_gates)
+
+
+def our_front(layer: Layer, case: Case, baseline: Baseline) -> Callable[[], Queries]:
+    shared_work = baseline.shared_work(layer)
+    if case.part is Part.ENCODE:
+        q = layer.front.wq_b(layer.latent).unflatten(1, (-1, HEAD_DIM))
+        key, gates = linear_fp32(layer.hidden, layer.front.key_gates).tensor_split([HEAD_DIM], dim=1)
+
+    def run() -> Queries:
+        shared_work()
+        if case.part is Part.ENCODE:
+            return prepare(layer.front.encoding, q, key, gates, **cache_arguments(layer))
+        return layer.front.prepare(layer.hidden, layer.latent, layer.positions, layer.slots, layer.cache)
+
+    return run
+
+
+def ours(layer: Layer, case: Case, baseline: Baseline) -> Callable[[], Any]:
+    front, options = our_front(layer, case, baseline), row_arguments(layer)
+    if case.part is not Part.WHOLE:
+        return front
+    options["slot_table"] = layer.block_table if baseline.selects_slots else None
+    return lambda: topk_paged(*front(), layer.cache, layer.block_table, layer.lengths, layer.top_k, **options)
+
+
+def stock(layer: Layer, case: Case, baseline: Baseline) -> Callable[[], Any]:
+    if case.part is Part.ENCODE:
+        return baseline.encode(layer, *_projections(layer))
+    front = baseline.front(layer)
+    if case.part is Part.FRONT:
+        return front
+    select = baseline.select(layer)
+    return lambda: select(*front())
+
+
+def _check_queries(mine: Queries, theirs: Queries) -> None:
+    actual, expected = (q_fp8.float() * weights[..., None] for q_fp8, weights in (mine, theirs))
+    error = float((actual - expected).norm() / expected.norm())
+    if not error < MAX_QUERY_ERROR:
+        raise WrongResultError(f"our weighted queries are {error:.0%} away from stock's")
+
+
+def _check_selection(layer: Layer, case: Case, baseline: Baseline, theirs: torch.Tensor | None) -> None:
+    q_fp8, weights = our_front(layer, case, baseline)()
+    mine = ours(layer, case, baseline)()
+    for row in {0, case.rows // 2, case.rows - 1}:
+        one, table = slice(row, row + 1), layer.block_table[row // case.rows_per_request][None]
+        scores = score_paged(q_fp8[one], weights[one], layer.cache, table, layer.lengths[one])
+        exact = reference.select_topk(scores, layer.lengths[one], layer.top_k)[0]
+        if baseline.selects_slots:
+            exact = torch.where(exact < 0, -1, table[0, exact // PAGE_SIZE] * PAGE_SIZE + exact % PAGE_SIZE)
+        if not torch.equal(mine[row], exact):
+            raise WrongResultError(f"row {row} is not the exact top-k of its scores, in order")
+        shared = 1.0 if theirs is None else float(torch.isin(exact, theirs[row]).float().mean())
+        if shared < MIN_SHARED_PICKS:
+            raise WrongResultError(f"row {row} shares only {shared:.0%} of its picks with stock")
+
+
+def _floor(spec: IndexerSpec, case: Case, bandwidth: float) -> float:
+    """Each stage at the memory's or the tensor cores' full speed, whichever binds it."""
+    query_elements = spec.heads * HEAD_DIM
+    if case.part is Part.ENCODE:
+        return case.rows * query_elements * 3 / bandwidth
+    flops = 2 * case.rows * (query_elements * spec.q_lora_rank + (HEAD_DIM + spec.heads) * spec.hidden_size)
+    floor = max(moved_bytes(spec, case) / bandwidth, 2 * flops / FP8_FLOPS_PER_MICROSECOND)
+    if case.part is Part.WHOLE and case.keys > spec.top_k:
+        pairs = case.rows * (case.keys - case.rows_per_request / 2)
+        cache_bytes = case.requests * case.keys / PAGE_SIZE * PAGE_BYTES
+        floor += max(cache_bytes / bandwidth, 2 * pairs * query_elements / FP8_FLOPS_PER_MICROSECOND)
+    return floor
+
+
+def measure(spec: IndexerSpec, case: Case, baseline: Baseline, bandwidth: float) -> Timing:
+    layers = make_layers(spec, case, baseline)
+    mine = [ours(layer, case, baseline) for layer in layers]
+    if case.against is None:
+        theirs, scale = [stock(layer, case, baseline) for layer in layers], 1.0
+    else:
+        theirs = [ours(layer, case.against, baseline) for layer in make_layers(spec, case.against, baseline)]
+        scale = case.keys / case.against.keys
+    if case.part is Part.WHOLE:
+        _check_selection(layers[0], case, baseline, None if case.against else theirs[0]())
+    else:
+        _check_queries(mine[0](), theirs[0]())
+    stock_us, ours_us = median_microseconds(theirs, mine)
+    scratch = [round(peak_bytes(calls[0]) / 2**20, 1) for calls in (theirs, mine)]
+    return Timing(
+        round(stock_us * scale, 2), round(ours_us, 2), round(_floor(spec, case, bandwidth), 2), *scratch
+    )

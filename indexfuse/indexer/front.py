@@ -1,0 +1,93 @@
+"""Hidden states to cached keys and FP8 queries, over weights that someone else owns."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+
+from indexfuse.kernels import reference
+from indexfuse.kernels.layout import HEAD_DIM, Encoding
+from indexfuse.kernels.prepare import prepare, prepare_keys, prepare_splits
+from indexfuse.kernels.project import Matrix, can_project, project
+
+
+def linear_fp32(inputs: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    """`inputs @ weight.T`, unrounded: gates rounded to bf16 would create ties between keys."""
+    if inputs.is_cuda and inputs.dtype == weight.dtype != torch.float32 and len(inputs):
+        return torch.mm(inputs, weight.T, out_dtype=torch.float32)
+    return inputs.float() @ weight.float().T
+
+
+@dataclass(frozen=True, kw_only=True)
+class Front:
+    """Rows of `hidden` and `latent` beyond those of `slots` are padding, and give no output."""
+
+    encoding: Encoding
+    # wk's rows, then weights_proj's.
+    key_gates: torch.Tensor
+    # The owner's query projection, and its matrix if our own GEMM may stand in for that call.
+    wq_b: Callable[[torch.Tensor], torch.Tensor]
+    query_matrix: Matrix | None
+    norm_weight: torch.Tensor
+    norm_bias: torch.Tensor
+    cos_sin: torch.Tensor
+
+    def prepare(
+        self,
+        hidden: torch.Tensor,
+        latent: torch.Tensor,
+        positions: torch.Tensor,
+        slots: torch.Tensor,
+        cache: torch.Tensor,
+        side_stream: torch.cuda.Stream | None = None,
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """With `side_stream`, the two GEMMs overlap even where they are not one launch."""
+        tensors, live = self.cache_arguments(positions, slots, cache), len(slots)
+        if self.query_matrix is not None and can_project(hidden, latent, self.key_gates, self.query_matrix):
+            q, key, gates = project(hidden, latent, self.key_gates, self.query_matrix)
+            return prepare_splits(self.encoding, q[:, :live], key[:, :live], gates[:, :live], **tensors)
+        if side_stream is None:
+            both = linear_fp32(hidden, self.key_gates)
+            q = self.wq_b(latent)
+        else:
+            main_stream = torch.cuda.current_stream()
+            side_stream.wait_stream(main_stream)
+            # The main stream's work goes first. The other order makes a graph fan out over new streams.
+            q = self.wq_b(latent)
+            with torch.cuda.stream(side_stream):
+                both = linear_fp32(hidden, self.key_gates)
+            main_stream.wait_stream(side_stream)
+        q = q[:live].unflatten(1, (-1, HEAD_DIM))
+        return prepare(self.encoding, q, both[:live, :HEAD_DIM], both[:live, HEAD_DIM:], **tensors)
+
+    def prepare_split(
+        self,
+        hidden: torch.Tensor,
+        latent: torch.Tensor,
+        positions: torch.Tensor,
+        slots: torch.Tensor,
+        cache: torch.Tensor,
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """`prepare` as three projections and plain torch."""
+        live = len(slots)
+        key, gates = (linear_fp32(hidden, part)[:live] for part in self.key_gates.tensor_split([HEAD_DIM]))
+        q = self.wq_b(latent)[:live].unflatten(1, (-1, HEAD_DIM))
+        return reference.prepare(self.encoding, q, key, gates, **self.cache_arguments(positions, slots, cache))
+
+    def write_keys(
+        self, hidden: torch.Tensor, positions: torch.Tensor, slots: torch.Tensor, cache: torch.Tensor
+    ) -> None:
+        key = linear_fp32(hidden[: len(slots)], self.key_gates)[:, :HEAD_DIM]
+        prepare_keys(self.encoding, key, **self.cache_arguments(positions, slots, cache))
+
+    def cache_arguments(
+        self, positions: torch.Tensor, slots: torch.Tensor, cache: torch.Tensor
+    ) -> dict[str, torch.Tensor]:
+        return {
+            "norm_weight": self.norm_weight,
+            "norm_bias": self.norm_bias,
+            "cos_sin": self.cos_sin,
+            "positions": positions[: len(slots)],
+            "slots": slots,
+            "cache": cache,
+        }

@@ -1,0 +1,58 @@
+"""What `indexfuse bench` needs from an engine: its own kernels, ready to run on one layer's inputs."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+
+from indexfuse.indexer.front import Front
+from indexfuse.kernels.layout import Encoding
+from indexfuse.kernels.project import Matrix
+
+Queries = tuple[torch.Tensor, torch.Tensor]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Layer:
+    """One step of one indexer. Every request brings the same number of rows."""
+
+    front: Front
+    queries: Matrix
+    hidden: torch.Tensor
+    latent: torch.Tensor
+    positions: torch.Tensor
+    slots: torch.Tensor
+    cache: torch.Tensor
+    block_table: torch.Tensor
+    lengths: torch.Tensor
+    keys: int
+    top_k: int
+    is_prefill: bool
+
+    @property
+    def rows_per_request(self) -> int:
+        return len(self.hidden) // len(self.block_table)
+
+
+class Baseline(Protocol):
+    """Each method prepares what the engine prepares once for all layers, and returns the timed part."""
+
+    name: str
+    # Whether the engine's decode selections are physical slots.
+    selects_slots: bool
+
+    def encoding(self, plain: Encoding) -> Encoding:
+        """A model's encoding with the engine's conventions."""
+
+    def wq_b(self, queries: Matrix) -> Callable[[torch.Tensor], torch.Tensor]: ...
+
+    def shared_work(self, layer: Layer) -> Callable[[], object]:
+        """What stock's front does besides indexing, and so still runs beside ours."""
+
+    def encode(self, layer: Layer, q: torch.Tensor, both: torch.Tensor) -> Callable[[], Queries]:
+        """The query and key kernels alone, given bf16 projections."""
+
+    def front(self, layer: Layer) -> Callable[[], Queries]: ...
+
+    def select(self, layer: Layer) -> Callable[[torch.Tensor, torch.Tensor], torch.Tensor]: ...

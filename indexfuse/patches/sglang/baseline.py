@@ -1,0 +1,132 @@
+"""SGLang's indexer kernels at its best settings: fused for both RoPE layouts, on two streams."""
+
+import functools
+import importlib.metadata
+from collections.abc import Callable
+from dataclasses import replace
+
+import deep_gemm
+import torch
+import torch.nn.functional as F
+from sglang.kernels.ops.attention.dsa.indexer_k import fused_k_indexer_norm_rope_store
+from sglang.kernels.ops.attention.dsa.indexer_q import fused_q_indexer_rope_first_quant
+from sglang.kernels.ops.attention.dsv4.topk import (
+    plan_topk_v2,
+    topk_transform_packed_v2,
+    topk_transform_paged_v2,
+)
+from sglang.kernels.ops.kvcache.dsa_index_k_cache import _get_k_and_s_triton
+from sglang.srt.layers.quantization.fp8_utils import deepgemm_w8a8_block_fp8_linear_with_fallback
+from sglang.srt.runtime_context import get_context
+
+from indexfuse.kernels.layout import HEAD_DIM, PAGE_SIZE, Encoding
+from indexfuse.kernels.project import Matrix
+from indexfuse.patches.baseline import Layer, Queries
+
+Select = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
+
+
+class Baseline:
+    selects_slots = True
+
+    def __init__(self) -> None:
+        self.name = f"sglang {importlib.metadata.version('sglang')}"
+        self._side = torch.cuda.Stream()
+        # Its GEMM wrappers read the server's settings.
+        get_context().override_server_args().install()
+
+    def encoding(self, plain: Encoding) -> Encoding:
+        return replace(plain, hadamard=not plain.rope_interleaved)
+
+    def wq_b(self, queries: Matrix) -> Callable[[torch.Tensor], torch.Tensor]:
+        if queries.scales is None:
+            return functools.partial(F.linear, weight=queries.weight)
+        return functools.partial(
+            deepgemm_w8a8_block_fp8_linear_with_fallback,
+            weight=queries.weight,
+            block_size=[128, 128],
+            weight_scale=queries.scales,
+        )
+
+    def shared_work(self, layer: Layer) -> Callable[[], object]:
+        return lambda: None
+
+    def encode(self, layer: Layer, q: torch.Tensor, both: torch.Tensor) -> Callable[[], Queries]:
+        front, encoding = layer.front, layer.front.encoding
+        style = {"hadamard": encoding.hadamard, "neox_style": not encoding.rope_interleaved}
+        key, gates = both[:, :HEAD_DIM], both[:, HEAD_DIM:]
+        q = q.unflatten(1, (-1, HEAD_DIM))
+
+        def run() -> Queries:
+            main = torch.cuda.current_stream()
+            self._side.wait_stream(main)
+            q_fp8, weights = fused_q_indexer_rope_first_quant(
+                q, gates, q[0].numel() ** -0.5, front.cos_sin, layer.positions, **style
+            )
+            with torch.cuda.stream(self._side):
+                norm = (front.norm_weight, front.norm_bias, encoding.norm_eps)
+                fused_k_indexer_norm_rope_store(
+                    key, layer.cache, layer.slots, *norm, front.cos_sin, layer.positions, PAGE_SIZE, **style
+                )
+            main.wait_stream(self._side)
+            return q_fp8, weights.flatten(1)
+
+        return run
+
+    def front(self, layer: Layer) -> Callable[[], Queries]:
+        def run() -> Queries:
+            main = torch.cuda.current_stream()
+            self._side.wait_stream(main)
+            both = F.linear(layer.hidden, layer.front.key_gates)
+            with torch.cuda.stream(self._side):
+                q = layer.front.wq_b(layer.latent)
+            main.wait_stream(self._side)
+            return self.encode(layer, q, both)()
+
+        return run
+
+    def select(self, layer: Layer) -> Select:
+        return _prefill(layer) if layer.is_prefill else _decode(layer)
+
+
+def _decode(layer: Layer) -> Select:
+    table = layer.block_table.repeat_interleave(layer.rows_per_request, dim=0)
+    lengths = layer.lengths[:, None]
+    schedule = deep_gemm.get_paged_mqa_logits_metadata(lengths, PAGE_SIZE, deep_gemm.get_num_sms())
+    plan = plan_topk_v2(layer.lengths)
+    pages = layer.cache.view(len(layer.cache), PAGE_SIZE, 1, -1)
+
+    def run(q_fp8: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+        scores = deep_gemm.fp8_paged_mqa_logits(
+            q_fp8[:, None],
+            pages,
+            weights,
+            lengths,
+            table,
+            schedule,
+            table.shape[1] * PAGE_SIZE,
+            clean_logits=False,
+        )
+        out = table.new_empty(len(scores), layer.top_k)
+        topk_transform_paged_v2(scores, layer.lengths, table, out, PAGE_SIZE, plan)
+        return out
+
+    return run
+
+
+def _prefill(layer: Layer) -> Select:
+    zeros, totals = torch.zeros_like(layer.lengths), layer.lengths[-1:].long()
+
+    def run(q_fp8: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+        keys, scales = _get_k_and_s_triton(
+            layer.cache, layer.block_table, totals, layer.keys, layer.keys, PAGE_SIZE, HEAD_DIM
+        )
+        gathered = (keys.view(torch.float8_e4m3fn), scales.view(torch.float32).squeeze(-1))
+        scores = deep_gemm.fp8_mqa_logits(q_fp8, gathered, weights, zeros, layer.lengths, clean_logits=False)
+        out = zeros.new_empty(len(scores), layer.top_k)
+        topk_transform_packed_v2(
+            scores, layer.lengths, layer.block_table, out, PAGE_SIZE, row_starts=zeros, row_to_batch=zeros
+        )
+        return out
+
+    return run

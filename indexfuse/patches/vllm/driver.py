@@ -1,0 +1,62 @@
+"""Runs vLLM's offline engine."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from vllm import LLM, SamplingParams
+
+from indexfuse.indexer.config import read_config
+from indexfuse.patches import harness
+from indexfuse.patches.harness import Launch, Reply
+
+# A bf16 MLA entry and an index key, rounded up.
+LAYER_BYTES_PER_TOKEN = 1300
+
+
+def _arguments(launch: Launch) -> dict[str, Any]:
+    layers = read_config(launch.model)["num_hidden_layers"] + 1
+    arguments = {
+        "model": str(launch.model),
+        "skip_tokenizer_init": True,
+        "seed": 0,
+        "max_model_len": harness.CONTEXT_LENGTH,
+        "max_num_batched_tokens": harness.CHUNK_TOKENS,
+        "max_num_seqs": harness.MAX_REQUESTS,
+        "kv_cache_memory_bytes": harness.CACHE_TOKENS * layers * LAYER_BYTES_PER_TOKEN,
+        # With the cache's size given, this is only how much memory must be free at the start.
+        "gpu_memory_utilization": 0.1,
+        "enable_prefix_caching": True,
+        "compilation_config": {
+            "decode_cudagraph_capture_request_sizes": [1, harness.MAX_REQUESTS],
+            "prefill_cudagraph_capture_token_sizes": list(harness.PREFILL_GRAPH_TOKENS),
+        },
+    }
+    if launch.drafts:
+        arguments["speculative_config"] = {"method": "mtp", "num_speculative_tokens": launch.drafts}
+    return {**arguments, **launch.engine_arguments}
+
+
+class Driver:
+    def __init__(self, launch: Launch) -> None:
+        self._engine = LLM(**_arguments(launch))
+
+    def generate(self, prompts: Sequence[list[int]], new_tokens: int) -> list[Reply]:
+        greedy = SamplingParams(
+            temperature=0, max_tokens=new_tokens, ignore_eos=True, detokenize=False, logprobs=1
+        )
+        answers = self._engine.generate([{"prompt_token_ids": ids} for ids in prompts], greedy, use_tqdm=False)
+        return [_reply(answer) for answer in answers]
+
+    def clear_prefix_cache(self) -> None:
+        # vLLM refuses while the last request's blocks are still held.
+        if not any(self._engine.reset_prefix_cache() for _ in range(100)):
+            raise RuntimeError("vLLM did not clear its prefix cache.")
+
+    def close(self) -> None:
+        self._engine.llm_engine.engine_core.shutdown()
+
+
+def _reply(answer: Any) -> Reply:
+    (output,) = answer.outputs
+    logprobs = [step[token].logprob for token, step in zip(output.token_ids, output.logprobs, strict=True)]
+    return Reply(list(output.token_ids), logprobs, answer.num_cached_tokens or 0)

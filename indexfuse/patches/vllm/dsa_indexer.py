@@ -1,0 +1,31 @@
+"""Replace the DSA indexer's front, scoring and selection in vLLM."""
+
+from indexfuse.hooks import Patch, PatchContext
+from indexfuse.patches.support import require_dsa
+from indexfuse.patches.vllm.engine import TESTED
+
+MODULE = "vllm.models.deepseek_v32.attention"
+ATTENTION = f"{MODULE}:DeepseekV32Attention"
+
+
+def _apply(context: PatchContext) -> None:
+    require_dsa(context.host)
+
+    from indexfuse.patches.vllm import dsa_front, dsa_plan, dsa_selection, dsa_warm_up
+
+    plan = dsa_plan.make_plan(context)
+    dsa_front.declare(context, plan)
+    dsa_selection.declare(context, plan)
+    dsa_warm_up.declare(context, plan)
+
+
+PATCH = Patch(
+    name="dsa-indexer",
+    engine="vllm",
+    target=ATTENTION,
+    tested=TESTED,
+    why="Stock top-k returns its winners in thread order, so greedy answers do not repeat. "
+    "Stock also reserves scores for every decode row at the full context length.",
+    until="vLLM's top-k is exact and ordered, and its decode scores are capped on Hopper.",
+    apply=_apply,
+)

@@ -1,0 +1,68 @@
+"""What the DSA patch does for one server: whose front runs, and in which cache basis."""
+
+import enum
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from vllm.v1.attention.backends.mla.indexer import dsa_indexer_uses_fp4
+
+from indexfuse.hooks import PatchContext, Unsupported
+from indexfuse.patches.support import cache_basis, refuse_modes
+
+
+class Path(enum.Enum):
+    FUSED = "fused"
+    SPLIT = "split path"
+    # vLLM's own projections and kernels, which write the same format.
+    HOST = "vLLM's front"
+
+
+@dataclass(frozen=True)
+class Plan:
+    path: Path
+    hadamard: bool
+    scratch_bytes: int
+
+
+def make_plan(context: PatchContext) -> Plan:
+    config, settings = context.host.engine_config, context.settings
+    _refuse_other_modes(config)
+    hadamard = cache_basis(settings, False, ["--kv-transfer-config"] if config.kv_transfer_config else [])
+    if why := _why_host_front(config):
+        if hadamard:
+            raise Unsupported(f"INDEXFUSE_HADAMARD=1 is not handled with {why}")
+        path = Path.HOST
+    else:
+        path, why = (Path.SPLIT, "DISABLE_DSA_INDEXER_FUSION is set") if settings.split else (Path.FUSED, "")
+    context.note(f"{path.value}: {why}" if why else path.value)
+    context.note("Hadamard basis" if hadamard else "plain basis")
+    return Plan(path, hadamard, settings.scratch_bytes)
+
+
+def _refuse_other_modes(config: Any) -> None:
+    parallel, model = config.parallel_config, config.model_config
+    context_ranks = parallel.decode_context_parallel_size * parallel.prefill_context_parallel_size
+    refuse_modes(
+        {
+            "context parallelism": context_ranks > 1,
+            "an FP4 index cache": dsa_indexer_uses_fp4(config),
+            f"{model.dtype} activations": model.dtype != torch.bfloat16,
+            # Any other class would never reach the seams, while the log said "applied".
+            "another model implementation": not _is_patched_class(model),
+        }
+    )
+
+
+def _is_patched_class(model: Any) -> bool:
+    model_class, _ = model.registry.resolve_model_cls(model.architectures, model_config=model)
+    return any(base.__module__.startswith("vllm.models.deepseek_v32.nvidia") for base in model_class.__mro__)
+
+
+def _why_host_front(config: Any) -> str:
+    if config.lora_config is not None:
+        return "LoRA"
+    # The layer then gathers the projections from the other ranks.
+    if config.parallel_config.use_sequence_parallel_moe:
+        return "sequence parallelism"
+    return ""

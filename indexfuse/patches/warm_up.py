@@ -1,0 +1,43 @@
+"""Calls that compile every kernel variant a server can reach. They leave the cache as it is."""
+
+from collections.abc import Collection
+
+import torch
+
+from indexfuse.indexer.front import Front
+from indexfuse.kernels.layout import HEAD_DIM
+from indexfuse.kernels.project import TOKEN_TILES
+from indexfuse.kernels.topk import SCRATCH_PAGE_BYTES, topk_paged
+
+
+def unused_queries(rows: int, heads: int, device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
+    """Stand-ins for steps whose rows all have at most k keys, which the scorer skips unread."""
+    q_fp8 = torch.empty(1, heads, HEAD_DIM, dtype=torch.float8_e4m3fn, device=device)
+    weights = torch.empty(1, heads, dtype=torch.float32, device=device)
+    return q_fp8.expand(rows, -1, -1), weights.expand(rows, -1)
+
+
+def warm_up_front(front: Front, latent_size: int, cache: torch.Tensor, *, key_only: bool) -> None:
+    for tokens in (*TOKEN_TILES, TOKEN_TILES[-1] + 1):
+        hidden = front.key_gates.new_zeros(tokens, front.key_gates.shape[1])
+        skipped = torch.full((tokens,), -1, dtype=torch.int64, device=cache.device)
+        front.prepare(hidden, hidden.new_zeros(tokens, latent_size), skipped, skipped, cache)
+    if key_only:
+        front.write_keys(hidden, skipped, skipped, cache)
+
+
+def warm_up_selection(
+    heads: int, k: int, cache: torch.Tensor, *, rows_per_request: Collection[int], to_slots: bool, offsets: bool
+) -> None:
+    """`to_slots` and `offsets` say which mappings are in use. Offsets occur only in prefill."""
+    rows = 2 * max(rows_per_request)
+    zeros = torch.zeros(rows, dtype=torch.int32, device=cache.device)
+    table = zeros[:, None]
+    inputs = (*unused_queries(rows, heads, cache.device), cache, table, zeros, k)
+    slot_table = table if to_slots else None
+    for count in rows_per_request:
+        # With room for only one row, the overflow kernel is launched too.
+        topk_paged(*inputs, rows_per_request=count, slot_table=slot_table, scratch_bytes=SCRATCH_PAGE_BYTES)
+    topk_paged(*inputs, requests=zeros, slot_table=slot_table)
+    if offsets:
+        topk_paged(*inputs, requests=zeros, offsets=zeros)

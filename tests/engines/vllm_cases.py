@@ -1,0 +1,394 @@
+"""The plugin against vLLM's real loader, attention layer and metadata builder, on the CPU."""
+
+import logging
+from types import SimpleNamespace
+from unittest.mock import MagicMock
+
+import numpy as np
+import pytest
+import torch
+from vllm import ModelRegistry
+from vllm.config import (
+    DeviceConfig,
+    LoRAConfig,
+    ModelConfig,
+    SchedulerConfig,
+    VllmConfig,
+    set_current_vllm_config,
+)
+from vllm.engine.arg_utils import AsyncEngineArgs, EngineArgs
+from vllm.forward_context import set_forward_context
+from vllm.model_executor import parameter
+from vllm.model_executor.layers import linear
+from vllm.model_executor.layers.rotary_embedding import get_rope
+from vllm.models.deepseek_v32 import attention
+from vllm.models.deepseek_v32.nvidia.model import DeepseekV32ForCausalLM
+from vllm.plugins import load_general_plugins
+from vllm.utils.argparse_utils import FlexibleArgumentParser
+from vllm.v1.attention.backend import CommonAttentionMetadata
+from vllm.v1.attention.backends.mla import indexer
+from vllm.v1.attention.ops import shardq
+from vllm.v1.kv_cache_interface import MLAAttentionSpec
+from vllm.v1.worker import gpu_worker
+
+import indexfuse
+from indexfuse.hooks.patcher import State
+from indexfuse.kernels import reference
+from indexfuse.patches.harness import Copies
+from indexfuse.patches.vllm import probe
+from indexfuse.plugin.entry import startup_of
+from indexfuse.settings import SettingsError
+from indexfuse.verify import checks
+from indexfuse.verify.inspector import Inspector
+from indexfuse.verify.records import Answers, RunFolder, Stage
+from indexfuse.verify.truth import indexer_tensors
+from tests.engines.support import TOP_K, tiny_model
+from tests.support import counting, filled_cache, ints, queries
+
+load_general_plugins()
+# On a CPU, vLLM would pick its generic implementation.
+for architecture in ("DeepseekV32ForCausalLM", "GlmMoeDsaForCausalLM"):
+    ModelRegistry.register_model(architecture, DeepseekV32ForCausalLM)
+
+CPU = torch.device("cpu")
+LAYER = "model.layers.0.self_attn"
+K_CACHE = f"{LAYER}.indexer.k_cache"
+PAGES = 8
+STOCK = (attention.sparse_attn_indexer, dict(vars(attention.DeepseekV32Attention)))
+
+
+class Reached(Exception):
+    pass
+
+
+def stop(*_, **__):
+    raise Reached
+
+
+@pytest.fixture
+def start(tmp_path, monkeypatch):
+    """Runs the real Worker.load_model up to its first statement, and returns the worker."""
+    monkeypatch.setattr(indexer, "num_compute_units", lambda device: 132)
+    monkeypatch.setattr(indexer, "async_tensor_h2d", lambda values, device: torch.as_tensor(values))
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
+    monkeypatch.setattr(gpu_worker.Worker, "_maybe_get_memory_pool_context", stop)
+    monkeypatch.setenv("INDEXFUSE_ENABLE", "1")
+
+    def start_worker(model="deepseek-v3.2", change=lambda config: None):
+        tiny_model(tmp_path, model)
+        config = VllmConfig(
+            model_config=ModelConfig(str(tmp_path), skip_tokenizer_init=True, max_model_len=PAGES * 64),
+            scheduler_config=SchedulerConfig(
+                max_num_seqs=4, max_model_len=PAGES * 64, is_encoder_decoder=False
+            ),
+            device_config=DeviceConfig("cpu"),
+        )
+        change(config)
+        worker = object.__new__(gpu_worker.Worker)
+        worker.vllm_config = config
+        with pytest.raises(Reached):
+            worker.load_model()
+        return worker
+
+    yield start_worker
+    startup_of("vllm").patcher.undo()
+
+
+def outcome():
+    return startup_of("vllm").patcher.outcomes.get("dsa-indexer")
+
+
+def is_stock():
+    return (attention.sparse_attn_indexer, dict(vars(attention.DeepseekV32Attention))) == STOCK
+
+
+def test_off_applies_no_patch(start, monkeypatch):
+    monkeypatch.delenv("INDEXFUSE_ENABLE")
+    start()
+    assert (startup_of("vllm").patcher.outcomes, is_stock()) == ({}, True)
+
+
+def test_every_patch_binds_and_can_be_undone(start, caplog, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("vllm"), "propagate", True)
+    with caplog.at_level(logging.INFO, "vllm.indexfuse"):
+        start()
+    (line,) = (record.message for record in caplog.records if record.name == "vllm.indexfuse")
+    assert "dsa-indexer applied (fused, plain basis); capture-bounds" in line
+    assert not is_stock()
+    startup_of("vllm").patcher.undo()
+    assert is_stock()
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        ([], None),
+        (["--indexfuse"], {"enable": True, "strict": False}),
+        (["--additional-config", '{"indexfuse": {"strict": "yes"}}'], {"enable": True, "strict": True}),
+        (["--additional-config", '{"indexfuse": {"enable": false}}'], {"enable": False}),
+    ],
+)
+def test_settings_enter_the_config_and_its_cache_key(monkeypatch, flags, expected):
+    monkeypatch.setenv("INDEXFUSE_ENABLE", "0")
+    monkeypatch.setattr("vllm.engine.arg_utils.current_platform.pre_register_and_update", lambda *_: None)
+    monkeypatch.setattr("vllm.platforms.current_platform.device_type", "cpu")
+    arguments = AsyncEngineArgs.from_cli_args(
+        AsyncEngineArgs.add_cli_args(FlexibleArgumentParser()).parse_args(flags)
+    )
+    monkeypatch.setattr(EngineArgs, "create_model_config", stop)
+    monkeypatch.setattr("vllm.engine.arg_utils.maybe_override_with_speculators", stop)
+    with pytest.raises(Reached):
+        arguments.create_engine_config()
+    options = arguments.additional_config.get("indexfuse")
+    assert (options and {name: options[name] for name in expected}) == expected
+    is_on = bool(expected and expected["enable"])
+    assert arguments.additional_config.get("indexfuse_version") == (indexfuse.__version__ if is_on else None)
+
+
+def test_options_alone_turn_a_worker_on(start, monkeypatch):
+    monkeypatch.delenv("INDEXFUSE_ENABLE")
+    start(change=lambda config: config.additional_config.update(indexfuse={"split": True}))
+    assert outcome().detail.startswith("split path")
+
+
+def test_lora_keeps_the_front_that_applies_adapters(start):
+    start(change=lambda config: setattr(config, "lora_config", LoRAConfig()))
+    assert outcome().detail.startswith("vLLM's front: LoRA")
+    assert dict(vars(attention.DeepseekV32Attention)) == STOCK[1]
+    assert attention.sparse_attn_indexer is not STOCK[0]
+
+
+def test_context_parallelism_runs_stock(start):
+    start(change=lambda config: setattr(config.parallel_config, "decode_context_parallel_size", 2))
+    assert (outcome().state, "context parallelism" in outcome().detail, is_stock()) == (
+        State.FAILED,
+        True,
+        True,
+    )
+
+
+def test_another_basis_is_refused_when_pages_are_shared(start, monkeypatch):
+    monkeypatch.setenv("INDEXFUSE_HADAMARD", "1")
+    with pytest.raises(SettingsError, match="--kv-transfer-config"):
+        start(change=lambda config: setattr(config, "kv_transfer_config", object()))
+
+
+def build_metadata(config, table, spans, drafts=0, use_shardq=False):
+    """vLLM's own metadata for requests that each bring the positions in one span."""
+    speculation = SimpleNamespace(num_speculative_tokens=drafts, enable_adaptive_verification=False)
+    config.speculative_config = speculation if drafts else None
+    spec = MLAAttentionSpec(block_size=64, num_kv_heads=1, head_size=132, dtype=torch.uint8)
+    builder = indexer.DeepseekV32IndexerMetadataBuilder(
+        spec, [K_CACHE], config, CPU, block_table_width=table.shape[1]
+    )
+    builder.use_shardq, builder.use_sp_shardq = use_shardq, False
+    sizes, ends = ints([len(span) for span in spans]), ints([span.stop for span in spans])
+    starts = torch.nn.functional.pad(sizes.cumsum(0), (1, 0)).int()
+    requests, positions = (
+        torch.arange(len(spans)).repeat_interleave(sizes),
+        torch.tensor([p for s in spans for p in s]),
+    )
+    slots = table[requests, positions // 64].long() * 64 + positions % 64
+    common = CommonAttentionMetadata(
+        *(starts, starts, ends, len(spans), len(slots), int(sizes.max()), int(ends.max()), table, slots),
+        seq_lens_cpu_upper_bound=ends,
+    )
+    metadata = builder.build(0, common)
+    config.speculative_config = None
+    return metadata, requests, positions
+
+
+def run_scoring_op(config, metadata, q_fp8, weights, cache):
+    buffer = torch.full((len(q_fp8) + 1, TOP_K), -7, dtype=torch.int32)
+    with set_forward_context(metadata and {K_CACHE: metadata}, config):
+        attention.sparse_attn_indexer(
+            *(weights, K_CACHE, cache.view(-1, 64, 132), q_fp8, None, None, weights, 128, "ue8m0", TOP_K, 128),
+            *(PAGES * 64, 0, buffer, True, False, False, ""),
+        )
+    assert (buffer[-1] == -7).all()
+    return buffer[:-1]
+
+
+@pytest.mark.parametrize(
+    ("spans", "drafts"),
+    [
+        pytest.param([range(299, 300), range(9, 10)], 0, id="decode"),
+        pytest.param([range(298, 300), range(70, 72)], 1, id="drafts"),
+        pytest.param([range(297, 300), range(70, 72)], 2, id="flattened drafts"),
+        pytest.param([range(298, 300), range(70, 72), range(0)], 1, id="padded drafts"),
+        pytest.param([range(99, 100), range(60, 69), range(5)], 0, id="mixed"),
+    ],
+)
+@pytest.mark.parametrize("logits_mib", ["512", "0"], ids=["whole", "cut up"])
+def test_rows_follow_the_real_metadata(start, monkeypatch, spans, drafts, logits_mib):
+    monkeypatch.setenv("VLLM_SPARSE_INDEXER_MAX_LOGITS_MB", logits_mib)
+    config = start().vllm_config
+    cache, table = filled_cache([span.stop for span in spans], PAGES)
+    metadata, requests, positions = build_metadata(config, table, spans, drafts)
+    q_fp8, weights = queries(len(positions) + 2, 64)
+    with counting() as counted:
+        picked = run_scoring_op(config, metadata, q_fp8, weights, cache)
+    expected = reference.topk_paged(
+        q_fp8[:-2], weights[:-2], cache, table, positions + 1, TOP_K, requests=requests
+    )
+    assert torch.equal(picked[:-2], expected)
+    assert (picked[-2:] == -1).all()
+    assert counted.select_launches > 0
+    assert counted.bad_pages == 0
+
+
+def test_shardq_ranks_each_select_their_own_rows(start, monkeypatch):
+    config = start().vllm_config
+    config.attention_config.sparse_mla_shard_q_min_tokens = 4
+    spans = [range(199, 200), range(80, 93), range(3)]
+    cache, table = filled_cache([span.stop for span in spans], PAGES)
+    q_fp8, weights = queries(17, 64)
+    covered = []
+    for rank in range(2):
+        monkeypatch.setattr(
+            shardq, "get_tp_group", lambda rank=rank: SimpleNamespace(world_size=2, rank_in_group=rank)
+        )
+        metadata, requests, positions = build_metadata(config, table, spans, use_shardq=True)
+        ours = metadata.prefill.shardq_gather_indices
+        expected = reference.topk_paged(q_fp8, weights, cache, table, positions + 1, TOP_K, requests=requests)
+        picked = run_scoring_op(config, metadata, q_fp8, weights, cache)
+        assert torch.equal(picked[: len(ours)], expected[ours])
+        covered += ours.tolist()
+    assert sorted(covered) == [0, *range(17)]
+
+
+def test_profiling_reserves_the_scratch_cap_and_nothing_else(start, monkeypatch):
+    monkeypatch.setenv("INDEXFUSE_SCRATCH_MIB", "32")
+    config = start().vllm_config
+    inputs = (*queries(2, 64), filled_cache([1])[0])
+    with torch.profiler.profile(profile_memory=True) as profile:
+        run_scoring_op(config, None, *inputs)
+    assert [size for event in profile.events() if (size := event.self_cpu_memory_usage) > 2**20] == [32 << 20]
+
+
+def build_layer(config, folder, monkeypatch):
+    """The real layer's forward and indexer. MLA's own weights are random, and its attention is left out."""
+    for module in (linear, parameter):
+        monkeypatch.setattr(module, "get_tensor_model_parallel_rank", lambda: 0)
+        monkeypatch.setattr(module, "get_tensor_model_parallel_world_size", lambda: 1)
+    monkeypatch.setattr(attention, "SparseAttnIndexer", MagicMock())
+    model = config.model_config.hf_text_config
+    interleaved = getattr(model, "indexer_rope_interleave", False)
+    rope = {
+        **model.rope_parameters,
+        **({"rope_type": "deepseek_yarn"} if "factor" in model.rope_parameters else {}),
+    }
+    layer = object.__new__(attention.DeepseekV32Attention)
+    torch.nn.Module.__init__(layer)
+    buffer = torch.zeros(256, TOP_K, dtype=torch.int32)
+    with set_current_vllm_config(config):
+        layer.indexer = attention.DeepseekV32Indexer(
+            config, model, 256, 128, None, config.cache_config, buffer, f"{LAYER}.indexer"
+        )
+        layer.rotary_emb = layer.indexer_rope_emb = get_rope(64, 8192, not interleaved, rope)
+    tensors = {name.rpartition("indexer.")[2]: tensor for name, tensor in indexer_tensors(folder)[0].items()}
+    layer.indexer.wq_b.bfloat16()
+    layer.indexer.wk_weights_proj.weight = torch.cat(
+        [tensors.pop("wk.weight"), tensors.pop("weights_proj.weight")]
+    )
+    layer.indexer.load_state_dict(tensors, strict=False)
+    layer.indexer.k_cache.kv_cache = torch.zeros(2 * PAGES, 64, 132, dtype=torch.uint8)
+
+    def projection(inputs, outputs):
+        weight = torch.randn(inputs, outputs, dtype=torch.bfloat16) * inputs**-0.5
+        return lambda values: (values @ weight, None)
+
+    def norm(size):
+        return SimpleNamespace(weight=torch.ones(size), variance_epsilon=1e-6)
+
+    one, nothing = (
+        torch.ones(1),
+        ("use_sp_shardq", "sequence_parallel_moe", "use_pcp", "_fp8_query", "skip_topk"),
+    )
+    vars(layer).update(
+        dict.fromkeys((*nothing, "pcp_shard_decode_requests"), False),
+        **{"hisparse_cache": None, "dcp_manager": None, "_vllm_config": config, "impl": MagicMock()},
+        **{
+            "q_lora_rank": 128,
+            "kv_lora_rank": 512,
+            "qk_rope_head_dim": 64,
+            "qk_nope_head_dim": 64,
+            "qk_head_dim": 128,
+        },
+        **{"num_local_heads": 2, "num_query_heads": 2, "v_head_dim": 64, "kv_cache_dtype": "auto"},
+        **{"_k_scale": one, "_q_scale": one, "_k_scale_float": 1.0, "_index_rope_interleave": interleaved},
+        **{"layer_name": f"{LAYER}.attn", "_dense_mha_metadata_layer_name": "", "topk_indices_buffer": buffer},
+        fused_qkv_a_proj=projection(256, 128 + 576),
+        q_b_proj=projection(128, 256),
+        o_proj=projection(128, 256),
+        q_a_layernorm=norm(128),
+        kv_a_layernorm=norm(512),
+        W_UK_T=torch.randn(2, 64, 512, dtype=torch.bfloat16),
+        kv_cache=torch.zeros(2 * PAGES, 64, 576, dtype=torch.bfloat16),
+    )
+    config.compilation_config.static_forward_context[layer.layer_name] = layer
+    return layer
+
+
+@pytest.mark.parametrize(("model", "split"), [("deepseek-v3.2", "0"), ("glm-5", "0"), ("glm-5", "1")])
+def test_the_real_layer_selects_through_our_kernels(start, tmp_path, monkeypatch, model, split):
+    monkeypatch.setenv("DISABLE_DSA_INDEXER_FUSION", split)
+    config = start(model).vllm_config
+    layer = build_layer(config, tmp_path, monkeypatch)
+    seen, select = {}, attention.sparse_attn_indexer
+
+    def remember_queries(*arguments, **options):
+        seen.update(q_latent=arguments[0], q_fp8=arguments[3], weights=arguments[6])
+        return select(*arguments, **options)
+
+    monkeypatch.setattr(attention, "sparse_attn_indexer", remember_queries)
+    folder, table = RunFolder(tmp_path), torch.randperm(2 * PAGES).view(2, PAGES).int()
+    folder.set_stage(Stage("test", str(tmp_path)))
+    inspector = Inspector(folder)
+    for spans, prefilling in [
+        ([range(TOP_K + 2), range(2)], [True, True]),
+        ([range(TOP_K + 2, TOP_K + 3), range(2, 5)], [False, True]),
+    ]:
+        metadata, _, positions = build_metadata(config, table, spans)
+        batch = SimpleNamespace(num_reqs=2, num_draft_tokens=0, positions=positions, is_padding=None)
+        batch.num_scheduled_tokens, batch.is_prefilling_np = np.array([*map(len, spans)]), np.array(prefilling)
+        state = SimpleNamespace(
+            input_batch=batch,
+            attn_metadata={K_CACHE: metadata, layer.layer_name: None},
+            slot_mappings_by_layer=dict.fromkeys((K_CACHE, layer.layer_name), metadata.slot_mapping),
+        )
+        hidden = torch.randn(len(positions), 256, dtype=torch.bfloat16)
+        assert inspector.begin_step()
+        with set_forward_context(state.attn_metadata, config, slot_mapping=state.slot_mappings_by_layer):
+            layer(positions, hidden)
+        tensors = {
+            **seen,
+            "hidden": hidden,
+            "positions": positions,
+            "indices": layer.topk_indices_buffer.clone(),
+        }
+        step = probe._Step(SimpleNamespace(vllm_config=config, execute_model_state=state))
+        inspector.end_step(step.kind, [step.layer(0, layer, Copies(tensors, replayed=len(positions) < 8))])
+    folder.finish(Answers("", "none", 0, 0, 0, False))
+
+    steps = folder.read().steps
+    fused = int(split == "0")
+    counts = [
+        (step.kind, step.counters["project_launches"], step.counters["prepare_launches"]) for step in steps
+    ]
+    assert counts == [("prefill", 0, fused), ("mixed", fused, fused)]
+    layers = [step.layers[0] for step in steps]
+    assert [len(layer.rows) for layer in layers] == [2, 1]
+    assert not any(layer.malformed_rows or layer.unordered_rows or layer.replay_difference for layer in layers)
+    assert max(row.shortfall for layer in layers for row in layer.rows) < 1e-5
+    assert max(row.score_error for layer in layers for row in layer.rows) < checks.MAX_SCORE_ERROR
+
+
+def test_warm_up_runs_every_kernel_and_leaves_the_cache_alone(start, tmp_path, monkeypatch):
+    monkeypatch.setattr(gpu_worker.Worker, "compile_or_warm_up_model", lambda self: "captured")
+    worker = start()
+    layer = build_layer(worker.vllm_config, tmp_path, monkeypatch)
+    with counting() as counted:
+        assert worker.compile_or_warm_up_model() == "captured"
+    assert (counted.project_launches, counted.prepare_launches, counted.select_launches) == (3, 4, 2)
+    assert not layer.indexer.k_cache.kv_cache.any()

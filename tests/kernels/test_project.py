@@ -1,0 +1,94 @@
+import pytest
+import torch
+
+from indexfuse.indexer.front import Front
+from indexfuse.indexer.weights import dequantize_blocks
+from indexfuse.kernels import reference
+from indexfuse.kernels.layout import Encoding
+from indexfuse.kernels.project import Matrix, can_project, project
+from indexfuse.verify.models import quantize_blocks
+from tests.kernels.test_prepare import assert_same_codes_but_for_rounding, key_arguments
+from tests.support import DEVICE, captured, counting, randn, same_bytes
+
+pytestmark = pytest.mark.skipif(
+    DEVICE.type == "cuda" and torch.cuda.get_device_capability() != (9, 0), reason="the kernel is for Hopper"
+)
+
+
+def operands(tokens, heads, hidden_size=2048, latent_size=512):
+    hidden, latent = randn(tokens, hidden_size + latent_size, dtype=torch.bfloat16).split(
+        [hidden_size, latent_size], 1
+    )
+    key_gates = randn(128 + heads, hidden_size).mul(hidden_size**-0.5).bfloat16()
+    return hidden, latent, key_gates, randn(heads * 128, latent_size).mul(latent_size**-0.5).bfloat16()
+
+
+@pytest.mark.parametrize(("tokens", "heads", "latent_size"), [(1, 4, 512), (17, 3, 384), (64, 4, 512)])
+@pytest.mark.parametrize("fp8", [False, True])
+def test_the_splits_add_up_to_both_products(tokens, heads, latent_size, fp8):
+    hidden, latent, key_gates, weight = operands(tokens, heads, latent_size=latent_size)
+    matrix = Matrix(weight)
+    if fp8:
+        # Blocks of unlike size, so that a wrong scale shows.
+        weight[:128, 128:256] *= 8
+        matrix = Matrix(*quantize_blocks(weight))
+        weight = dequantize_blocks(matrix.weight, matrix.scales)
+    assert can_project(hidden, latent, key_gates, matrix)
+    with counting() as counted:
+        q, key, gates = project(hidden, latent, key_gates, matrix)
+    assert counted.project_launches == 1
+    both, expected = hidden.double() @ key_gates.double().T, latent.double() @ weight.double().T
+    torch.testing.assert_close(torch.cat([key, gates], 2).sum(0).double(), both, atol=1e-4, rtol=0)
+    assert (q.sum(0).flatten(1) - expected).norm() / expected.norm() < (0.04 if fp8 else 1e-5)
+
+
+def test_what_the_kernel_cannot_read_is_left_to_the_owner():
+    hidden, latent, key_gates, weight = operands(65, 4)
+    codes, scales = quantize_blocks(weight)
+    assert not can_project(hidden, latent, key_gates, Matrix(weight))
+    for matrix in (
+        Matrix(weight.T),
+        Matrix(weight.half()),
+        Matrix(codes),
+        Matrix(codes, scales.T),
+        Matrix(codes, scales[:1]),
+    ):
+        assert not can_project(hidden[:2], latent[:2], key_gates, matrix)
+
+
+def random_front(rows, live):
+    hidden, latent, key_gates, weight = operands(rows, 4)
+    tensors = key_arguments(live)
+    step = [tensors.pop(name) for name in ("positions", "slots", "cache")]
+    front = Front(
+        encoding=Encoding(hadamard=True),
+        key_gates=key_gates,
+        wq_b=lambda inputs: inputs.float() @ weight.float().T,
+        query_matrix=Matrix(weight),
+        **tensors,
+    )
+    return front, hidden, latent, step
+
+
+@pytest.mark.gpu
+def test_overlapped_projections_replay_to_the_serial_result():
+    front, hidden, latent, step = random_front(100, 100)
+    side_stream = torch.cuda.Stream()
+    graph, overlapped = captured(lambda: front.prepare(hidden, latent, *step, side_stream))
+    hidden.normal_()
+    graph.replay()
+    assert all(map(same_bytes, overlapped, front.prepare(hidden, latent, *step)))
+
+
+def test_the_front_equals_its_split_path_and_ignores_padding():
+    front, hidden, latent, step = random_front(7, 5)
+    split_cache = step[2].clone()
+    expected = front.prepare_split(hidden, latent, *step[:2], split_cache)
+    hidden[5:], latent[5:] = torch.nan, torch.nan
+    with counting() as counted:
+        q_fp8, weights = front.prepare(hidden, latent, *step)
+    assert (counted.project_launches, counted.prepare_launches) == (1, 1)
+    assert_same_codes_but_for_rounding(q_fp8, expected[0])
+    assert_same_codes_but_for_rounding(*(reference.cache_views(cache)[0] for cache in (step[2], split_cache)))
+    torch.testing.assert_close(weights, expected[1], rtol=1e-3, atol=1e-8)
+    assert all(map(same_bytes, front.prepare(hidden[:5], latent[:5], *step), (q_fp8, weights)))
