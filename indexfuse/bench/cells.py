@@ -63,6 +63,7 @@ def ours(layer: Layer, case: Case, baseline: Baseline) -> Callable[[], Any]:
     front, options = our_front(layer, case, baseline), row_arguments(layer)
     if case.part is not Part.WHOLE:
         return front
+    options["after_prepare"] = True
     options["slot_table"] = layer.block_table if baseline.selects_slots else None
     return lambda: topk_paged(*front(), layer.cache, layer.block_table, layer.lengths, layer.top_k, **options)
 

@@ -83,11 +83,12 @@ class Front:
     def cache_arguments(
         self, positions: torch.Tensor, slots: torch.Tensor, cache: torch.Tensor
     ) -> dict[str, torch.Tensor]:
+        # Any copy is made now: no kernel may come between `project` and `prepare_splits`.
         return {
-            "norm_weight": self.norm_weight,
-            "norm_bias": self.norm_bias,
-            "cos_sin": self.cos_sin,
-            "positions": positions[: len(slots)],
-            "slots": slots,
+            "norm_weight": self.norm_weight.contiguous(),
+            "norm_bias": self.norm_bias.contiguous(),
+            "cos_sin": self.cos_sin.contiguous(),
+            "positions": positions[: len(slots)].contiguous(),
+            "slots": slots.contiguous(),
             "cache": cache,
         }

@@ -34,7 +34,7 @@ def target_of(device: torch.device) -> Target:
     return Target(arch, properties.multi_processor_count)
 
 
-def kernel(*, aligned: tuple[str, ...] = ()) -> Callable[[Callable[..., None]], Any]:
+def kernel(*, aligned: tuple[str, ...] = (), jit: Any = triton.jit) -> Callable[[Callable[..., None]], Any]:
     """Like `triton.jit`, but specialises only on the pointers and strides named in `aligned`.
 
     By default Triton compiles again when an integer becomes 1 or a multiple of 16, or a pointer
@@ -47,7 +47,7 @@ def kernel(*, aligned: tuple[str, ...] = ()) -> Callable[[Callable[..., None]], 
             for name, parameter in inspect.signature(function).parameters.items()
             if name not in aligned and parameter.annotation is not tl.constexpr
         ]
-        return triton.jit(function, do_not_specialize=unspecialised)
+        return jit(function, do_not_specialize=unspecialised)
 
     return declare
 

@@ -1,7 +1,7 @@
 """The inputs that scoring and paged selection share: query rows and the pages that each can see."""
 
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -18,6 +18,24 @@ from indexfuse.kernels.checks import (
     check_keys,
     kernel_device,
 )
+
+# What the scoring kernels load or store in vectors.
+ALIGNED = ("q_fp8", "q_row_stride", "q_head_stride", "cache", "page_stride", "scores")
+
+
+class ScoringInputs(NamedTuple):
+    """A scoring kernel's pointers and strides, as its helpers pass them on."""
+
+    q_fp8: Any
+    q_row_stride: Any
+    q_head_stride: Any
+    weights: Any
+    weights_stride: Any
+    cache: Any
+    page_stride: Any
+    pool_pages: Any
+    block_table: Any
+    table_stride: Any
 
 
 @dataclass(frozen=True)

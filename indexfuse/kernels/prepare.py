@@ -28,6 +28,7 @@ from indexfuse.kernels.transforms import (
     HEAD_DIM,
     hadamard,
     layer_norm,
+    load_angles,
     load_quarters,
     rope,
     store_fp8,
@@ -42,11 +43,12 @@ PAGE_KEY_BYTES = tl.constexpr(layout.PAGE_KEY_BYTES)
 KEYS_PER_PROGRAM = 512 if INTERPRETED else 8
 WARPS = 4
 FEW_TOKENS = 64
+RELEASE_EARLY = True
 
 
 def queries_per_program(tokens: int) -> int:
     """Small tiles finish soonest; large ones need fewer shuffles."""
-    return 128 if INTERPRETED else 8 if tokens <= FEW_TOKENS else 32
+    return 128 if INTERPRETED else 16 if tokens <= FEW_TOKENS else 32
 
 
 @kernel(
@@ -62,11 +64,14 @@ def _prepare_kernel(
     cos_sin, cos_sin_stride, max_positions, positions, tokens, counters,
     HEADS: tl.constexpr, ROPE_DIM: tl.constexpr, INTERLEAVED: tl.constexpr, HADAMARD: tl.constexpr,
     POW2_QUERY_SCALES: tl.constexpr, POW2_KEY_SCALES: tl.constexpr,
-    QUERY_SPLITS: tl.constexpr, KEY_SPLITS: tl.constexpr,
+    AFTER_PROJECT: tl.constexpr, RELEASE_EARLY: tl.constexpr, QUERY_SPLITS: tl.constexpr, KEY_SPLITS: tl.constexpr,
     KEYS: tl.constexpr, QUERIES: tl.constexpr, OFFSET: tl.constexpr, ARCH: tl.constexpr,
 ):  # fmt: skip
-    await_inputs(ARCH)
-    release_next_kernel(ARCH)
+    # The projection waited for everything before it. So after it, only its own output is awaited.
+    if not AFTER_PROJECT:
+        await_inputs(ARCH)
+    if RELEASE_EARLY or not AFTER_PROJECT:
+        release_next_kernel(ARCH)
     program = tl.program_id(0)
     key_programs = tl.cdiv(tokens, KEYS)
 
@@ -75,11 +80,17 @@ def _prepare_kernel(
         live = rows < tokens
         row_positions = tl.load(positions + rows, mask=live, other=0)
         row_slots = tl.load(slots + rows, mask=live, other=-1)
-        keys = load_quarters(key + rows[:, None] * key_stride, live[:, None], key_split_stride, KEY_SPLITS)
         weight, bias = load_quarters(norm_weight, True, 0, 1), load_quarters(norm_bias, True, 0, 1)
+        if not AFTER_PROJECT:
+            keys = load_quarters(key + rows[:, None] * key_stride, live[:, None], 0, 1)
         in_table = (row_positions >= 0) & (row_positions < max_positions)
         table_rows = cos_sin + tl.where(in_table, row_positions, 0).to(OFFSET) * cos_sin_stride
-        keys = rope(layer_norm(keys, weight, bias, norm_eps), table_rows[:, None], ROPE_DIM, INTERLEAVED)
+        key_angles = load_angles(table_rows[:, None], ROPE_DIM, INTERLEAVED)
+        if AFTER_PROJECT:
+            await_inputs(ARCH)
+            release_next_kernel(ARCH)
+            keys = load_quarters(key + rows[:, None] * key_stride, live[:, None], key_split_stride, KEY_SPLITS)
+        keys = rope(layer_norm(keys, weight, bias, norm_eps), key_angles, ROPE_DIM, INTERLEAVED)
         if HADAMARD:
             keys = hadamard(keys)
 
@@ -100,10 +111,16 @@ def _prepare_kernel(
         real = heads < HEADS
         position = tl.load(positions + token)
         source = q + token * q_token_stride + heads.to(OFFSET)[:, None] * q_head_stride
-        queries = load_quarters(source, real[:, None], q_split_stride, QUERY_SPLITS)
-        head_gates = sum_splits(gates + token * gates_stride + heads, real, key_split_stride, KEY_SPLITS)
+        if not AFTER_PROJECT:
+            queries = load_quarters(source, real[:, None], 0, 1)
         position = tl.where((position >= 0) & (position < max_positions), position, 0)
-        queries = rope(queries, cos_sin + position.to(OFFSET) * cos_sin_stride, ROPE_DIM, INTERLEAVED)
+        angles = load_angles(cos_sin + position.to(OFFSET) * cos_sin_stride, ROPE_DIM, INTERLEAVED)
+        if AFTER_PROJECT:
+            await_inputs(ARCH)
+            release_next_kernel(ARCH)
+            queries = load_quarters(source, real[:, None], q_split_stride, QUERY_SPLITS)
+        head_gates = sum_splits(gates + token * gates_stride + heads, real, key_split_stride, KEY_SPLITS)
+        queries = rope(queries, angles, ROPE_DIM, INTERLEAVED)
         if HADAMARD:
             queries = hadamard(queries)
         vectors = token * HEADS + heads
@@ -131,11 +148,12 @@ def prepare(
     check_heads("q", heads)
     key = check_input("key", key, (tokens, layout.HEAD_DIM), FLOATS, device)
     gates = check_input("gates", gates, (tokens, heads), FLOATS, device)
-    return prepare_splits(
+    return _with_queries(
         encoding,
         q[None],
         key[None],
         gates[None],
+        after_project=False,
         norm_weight=norm_weight,
         norm_bias=norm_bias,
         cos_sin=cos_sin,
@@ -148,10 +166,22 @@ def prepare(
 def prepare_splits(
     encoding: layout.Encoding, q: torch.Tensor, key: torch.Tensor, gates: torch.Tensor, **tensors: torch.Tensor
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """`prepare` of sums over the first dimension. `key` and `gates` must have one stride there."""
+    """`prepare` of the splits that `project` has just launched. No kernel may come between the two."""
+    return _with_queries(encoding, q, key, gates, after_project=True, **tensors)
+
+
+def _with_queries(
+    encoding: layout.Encoding,
+    q: torch.Tensor,
+    key: torch.Tensor,
+    gates: torch.Tensor,
+    *,
+    after_project: bool,
+    **tensors: torch.Tensor,
+) -> tuple[torch.Tensor, torch.Tensor]:
     q_fp8 = torch.empty(q.shape[1:], dtype=torch.uint8, device=q.device)
     weights = torch.empty(gates.shape[1:], dtype=torch.float32, device=q.device)
-    _run(encoding, (q, gates, q_fp8, weights), key, **tensors)
+    _run(encoding, (q, gates, q_fp8, weights), key, after_project, **tensors)
     return q_fp8.view(torch.float8_e4m3fn), weights
 
 
@@ -168,13 +198,14 @@ def prepare_keys(
 ) -> None:
     """The key half of `prepare`, for steps in which every row selects all of its keys."""
     key = check_input("key", key, ("tokens", layout.HEAD_DIM), FLOATS, kernel_device("key", key))
-    _run(encoding, None, key[None], norm_weight, norm_bias, cos_sin, positions, slots, cache)
+    _run(encoding, None, key[None], False, norm_weight, norm_bias, cos_sin, positions, slots, cache)
 
 
 def _run(
     encoding: layout.Encoding,
     queries: tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor] | None,
     key: torch.Tensor,
+    after_project: bool,
     norm_weight: torch.Tensor,
     norm_bias: torch.Tensor,
     cos_sin: torch.Tensor,
@@ -233,6 +264,8 @@ def _run(
         HADAMARD=encoding.hadamard,
         POW2_QUERY_SCALES=encoding.pow2_query_scales,
         POW2_KEY_SCALES=encoding.pow2_key_scales,
+        AFTER_PROJECT=after_project,
+        RELEASE_EARLY=RELEASE_EARLY,
         QUERY_SPLITS=1 if q is None else len(q),
         KEY_SPLITS=len(key),
         KEYS=KEYS_PER_PROGRAM,

@@ -119,6 +119,18 @@ def store_in_place(pointers, values, mask, ARCH: tl.constexpr):
 
 
 @triton.jit
+def prefetch(pointers, mask):
+    tl.inline_asm_elementwise(
+        "{ .reg .pred p; setp.ne.b32 p, $2, 0; @p prefetch.global.L2 [$1]; }",
+        "=r,l,r",
+        [pointers, mask.to(tl.int32)],
+        dtype=tl.int32,
+        is_pure=False,
+        pack=1,
+    )
+
+
+@triton.jit
 def dot(left, right, accumulator=None):
     """An fp32 product in which each element's bytes do not depend on the tile's size."""
     if _INTERPRETED:

@@ -12,7 +12,15 @@ import triton
 import triton.language as tl
 
 from indexfuse.kernels.primitives import loop_condition
-from indexfuse.kernels.workspace import BINS, MAILBOX, WARP_TOTALS, increment_cells, read_cells, write_cells
+from indexfuse.kernels.workspace import (
+    BINS,
+    MAILBOX,
+    WARP_TOTALS,
+    fresh_zero,
+    increment_cells,
+    read_cells,
+    write_cells,
+)
 
 WARPS = tl.constexpr(16)
 LANES = tl.constexpr(32)
@@ -25,14 +33,27 @@ def _threads():
 
 
 @triton.jit
-def stripe_indices():
+def _stripe_indices(workspace):
     """0 to 2047, as [4, WARPS, LANES]."""
-    return tl.arange(0, 4)[:, None, None] * (WARPS * LANES) + _threads()[None, :, :]
+    return (_threads() + fresh_zero(workspace))[None, :, :] + tl.arange(0, 4)[:, None, None] * (WARPS * LANES)
 
 
 @triton.jit
-def tile_indices(RUN: tl.constexpr):
-    return stripe_indices()[:, None, :, :] * RUN + tl.arange(0, RUN)[None, :, None, None]
+def _tile_parts(RUN: tl.constexpr):
+    stripes = tl.arange(0, 4)[:, None, None, None] * (WARPS * LANES * RUN)
+    return _threads()[None, None, :, :] * RUN, stripes + tl.arange(0, RUN)[None, :, None, None]
+
+
+@triton.jit
+def tile_indices(first, RUN: tl.constexpr):
+    of_thread, constant = _tile_parts(RUN)
+    return (first + of_thread) + constant
+
+
+@triton.jit
+def tile_mask(size, RUN: tl.constexpr):
+    of_thread, constant = _tile_parts(RUN)
+    return constant < size - of_thread
 
 
 @triton.jit
@@ -100,7 +121,7 @@ def find_threshold(ranks, k, slack, workspace):
     The surplus is above `slack` only if that many ranks equal the threshold. Also returns how
     many of those equal ranks are among the first k, and how many ranks are NaN's.
     """
-    bins = stripe_indices()
+    bins = _stripe_indices(workspace)
     write_cells(workspace, bins, 0, bins >= 0)
     tl.debug_barrier()
     lowest = tl.zeros((), tl.uint32)
@@ -141,10 +162,11 @@ def _flags_before(flags, workspace):
 def best_of_tile(scores, size, k, workspace):
     """The ascending indices of the k best among a tile's first `size` scores: the first k of 2048.
 
-    Also returns whether any score is NaN, and whether the k best are all numbers.
+    Also returns the threshold that a later score must reach to join them, whether any score is
+    NaN, and whether the k best are all numbers.
     """
-    indices = tile_indices(scores.shape[1])
-    ranks = ranks_of(scores, indices < size)
+    RUN: tl.constexpr = scores.shape[1]
+    ranks = ranks_of(scores, tile_mask(size, RUN))
     threshold, surplus, needed, nans = find_threshold(ranks, k, 0, workspace)
     if surplus > 0:
         # Move the first of the tied ranks ahead of the others.
@@ -153,7 +175,12 @@ def best_of_tile(scores, size, k, workspace):
         threshold -= 1
         tl.debug_barrier()
     wins = ranks <= threshold
-    write_cells(workspace, _flags_before(wins, workspace), indices, wins)
+    write_cells(workspace, _flags_before(wins, workspace), tile_indices(fresh_zero(workspace), RUN), wins)
     tl.debug_barrier()
     numbers = scores.numel - nans
-    return read_cells(workspace, tl.arange(0, BINS)), numbers < size, numbers >= k
+    return (
+        read_cells(workspace, fresh_zero(workspace) + tl.arange(0, BINS)),
+        threshold,
+        numbers < size,
+        numbers >= k,
+    )

@@ -1,9 +1,4 @@
-"""Scores straight from the paged cache: scale[j] * sum over heads of w[h] * relu(q[h] . key[j]).
-
-Consecutive rows form a group, which shares one read of each page. The grid is fixed. Every
-program sums the live lengths and takes an equal share of the (group, page) pairs, so a captured
-graph does no work for capacity that is unused, and one long row spreads over the whole GPU.
-"""
+"""Scores straight from the paged cache: scale[j] * sum over heads of w[h] * relu(q[h] . key[j])."""
 
 import math
 from dataclasses import dataclass
@@ -11,30 +6,32 @@ from dataclasses import dataclass
 import torch
 import triton
 import triton.language as tl
+from packaging.version import Version
 
 from indexfuse.kernels import layout
 from indexfuse.kernels.checks import check_output
-from indexfuse.kernels.counters import BAD_PAGES, SCORE_LAUNCHES, count, count_launch, counter_storage
+from indexfuse.kernels.counters import BAD_PAGES, count, counter_storage
 from indexfuse.kernels.launch import kernel, launch, target_of
-from indexfuse.kernels.paged import PagedRows, padded_heads, request_of, visible_keys
+from indexfuse.kernels.paged import ScoringInputs, ALIGNED, PagedRows, padded_heads
 from indexfuse.kernels.primitives import (
     await_inputs,
     device_range,
     dot,
     load_fp8,
     load_unstaged,
+    prefetch,
     release_next_kernel,
     store_in_place,
 )
+from indexfuse.kernels.schedule import score_share
 
 HEAD_DIM = tl.constexpr(layout.HEAD_DIM)
 PAGE_SIZE = tl.constexpr(layout.PAGE_SIZE)
 PAGE_KEY_BYTES = tl.constexpr(layout.PAGE_KEY_BYTES)
-NO_ROOM = tl.constexpr(-1)
+PREFETCHED_PAGES = tl.constexpr(4)
 
 # One warp group. With more, Triton would split the heads between warps and sum in another order.
 WARPS = 4
-ALIGNED = ("q_fp8", "q_row_stride", "q_head_stride", "cache", "page_stride", "scores")
 
 
 @dataclass(frozen=True)
@@ -51,6 +48,8 @@ TILINGS = {
 }
 MAX_COLUMNS = 256
 MAX_GROUP_ROWS = 8
+MIN_GROUP_COLUMNS = 128
+KNOWN_GLUON = Version(triton.__version__).release[:2] <= (3, 9)
 
 
 def group_rows_of(rows: PagedRows) -> int:
@@ -68,31 +67,44 @@ def rows_per_launch(rows: PagedRows) -> int:
 
 
 @triton.jit
+def _prefetch_pages(cache, page_stride, pool_pages, table_row, first_page, end_page, OFFSET: tl.constexpr, ARCH: tl.constexpr):  # fmt: skip
+    """Pages are fetched while the queries are still being made. L2 sees any later write to them."""
+    if ARCH >= 90:
+        for ahead in tl.static_range(PREFETCHED_PAGES):
+            page = tl.load(table_row + first_page + ahead, mask=first_page + ahead < end_page, other=-1)
+            lines = tl.minimum(tl.arange(0, 128) * 128, PAGE_KEY_BYTES + 128)
+            prefetch(cache + page.to(OFFSET) * page_stride + lines, (page >= 0) & (page < pool_pages))
+
+
+@triton.jit
 def score_pages(
-    first_row, last_row, request, first_page, end_page, destinations, limits,
-    q_fp8, q_row_stride, q_head_stride, weights, weights_stride,
-    cache, page_stride, pool_pages, block_table, table_stride, counters,
+    inputs, first_row, last_row, request, first_page, end_page, destination, row_stride, members, limits, counters,
     HEADS: tl.constexpr, PADDED_HEADS: tl.constexpr, STAGES: tl.constexpr, WHOLE_PAGES: tl.constexpr,
     OFFSET: tl.constexpr, ARCH: tl.constexpr,
 ):  # fmt: skip
-    """Score one request's pages for a group. Row i writes `destinations[i][:limits[i]]`.
+    """Score one request's pages for a group. Row i writes its first `limits[i]` scores.
 
     With WHOLE_PAGES, each row whose limit is not zero may write to the end of `end_page`.
     """
-    ROWS: tl.constexpr = limits.shape[0]
+    ROWS: tl.constexpr = members.shape[0]
+    cache, page_stride = inputs.cache, inputs.page_stride
+    table_row = inputs.block_table + tl.maximum(request, 0).to(OFFSET) * inputs.table_stride
+    pool_pages = tl.where(request >= 0, inputs.pool_pages, 0)
+    last_page = end_page - 1
+    _prefetch_pages(cache, page_stride, pool_pages, table_row, first_page, end_page, OFFSET, ARCH)
+    await_inputs(ARCH)
+    release_next_kernel(ARCH)
+
     dims = tl.arange(0, HEAD_DIM)
     in_page = tl.arange(0, PAGE_SIZE)
     columns = tl.arange(0, ROWS * PADDED_HEADS)
     # Padding repeats the last row or head, so it needs no mask; a padded head's weight is zero.
     row = tl.minimum(first_row + columns // PADDED_HEADS, last_row).to(OFFSET)
     head = tl.minimum(columns % PADDED_HEADS, HEADS - 1).to(OFFSET)
-    q_offsets = (row * q_row_stride + head * q_head_stride)[None, :] + dims[:, None]
-    queries = load_fp8(q_fp8, q_offsets, ARCH)
-    head_weights = tl.load(weights + row * weights_stride + head)
+    q_offsets = (row * inputs.q_row_stride + head * inputs.q_head_stride)[None, :] + dims[:, None]
+    queries = load_fp8(inputs.q_fp8, q_offsets, ARCH)
+    head_weights = tl.load(inputs.weights + row * inputs.weights_stride + head)
     half_weights = tl.where(columns % PADDED_HEADS < HEADS, 0.5 * head_weights, 0.0)
-    table_row = block_table + tl.maximum(request, 0).to(OFFSET) * table_stride
-    pool_pages = tl.where(request >= 0, pool_pages, 0)
-    last_page = end_page - 1
 
     bad_pages = 0
     for index in device_range(first_page, end_page, num_stages=STAGES):
@@ -109,81 +121,41 @@ def score_pages(
         page_scores = tl.where(in_pool, sums * scales[:, None], float("-inf"))
         positions = (index * PAGE_SIZE + in_page)[:, None]
         wanted = limits[None, :] > (0 if WHOLE_PAGES else positions)
-        store_in_place(destinations[None, :] + positions, page_scores, wanted, ARCH)
+        store_in_place(destination + members[None, :] * row_stride + positions, page_scores, wanted, ARCH)
         bad_pages += 1 - in_pool.to(tl.int32)
     count(counters, BAD_PAGES, bad_pages)
-
-
-@triton.jit
-def _scored_keys(lengths, rows, row_count, capacity, skip_up_to):
-    visible = visible_keys(lengths, rows, rows < row_count, capacity)
-    return tl.where(visible > skip_up_to, visible, 0)
 
 
 @kernel(aligned=ALIGNED)
 def _score_kernel(
     q_fp8, q_row_stride, q_head_stride, weights, weights_stride,
     cache, page_stride, pool_pages, block_table, table_stride,
-    lengths, capacity, requests, first_row, rows_per_request, table_rows, row_count, skip_up_to,
+    lengths, capacity, requests, first_row, rows_per_request, table_rows, row_count, skip_up_to, settled,
     scores, scores_stride, scratch_pages, row_starts, counters,
     HEADS: tl.constexpr, PADDED_HEADS: tl.constexpr, GROUP_ROWS: tl.constexpr,
     MAX_GROUPS: tl.constexpr, STAGES: tl.constexpr, OFFSET: tl.constexpr, ARCH: tl.constexpr,
 ):  # fmt: skip
-    await_inputs(ARCH)
-    release_next_kernel(ARCH)
-    program = tl.program_id(0)
-    members = tl.arange(0, GROUP_ROWS)
-    all_rows = tl.arange(0, MAX_GROUPS)[:, None] * GROUP_ROWS + members[None, :]
-    longest = tl.max(_scored_keys(lengths, all_rows, row_count, capacity, skip_up_to), axis=1)
-    group_pages = tl.cdiv(longest, PAGE_SIZE)
-    group_ends = tl.cumsum(group_pages, axis=0)
+    inputs = ScoringInputs(
+        q_fp8, q_row_stride, q_head_stride, weights, weights_stride,
+        cache, page_stride, pool_pages, block_table, table_stride,
+    )  # fmt: skip
+    score_share(
+        tl.arange(0, MAX_GROUPS), tl.arange(0, GROUP_ROWS), inputs, lengths, capacity, requests, first_row,
+        rows_per_request, table_rows, row_count, skip_up_to, settled, scores, scores_stride, scratch_pages,
+        row_starts, counters, score_pages, HEADS, PADDED_HEADS, STAGES, OFFSET, ARCH,
+    )  # fmt: skip
 
-    if row_starts is None:
-        total = tl.sum(group_pages)
-    else:
-        # Rows are packed into the scratch in order, so those that find no room are the last ones.
-        fits = group_ends <= scratch_pages // GROUP_ROWS
-        total = tl.sum(tl.where(fits, group_pages, 0))
-        if program == 0:
-            before = (group_ends - group_pages)[:, None] * GROUP_ROWS
-            starts = tl.where(fits[:, None], before + members[None, :] * group_pages[:, None], NO_ROOM)
-            tl.store(row_starts + all_rows, starts, mask=all_rows < row_count)
-            tl.store(row_starts + row_count + all_rows, 0, mask=all_rows < row_count)
 
-    share = tl.cdiv(total, tl.num_programs(0))
-    cursor = program * share
-    stop = tl.minimum(cursor + share, total)
-    while cursor < stop:
-        # Both the group's number and its start are maxima over the finished groups: one reduction.
-        finished = tl.where(group_ends <= cursor, group_ends, -1).to(tl.int64)
-        latest = tl.max((finished << 32) + tl.arange(1, MAX_GROUPS + 1))
-        group = tl.where(latest < 0, 0, latest & 0xFFFF).to(tl.int32)
-        group_start = tl.maximum(latest >> 32, 0).to(tl.int32)
-
-        rows = group * GROUP_ROWS + members
-        limits = _scored_keys(lengths, rows, row_count, capacity, skip_up_to)
-        owners = request_of(rows, rows < row_count, requests, first_row, rows_per_request, table_rows)
-        pages = tl.cdiv(tl.max(limits), PAGE_SIZE)
-        end_page = tl.minimum(pages, stop - group_start)
-        if row_starts is None:
-            destinations = scores + rows.to(tl.int64) * scores_stride
-        else:
-            destinations = scores + (group_start * GROUP_ROWS + members * pages) * PAGE_SIZE
-
-        # A group that straddles requests takes one turn for each of them.
-        while tl.max(limits) > 0:
-            request = tl.max(tl.where(limits > 0, owners, -1))
-            turn = tl.where(owners == request, limits, 0)
-            score_pages(
-                group * GROUP_ROWS, row_count - 1, request, cursor - group_start,
-                tl.minimum(end_page, tl.cdiv(tl.max(turn), PAGE_SIZE)), destinations, turn,
-                q_fp8, q_row_stride, q_head_stride, weights, weights_stride,
-                cache, page_stride, pool_pages, block_table, table_stride, counters,
-                HEADS, PADDED_HEADS, STAGES, row_starts is not None, OFFSET, ARCH,
-            )  # fmt: skip
-            limits -= turn
-        cursor = group_start + end_page
-    count_launch(counters, SCORE_LAUNCHES)
+def _has_group_kernel(rows: PagedRows, group_rows: int) -> bool:
+    """Its asynchronous copies need 16-byte alignment, and its language changes between releases."""
+    steps = (rows.q_fp8.data_ptr(), *rows.q_fp8.stride()[:2], rows.cache.data_ptr(), rows.cache.stride(0))
+    return (
+        target_of(rows.device).arch == 90
+        and KNOWN_GLUON
+        and group_rows > 1
+        and group_rows * padded_heads(rows.heads) >= MIN_GROUP_COLUMNS
+        and not any(step % 16 for step in steps)
+    )
 
 
 def launch_scoring(
@@ -192,6 +164,7 @@ def launch_scoring(
     *,
     row_starts: torch.Tensor | None = None,
     skip_up_to: int = 0,
+    settled: bool = False,
 ) -> None:
     """Score at most `rows_per_launch` rows, except those of at most `skip_up_to` keys.
 
@@ -206,14 +179,18 @@ def launch_scoring(
     row_arguments = rows.row_arguments()
     if row_starts is None:
         row_arguments["capacity"] = min(rows.capacity, scores.shape[1])
+    function = _score_kernel
+    if row_starts is not None and _has_group_kernel(rows, group_rows):
+        from indexfuse.kernels.score_hopper import _score_groups_kernel as function
     launch(
-        _score_kernel,
+        function,
         max(1, min(most_work, multiprocessors * tiling.programs_per_multiprocessor)),
         rows.device,
         **rows.scoring_arguments(),
         **row_arguments,
         row_count=len(rows),
         skip_up_to=skip_up_to,
+        settled=int(settled),
         scores=scores,
         scores_stride=scores.stride(0),
         scratch_pages=0 if row_starts is None else len(scores) // layout.PAGE_SIZE,

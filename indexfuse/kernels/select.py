@@ -1,5 +1,7 @@
 """Exact top-k of each row, in ascending position."""
 
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
@@ -8,58 +10,79 @@ from indexfuse.kernels.checks import FLOATS, INTEGERS, check_input, check_keys, 
 from indexfuse.kernels.counters import NAN_ROWS, SELECT_LAUNCHES, count, count_launch, counter_storage
 from indexfuse.kernels.launch import kernel, launch, target_of
 from indexfuse.kernels.primitives import await_inputs, release_next_kernel
-from indexfuse.kernels.radix import LANES, WARPS, best_of_tile
-from indexfuse.kernels.sieve import RUN, TILE, UNSHARED_TILES, WORD_BITS, load_tile, mark_row, select_marked
+from indexfuse.kernels.radix import WARPS, best_of_tile
+from indexfuse.kernels.sieve import HANDOVER_CELLS, MAX_PARTS, TILE, UNSHARED_TILES, load_tile, select_long_row
 from indexfuse.kernels.workspace import BINS, allocate_workspaces, open_workspace
 
-MAX_PARTS = 16
 # Bounds the portable twin's workspaces.
 MAX_ROWS_PER_LAUNCH = 2048
 # Two programs then share a multiprocessor, and one works while the other waits at a barrier.
 REGISTERS = 64
 
 
-def parts_per_row(rows: int, capacity: int, device: torch.device) -> int:
-    """How many programs may mark one row. Few rows would leave most of the GPU idle."""
-    if capacity <= UNSHARED_TILES.value * TILE.value:
-        return 1
-    return max(1, min(MAX_PARTS, target_of(device).multiprocessors // rows))
+def selection_launch(rows: int, capacity: int, device: torch.device) -> dict[str, Any]:
+    """The grid and memory of a selecting kernel. Few rows would leave most of the GPU idle, so they are shared."""
+    parts = 1
+    if capacity > UNSHARED_TILES.value * TILE.value:
+        parts = max(1, min(MAX_PARTS.value, target_of(device).multiprocessors // rows))
+    programs = rows * parts
+    cells = programs * (HANDOVER_CELLS.value + 1) if parts > 1 else 1
+    return {
+        "programs": programs,
+        "device": device,
+        "handovers": torch.empty(cells, dtype=torch.int32, device=device),
+        "workspaces": allocate_workspaces(programs, device),
+        "num_warps": WARPS.value,
+        "maxnreg": REGISTERS,
+    }
 
 
 @triton.jit
-def select_row(scores, length, k, marks, workspace, counters, PADDING: tl.constexpr, ARCH: tl.constexpr):
-    """The row's selection as 2048 values: ascending positions, then -1. `mark_row` comes first."""
+def row_and_part(row_count):
+    parts = tl.num_programs(0) // row_count
+    return tl.program_id(0) // parts, tl.program_id(0) % parts, parts
+
+
+@triton.jit
+def select_row(
+    scores, length, k, row, part, parts, handovers, tickets, workspaces, counters,
+    PADDING: tl.constexpr, ARCH: tl.constexpr,
+):  # fmt: skip
+    """Whether this program has the row's selection, and its 2048 values: ascending positions, then -1."""
+    workspace = open_workspace(workspaces)
     places = tl.arange(0, BINS)
     selection = places
-    if length > k:
-        if length <= TILE:
-            tile = tl.reshape(load_tile(scores, 0, length, PADDING), (4, WARPS, LANES, RUN))
-            selection, has_nan, _ = best_of_tile(tl.permute(tile, (0, 3, 1, 2)), length, k, workspace)
-        else:
-            selection, has_nan = select_marked(scores, length, k, marks, length < 0, workspace, ARCH)
-        count(counters, NAN_ROWS, has_nan)
-    return tl.where(places < tl.minimum(length, k), selection, -1)
+    finishes = part == 0
+    has_nan = part < 0
+    if length > TILE:
+        reports = handovers + tl.num_programs(0) * HANDOVER_CELLS + row * parts
+        finishes, selection, has_nan = select_long_row(
+            scores, length, k, handovers + row * parts * HANDOVER_CELLS, reports, tickets + row, part, parts,
+            workspace, PADDING, ARCH,
+        )  # fmt: skip
+    elif finishes & (length > k):
+        selection, _, has_nan, _ = best_of_tile(load_tile(scores, 0, length, PADDING), length, k, workspace)
+    count(counters, NAN_ROWS, finishes & has_nan)
+    return finishes, tl.where(places < tl.minimum(length, k), selection, -1)
 
 
 @kernel()
 def _select_kernel(
     scores, scores_stride, columns, lengths, starts, row_count, k, out, out_stride,
-    marks, tickets, workspaces, counters, ARCH: tl.constexpr,
+    handovers, tickets, workspaces, counters, ARCH: tl.constexpr,
 ):  # fmt: skip
+    row, part, parts = row_and_part(row_count)
     await_inputs(ARCH)
     release_next_kernel(ARCH)
-    row = (tl.program_id(0) % row_count).to(tl.int64)
-    part, parts = tl.program_id(0) // row_count, tl.num_programs(0) // row_count
     length = tl.load(lengths + row).to(tl.int64)
     start = tl.zeros((), tl.int64) if starts is None else tl.load(starts + row).to(tl.int64)
     length = tl.where(start < 0, 0, tl.maximum(tl.minimum(length, columns - start), 0)).to(tl.int32)
-    workspace = open_workspace(workspaces)
-    row_scores = scores + row * scores_stride + start
-    row_marks = marks + row * tl.cdiv(columns, WORD_BITS)
-    if mark_row(row_scores, length, k, row_marks, tickets + row, part, parts, workspace, 1):
-        selection = select_row(row_scores, length, k, row_marks, workspace, counters, 1, ARCH)
-        places = tl.arange(0, BINS)
-        tl.store(out + row * out_stride + places, selection, mask=places < k)
+    row_scores = scores + row.to(tl.int64) * scores_stride + start
+    finishes, selection = select_row(
+        row_scores, length, k, row, part, parts, handovers, tickets, workspaces, counters, 1, ARCH
+    )
+    places = tl.arange(0, BINS)
+    tl.store(out + row.to(tl.int64) * out_stride + places, selection, mask=finishes & (places < k))
     count_launch(counters, SELECT_LAUNCHES)
 
 
@@ -86,11 +109,9 @@ def select_topk(
     out = indices_output(out, rows, k, device)
     for first in range(0, rows, MAX_ROWS_PER_LAUNCH):
         row_count = min(rows - first, MAX_ROWS_PER_LAUNCH)
-        programs = row_count * parts_per_row(row_count, columns, device)
         launch(
             _select_kernel,
-            programs,
-            device,
+            **selection_launch(row_count, columns, device),
             scores=scores[first:],
             scores_stride=scores.stride(0),
             columns=columns,
@@ -100,11 +121,7 @@ def select_topk(
             k=k,
             out=out[first:],
             out_stride=out.stride(0),
-            marks=out.new_empty(row_count, triton.cdiv(columns, WORD_BITS.value)),
             tickets=out.new_zeros(row_count),
-            workspaces=allocate_workspaces(programs, device),
             counters=counter_storage(device),
-            num_warps=WARPS.value,
-            maxnreg=REGISTERS,
         )
     return out

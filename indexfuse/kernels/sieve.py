@@ -1,145 +1,249 @@
-"""Rows longer than one tile: mark the scores that may win, one bit each, and select among those.
+"""Rows longer than one tile: list the scores that may win, in order, and select among those.
 
-A sample gives a cut-off that a little more than k scores should pass. Several programs can mark
-one row, and the last to finish selects. The cut-off only affects speed: too many marks take more
-rounds, and too few make every score a candidate.
+A sample gives a cut-off that a little more than k scores should pass. Several programs can sift
+one row, and the last to finish joins their lists. The cut-off only affects speed: a full list is
+reduced to its best k, and a row whose list stays too short is sifted again with no cut-off.
 """
 
 import triton
 import triton.language as tl
 
-from indexfuse.kernels.primitives import device_range, load_in_place, loop_condition
+from indexfuse.kernels.primitives import load_in_place, loop_condition
 from indexfuse.kernels.radix import (
+    LANES,
+    WARPS,
     best_of_tile,
-    count_before,
     counted_total,
     find_threshold,
+    count_before,
     ranks_of,
     score_of,
-    stripe_indices,
     tile_indices,
+    tile_mask,
 )
-from indexfuse.kernels.workspace import BINS, LIST_ENTRIES, append_set_bits, list_cells, read_cells, write_cells
+from indexfuse.kernels.workspace import (
+    BINS,
+    LIST_ENTRIES,
+    LISTED_POSITIONS,
+    LISTED_SCORES,
+    fresh_zero,
+    read_cells,
+    write_cells,
+    write_listed,
+)
 
 TILE = tl.constexpr(8192)
 RUN = tl.constexpr(4)
-WORD_BITS = tl.constexpr(32)
 SAMPLES = tl.constexpr(4096)
-WORDS_PER_STEP = tl.constexpr(2048)
-# Up to here, one program marks a row sooner than several can hand over.
+MAX_PARTS = tl.constexpr(16)
+# What one part hands over: a list of positions, then one of scores.
+HANDOVER_CELLS = tl.constexpr(2 * LIST_ENTRIES.value)
+# Up to here, one program sifts a row sooner than several can hand over.
 UNSHARED_TILES = tl.constexpr(4)
 
 
 @triton.jit
 def load_tile(scores, start, end, PADDING: tl.constexpr):
     """Rows are readable up to a multiple of PADDING, which lets loads be vectors."""
-    positions = start + tl.arange(0, TILE)
-    return tl.load(scores + positions, mask=positions < tl.cdiv(end, PADDING) * PADDING, other=0.0)
+    indices = tl.arange(0, TILE)
+    # `start` is a multiple of TILE, but Triton must see that it is one.
+    values = tl.load(
+        scores + start // TILE * TILE + indices, mask=indices < tl.cdiv(end - start, PADDING) * PADDING
+    )
+    return tl.permute(tl.reshape(values, (4, WARPS, LANES, RUN)), (0, 3, 1, 2))
 
 
 @triton.jit
-def _cut_off(scores, length, k, workspace):
+def _sampled_cut_off(scores, length, k, workspace):
     runs = tl.arange(0, SAMPLES // RUN)[:, None]
     # In fixed point, the runs spread over the whole row whatever its length.
-    whole, fraction = length // SAMPLES, length % SAMPLES
-    starts = (runs * whole + runs * fraction // SAMPLES) * RUN
+    starts = (runs * (length // SAMPLES) + runs * (length % SAMPLES) // SAMPLES) * RUN
     sample = tl.load(scores + starts + tl.arange(0, RUN)[None, :])
     expected = k.to(tl.float32) * SAMPLES / length.to(tl.float32)
-    # Five standard deviations above the number of winners that the sample should hold.
-    wanted = (expected + 5 * tl.sqrt(expected) + 6).to(tl.int32)
-    threshold, _, _, _ = find_threshold(ranks_of(sample, True), wanted, wanted // 16, workspace)
+    # Four standard deviations above the number of winners that the sample should hold.
+    wanted = (expected + 4 * tl.sqrt(expected) + 4).to(tl.int32)
+    threshold, _, _, _ = find_threshold(ranks_of(sample, True), wanted, wanted // 32, workspace)
     return score_of(threshold)
 
 
 @triton.jit
-def mark_row(scores, length, k, marks, ticket, part, parts, workspace, PADDING: tl.constexpr):
-    """Mark this program's part of a row. True for the one program that goes on to select."""
-    tiles = tl.cdiv(length, TILE)
-    span = tl.where(tiles > UNSHARED_TILES, tl.cdiv(tiles, parts), tiles) * TILE
-    first = part * span
-    selects = part == 0
-    if (length > TILE) & (first < length):
-        end = tl.minimum(first + span, length)
-        upcoming = load_tile(scores, first, end, PADDING)
-        cut_off = _cut_off(scores, length, k, workspace)
-        for start in device_range(first, end, TILE):
-            # NaN passes too, so that the selection sees it and counts it.
-            passes = tl.where(tl.reshape(upcoming, (TILE // WORD_BITS, WORD_BITS)) < cut_off, 0, 1)
-            upcoming = load_tile(scores, start + TILE, end, PADDING)
-            words = start // WORD_BITS + tl.arange(0, TILE // WORD_BITS)
-            bits = tl.sum(passes << tl.arange(0, WORD_BITS)[None, :], axis=1)
-            tl.store(marks + words, bits, mask=words * WORD_BITS < end)
-        tl.debug_barrier()
-        if span < length:
-            selects = tl.atomic_add(ticket, 1, sem="acq_rel") == tl.cdiv(length, span) - 1
-    return selects
+def _best_listed(filled, k, workspace):
+    """`best_of_tile` of the list."""
+    listed = read_cells(workspace, tile_indices(LISTED_SCORES + fresh_zero(workspace), LIST_ENTRIES // BINS))
+    return best_of_tile(listed.to(tl.float32, bitcast=True), filled, k, workspace)
 
 
 @triton.jit
-def _popcount(words):
-    words = words.to(tl.uint32, bitcast=True)
-    words -= (words >> 1) & 0x55555555
-    words = (words & 0x33333333) + ((words >> 2) & 0x33333333)
-    return ((((words + (words >> 4)) & 0x0F0F0F0F) * 0x01010101) >> 24).to(tl.int32)
+def _keep_best(k, workspace):
+    """Reduce a full list to its best k. Returns a cut-off for later scores, and whether any was NaN."""
+    winners, threshold, saw_nan, _ = _best_listed(LIST_ENTRIES, k, workspace)
+    positions, scores = (
+        read_cells(workspace, LISTED_POSITIONS + winners),
+        read_cells(workspace, LISTED_SCORES + winners),
+    )
+    tl.debug_barrier()
+    places = fresh_zero(workspace) + tl.arange(0, BINS)
+    write_listed(workspace, places, positions, scores, places < k)
+    tl.debug_barrier()
+    return score_of(threshold), saw_nan
 
 
 @triton.jit
-def _load_marks(marks, first_word, length, ignore_marks, ARCH: tl.constexpr):
-    words = first_word + stripe_indices()
-    visible = length - words * WORD_BITS
-    bits = load_in_place(marks + words, (visible > 0) & ~ignore_marks, -1, ARCH)
-    return bits & tl.where(visible >= WORD_BITS, -1, (1 << (tl.maximum(visible, 0) % WORD_BITS)) - 1)
+def _list_tile(tile, start, end, cut_off, skipped, filled, workspace):
+    """Append the scores that pass, but for the first `skipped`. Returns how many, those that found no room too."""
+    padding = tl.maximum(start + TILE - end, 0)
+    if padding > 0:
+        tile = tl.where(tile_mask(end - start, RUN), tile, float("-inf"))
+    # NaN passes too, so that the selection sees it and counts it.
+    offsets = count_before(tl.sum(tl.where(tile < cut_off, 0, 1), axis=1), workspace) - skipped
+    passed = counted_total(workspace)
+    # This adds zero. Comparing again is cheaper than the compiler's way of keeping 16 predicates.
+    cut_off += (passed >> 31).to(tl.float32)
+    room = tl.cast(LIST_ENTRIES - filled, tl.uint32)
+    positions = tile_indices(start, RUN)
+    for index in tl.static_range(RUN):
+        chosen = tl.arange(0, RUN)[None, :, None, None] == index
+        bits = tl.sum(tl.where(chosen, tile.to(tl.int32, bitcast=True), 0), axis=1)
+        passes = ~(bits.to(tl.float32, bitcast=True) < cut_off)
+        # What was listed before or finds no room goes to the spare entry.
+        entries = filled + tl.minimum(offsets.to(tl.uint32), room).to(tl.int32)
+        write_listed(workspace, entries, tl.sum(tl.where(chosen, positions, 0), axis=1), bits, passes)
+        offsets += passes.to(tl.int32)
+    # Padding that passed comes last, so it is enough not to count it.
+    return passed - skipped - tl.where(cut_off > float("-inf"), 0, padding)
 
 
 @triton.jit
-def _best_of_list(scores, filled, k, workspace, ARCH: tl.constexpr):
-    entries = tile_indices(LIST_ENTRIES // BINS)
-    positions = read_cells(workspace, list_cells(entries))
-    candidates = load_in_place(scores + positions, entries < filled, 0, ARCH).to(tl.float32, bitcast=True)
-    winners, saw_nan, enough = best_of_tile(candidates, filled, k, workspace)
-    return read_cells(workspace, list_cells(winners)), saw_nan, enough
-
-
-@triton.jit
-def select_marked(scores, length, k, marks, ignore_marks, workspace, ARCH: tl.constexpr):
-    """Candidates stream through the list in order. Whenever it is full, only its best k stay.
-
-    Returns the selection as the first k of 2048 values, and whether any score is NaN.
-    """
-    places = tl.arange(0, BINS)
-    selection = places
-    has_nan = length < 0
-    first_word = 0
-    taken = 0
+def _sift(scores, upcoming, start, end, cut_off, k, workspace, PADDING: tl.constexpr):
+    """List the scores in [start, end) that pass. `upcoming` is the first tile."""
     filled = 0
-    upcoming = _load_marks(marks, 0, length, ignore_marks, ARCH)
-    # Hoisted out of this loop, the addresses that it uses would not fit in registers.
-    while loop_condition(first_word * WORD_BITS < length, disable_licm=True):
-        bits = upcoming
-        upcoming = _load_marks(marks, first_word + WORDS_PER_STEP, length, ignore_marks, ARCH)
-        before = count_before(_popcount(bits), workspace)
-        waiting = counted_total(workspace) - taken
-        append_set_bits(
-            workspace, bits, (first_word + stripe_indices()) * WORD_BITS, filled - taken + before, filled
-        )
-        tl.debug_barrier()
+    taken = 0
+    has_nan = start < 0
+    tile_cut_off = cut_off
+    # Hoisted out of these loops, the addresses that they use would not fit in registers.
+    while loop_condition(start < end, disable_licm=True):
+        tile = upcoming
+        upcoming = load_tile(scores, start + TILE, end, PADDING)
         room = LIST_ENTRIES - filled
-        overflows = waiting > room
-        filled += tl.minimum(waiting, room)
-        taken = tl.where(overflows, taken + room, 0)
-        first_word += tl.where(overflows, 0, WORDS_PER_STEP)
-
-        if overflows | (first_word * WORD_BITS >= length):
-            selection, saw_nan, enough = _best_of_list(scores, filled, k, workspace, ARCH)
+        waiting = _list_tile(tile, start, end, tile_cut_off, taken, filled, workspace)
+        tl.debug_barrier()
+        if waiting > room:
+            higher, saw_nan = _keep_best(k, workspace)
+            # The rest of this tile is counted against the cut-off with which it began.
+            cut_off = tl.where(higher > cut_off, higher, cut_off)
             has_nan |= saw_nan
-            if overflows:
-                tl.debug_barrier()
-                write_cells(workspace, list_cells(places), selection, places < k)
-                filled = k
-            elif ~enough & ~ignore_marks:
-                ignore_marks = length > 0
-                first_word = 0
-                filled = 0
-            if first_word * WORD_BITS < length:
-                upcoming = _load_marks(marks, first_word, length, ignore_marks, ARCH)
-    return selection, has_nan
+            filled = k
+            taken += room
+            upcoming = load_tile(scores, start, end, PADDING)
+        else:
+            filled += waiting
+            taken = 0
+            start += TILE
+            tile_cut_off = cut_off
+    return filled, has_nan
+
+
+@triton.jit
+def _hand_over(filled, has_nan, handover, report, workspace):
+    entries = fresh_zero(workspace) + tl.arange(0, LIST_ENTRIES)
+    positions, scores = (
+        read_cells(workspace, LISTED_POSITIONS + entries),
+        read_cells(workspace, LISTED_SCORES + entries),
+    )
+    tl.store(handover + entries, positions, mask=entries < filled)
+    tl.store(handover + LIST_ENTRIES + entries, scores, mask=entries < filled)
+    tl.store(report, 2 * filled + has_nan.to(tl.int32))
+    tl.debug_barrier()
+
+
+@triton.jit
+def _join_lists(handovers, reports, parts, k, workspace, ARCH: tl.constexpr):
+    """Stream the parts' lists into ours, in order."""
+    part = tl.arange(0, MAX_PARTS)
+    reported = load_in_place(reports + part, part < parts, 0, ARCH)
+    sizes = reported // 2
+    # The histogram is free, and holds each part's first entry for the search below.
+    write_cells(workspace, part, tl.cumsum(sizes, axis=0) - sizes, part >= 0)
+    total, has_nan = tl.sum(sizes), tl.max(reported % 2) > 0
+    filled = 0
+    taken = 0
+    while loop_condition(taken < total, disable_licm=True):
+        tl.debug_barrier()
+        entries = fresh_zero(workspace) + tl.arange(0, LIST_ENTRIES)
+        sources = taken + entries - filled
+        owners = tl.zeros_like(entries)
+        for level in tl.static_range(4):
+            candidates = owners + (MAX_PARTS >> (level + 1))
+            owners = tl.where(read_cells(workspace, candidates) <= sources, candidates, owners)
+        cells = handovers + (owners * HANDOVER_CELLS + sources - read_cells(workspace, owners))
+        wanted = (entries >= filled) & (sources < total)
+        positions, scores = (
+            load_in_place(cells, wanted, 0, ARCH),
+            load_in_place(cells + LIST_ENTRIES, wanted, 0, ARCH),
+        )
+        write_listed(workspace, entries, positions, scores, wanted)
+        tl.debug_barrier()
+        added = tl.minimum(total - taken, LIST_ENTRIES - filled)
+        taken += added
+        filled += added
+        if taken < total:
+            _, saw_nan = _keep_best(k, workspace)
+            has_nan |= saw_nan
+            filled = k
+            write_cells(workspace, part, tl.cumsum(sizes, axis=0) - sizes, part >= 0)
+    return filled, has_nan
+
+
+@triton.jit
+def select_long_row(
+    scores,
+    length,
+    k,
+    handovers,
+    reports,
+    ticket,
+    part,
+    parts,
+    workspace,
+    PADDING: tl.constexpr,
+    ARCH: tl.constexpr,
+):
+    """Whether this program finished the row, its selection, and whether any score is NaN.
+
+    Without `handovers`, the program takes the whole row and draws no sample.
+    """
+    span = length
+    if handovers is not None:
+        tiles = tl.cdiv(length, TILE)
+        span = tl.where(tiles > UNSHARED_TILES, tl.cdiv(tiles, parts), tiles) * TILE
+    start = part * span
+    end = tl.minimum(start + span, length)
+    selection = tl.arange(0, BINS)
+    finishes = start < end
+    has_nan = start < 0
+    if finishes:
+        upcoming = load_tile(scores, start, end, PADDING)
+        if handovers is None:
+            cut_off = tl.full((), float("-inf"), tl.float32)
+        else:
+            cut_off = _sampled_cut_off(scores, length, k, workspace)
+        while loop_condition(start < end, disable_licm=True):
+            filled, has_nan = _sift(scores, upcoming, start, end, cut_off, k, workspace, PADDING)
+            if handovers is not None:  # noqa: SIM102
+                if end - start < length:
+                    _hand_over(filled, has_nan, handovers + part * HANDOVER_CELLS, reports + part, workspace)
+                    live_parts = tl.cdiv(length, span)
+                    finishes = tl.atomic_add(ticket, 1, sem="acq_rel") == live_parts - 1
+                    if finishes:
+                        filled, has_nan = _join_lists(handovers, reports, live_parts, k, workspace, ARCH)
+            start = end
+            if finishes:
+                winners, _, saw_nan, enough = _best_listed(filled, k, workspace)
+                selection = read_cells(workspace, LISTED_POSITIONS + winners)
+                has_nan |= saw_nan
+                if ~enough & (cut_off > float("-inf")):
+                    start = 0
+                    end = length
+                    cut_off = tl.full((), float("-inf"), tl.float32)
+            upcoming = load_tile(scores, 0, tl.where(start < end, end, 0), PADDING)
+    return finishes, selection, has_nan

@@ -11,7 +11,7 @@ import torch
 import triton
 import triton.language as tl
 
-from indexfuse.kernels import layout, score, select
+from indexfuse.kernels import layout, score
 from indexfuse.kernels.checks import INTEGERS, check_input, check_integer, indices_output
 from indexfuse.kernels.counters import (
     NAN_ROWS,
@@ -22,27 +22,19 @@ from indexfuse.kernels.counters import (
     counter_storage,
 )
 from indexfuse.kernels.launch import kernel, launch
-from indexfuse.kernels.paged import PagedRows, request_of, visible_keys
+from indexfuse.kernels.paged import ScoringInputs, ALIGNED, PagedRows, request_of, visible_keys
 from indexfuse.kernels.primitives import await_inputs, release_next_kernel
-from indexfuse.kernels.radix import WARPS
-from indexfuse.kernels.score import (
-    NO_ROOM,
-    PAGE_SIZE,
-    group_rows_of,
-    launch_scoring,
-    rows_per_launch,
-    score_pages,
-)
-from indexfuse.kernels.select import parts_per_row, select_row
-from indexfuse.kernels.sieve import WORD_BITS, mark_row, select_marked
-from indexfuse.kernels.workspace import BINS, allocate_workspaces, global_workspaces, open_workspace
+from indexfuse.kernels.schedule import NO_ROOM, PAGE_SIZE
+from indexfuse.kernels.score import group_rows_of, launch_scoring, rows_per_launch, score_pages
+from indexfuse.kernels.select import row_and_part, select_row, selection_launch
+from indexfuse.kernels.sieve import select_long_row
+from indexfuse.kernels.workspace import BINS, global_workspaces, open_workspace
 
 DEFAULT_SCRATCH_BYTES = 256 << 20
 # Scratch comes in two sizes. Sizes that crept up with the context would each stay in torch's cache.
 SMALL_SCRATCH_BYTES = 16 << 20
 MAX_SCRATCH_BYTES = 4 << 30
-# A page's 64 scores, and a mark bit for each.
-SCRATCH_PAGE_BYTES = layout.PAGE_SIZE * 4 + layout.PAGE_SIZE // 8
+SCRATCH_PAGE_BYTES = layout.PAGE_SIZE * 4
 MAX_OVERFLOW_PROGRAMS = 32
 
 
@@ -61,33 +53,32 @@ def _store_selection(selection, row, request, k, slot_table, slot_table_stride, 
 
 @kernel(aligned=("scores",))
 def _select_packed_kernel(
-    scores, marks, row_starts, row_count, lengths, capacity, requests, first_row, rows_per_request, table_rows,
-    k, slot_table, slot_table_stride, offsets, out, out_stride, workspaces, counters, ARCH: tl.constexpr,
+    scores, row_starts, row_count, lengths, capacity, requests, first_row, rows_per_request, table_rows,
+    k, slot_table, slot_table_stride, offsets, out, out_stride, handovers, workspaces, counters, ARCH: tl.constexpr,
 ):  # fmt: skip
-    row = tl.program_id(0) % row_count
-    part, parts = tl.program_id(0) // row_count, tl.num_programs(0) // row_count
+    row, part, parts = row_and_part(row_count)
     await_inputs(ARCH)
     release_next_kernel(ARCH)
     length = visible_keys(lengths, row, True, capacity)
     request = request_of(row, True, requests, first_row, rows_per_request, table_rows)
     start = tl.load(row_starts + row)
     if start != NO_ROOM:
-        workspace = open_workspace(workspaces)
-        row_scores, row_marks = scores + start * PAGE_SIZE, marks + start * (PAGE_SIZE // WORD_BITS)
-        ticket = row_starts + row_count + row
-        if mark_row(row_scores, length, k, row_marks, ticket, part, parts, workspace, PAGE_SIZE):
-            selection = select_row(row_scores, length, k, row_marks, workspace, counters, PAGE_SIZE, ARCH)
+        finishes, selection = select_row(
+            scores + start * PAGE_SIZE, length, k, row, part, parts, handovers, row_starts + row_count,
+            workspaces, counters, PAGE_SIZE, ARCH,
+        )  # fmt: skip
+        if finishes:
             _store_selection(
                 selection, row, request, k, slot_table, slot_table_stride, offsets, out, out_stride
             )
     count_launch(counters, SELECT_LAUNCHES)
 
 
-@kernel(aligned=score.ALIGNED)
+@kernel(aligned=ALIGNED)
 def _overflow_kernel(
     q_fp8, q_row_stride, q_head_stride, weights, weights_stride,
     cache, page_stride, pool_pages, block_table, table_stride,
-    scores, marks, row_starts, row_count, lengths, capacity, requests, first_row, rows_per_request, table_rows,
+    scores, row_starts, row_count, lengths, capacity, requests, first_row, rows_per_request, table_rows,
     k, slot_table, slot_table_stride, offsets, out, out_stride, workspaces, counters,
     HEADS: tl.constexpr, PADDED_HEADS: tl.constexpr, STAGES: tl.constexpr, OFFSET: tl.constexpr, ARCH: tl.constexpr,
 ):  # fmt: skip
@@ -96,7 +87,11 @@ def _overflow_kernel(
     workspace = open_workspace(workspaces)
     row_scores = scores + tl.program_id(0) * (capacity // PAGE_SIZE) * PAGE_SIZE
     places = tl.arange(0, BINS)
-    one_row = tl.zeros((1,), tl.int32)
+    one_row = tl.arange(0, 1)
+    inputs = ScoringInputs(
+        q_fp8, q_row_stride, q_head_stride, weights, weights_stride,
+        cache, page_stride, pool_pages, block_table, table_stride,
+    )  # fmt: skip
     row = row_count - 1 - tl.program_id(0)
     while tl.load(row_starts + row, mask=row >= 0, other=0) == NO_ROOM:
         length = visible_keys(lengths, row, True, capacity)
@@ -104,13 +99,13 @@ def _overflow_kernel(
         selection = places
         if length > k:
             score_pages(
-                row, row, request, 0, tl.cdiv(length, PAGE_SIZE), row_scores + one_row, length + one_row,
-                q_fp8, q_row_stride, q_head_stride, weights, weights_stride,
-                cache, page_stride, pool_pages, block_table, table_stride, counters,
-                HEADS, PADDED_HEADS, STAGES, True, OFFSET, ARCH,
+                inputs, row, row, request, 0, tl.cdiv(length, PAGE_SIZE), row_scores, 0, one_row, length + one_row,
+                counters, HEADS, PADDED_HEADS, STAGES, True, OFFSET, ARCH,
             )  # fmt: skip
             tl.debug_barrier()
-            selection, has_nan = select_marked(row_scores, length, k, marks, length > 0, workspace, ARCH)
+            _, selection, has_nan = select_long_row(
+                row_scores, length, k, None, None, None, length * 0, 1, workspace, PAGE_SIZE, ARCH
+            )
             count(counters, NAN_ROWS, has_nan)
         selection = tl.where(places < tl.minimum(length, k), selection, -1)
         _store_selection(selection, row, request, k, slot_table, slot_table_stride, offsets, out, out_stride)
@@ -133,15 +128,21 @@ def topk_paged(
     slot_table: torch.Tensor | None = None,
     offsets: torch.Tensor | None = None,
     scratch_bytes: int = DEFAULT_SCRATCH_BYTES,
+    after_prepare: bool = False,
 ) -> torch.Tensor:
     """`select_topk` of `score_paged`, with at most `scratch_bytes` of scores alive at a time.
 
     With `slot_table`, shaped like `block_table` and usually that same tensor, position p is
     returned as the physical slot `slot_table[request, p // 64] * 64 + p % 64`. With `offsets`,
     it is returned as `p + offsets[row]`. Either way the order stays that of the positions.
+
+    `after_prepare` promises that `lengths`, `requests` and `block_table` were written before the
+    last `prepare` on this stream. The scorer then plans its work while that kernel still runs.
     """
     rows = PagedRows.checked(q_fp8, weights, cache, block_table, lengths, requests, rows_per_request)
     device = rows.device
+    # A strided argument has just been copied.
+    after_prepare &= rows.lengths is lengths and rows.requests is requests and rows.block_table is block_table
     out = indices_output(out, len(rows), k, device)
     if slot_table is not None and offsets is not None:
         raise ValueError("Pass slot_table or offsets, not both.")
@@ -162,9 +163,7 @@ def topk_paged(
     if requests is not None:
         groups = max(min(groups, groups_that_fit), 1)
     step = triton.cdiv(all_groups, triton.cdiv(all_groups, groups)) * group_rows
-    scratch = torch.empty(scratch_bytes // 4, dtype=torch.int32, device=device)
-    score_count = scratch_bytes // SCRATCH_PAGE_BYTES * layout.PAGE_SIZE
-    scores, marks = scratch[:score_count].view(torch.float32), scratch[score_count:]
+    scores = torch.empty(scratch_bytes // 4, dtype=torch.float32, device=device)
     row_starts = torch.empty(2 * step, dtype=torch.int32, device=device)
 
     for start in range(0, len(rows), step):
@@ -173,7 +172,6 @@ def topk_paged(
         selection_arguments = {
             **chunk.row_arguments(),
             "scores": scores,
-            "marks": marks,
             "row_starts": row_starts,
             "row_count": len(chunk),
             "k": k,
@@ -184,16 +182,9 @@ def topk_paged(
             "out_stride": out.stride(0),
             "counters": counter_storage(device),
         }
-        launch_scoring(chunk, scores, row_starts=row_starts, skip_up_to=k)
-        programs = len(chunk) * parts_per_row(len(chunk), chunk.capacity, device)
+        launch_scoring(chunk, scores, row_starts=row_starts, skip_up_to=k, settled=after_prepare)
         launch(
-            _select_packed_kernel,
-            programs,
-            device,
-            **selection_arguments,
-            workspaces=allocate_workspaces(programs, device),
-            num_warps=WARPS.value,
-            maxnreg=select.REGISTERS,
+            _select_packed_kernel, **selection_launch(len(chunk), chunk.capacity, device), **selection_arguments
         )
         if len(chunk) > groups_that_fit * group_rows:
             _launch_overflow(chunk, scratch_bytes // row_bytes, selection_arguments)

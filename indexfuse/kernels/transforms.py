@@ -50,26 +50,30 @@ def layer_norm(vectors, weight, bias, eps):
 
 
 @triton.jit
-def _load_angles(table_rows, pairs, HALF: tl.constexpr):
-    cosines = table_rows + pairs % HALF
-    return tl.load(cosines).to(tl.float32), tl.load(cosines + HALF).to(tl.float32)
+def _quarter_angles(table_rows, INDEX: tl.constexpr, ROPE_DIM: tl.constexpr, INTERLEAVED: tl.constexpr):
+    PAIRS: tl.constexpr = QUARTER // 2 if INTERLEAVED else QUARTER
+    cosines = table_rows + (INDEX * PAIRS + tl.arange(0, PAIRS)[None, :]) % (ROPE_DIM // 2)
+    return tl.load(cosines).to(tl.float32), tl.load(cosines + ROPE_DIM // 2).to(tl.float32)
 
 
 @triton.jit
-def _rotate(vectors, INDEX: tl.constexpr, table_rows, ROPE_DIM: tl.constexpr, INTERLEAVED: tl.constexpr):
+def load_angles(table_rows, ROPE_DIM: tl.constexpr, INTERLEAVED: tl.constexpr):
+    """`table_rows` points at each vector's cosines, then sines. What `rope` does not use is never loaded."""
+    return [_quarter_angles(table_rows, index, ROPE_DIM, INTERLEAVED) for index in (0, 1, 2, 3)]
+
+
+@triton.jit
+def _rotate(vectors, angles, INDEX: tl.constexpr, ROPE_DIM: tl.constexpr, INTERLEAVED: tl.constexpr):
     HALF: tl.constexpr = ROPE_DIM // 2
     quarter = vectors[INDEX]
     if INDEX * QUARTER < ROPE_DIM:
+        cos, sin = angles[INDEX]
         dims = INDEX * QUARTER + tl.arange(0, QUARTER)[None, :]
         if INTERLEAVED:
-            cos, sin = _load_angles(
-                table_rows, INDEX * QUARTER // 2 + tl.arange(0, QUARTER // 2)[None, :], HALF
-            )
             even, odd = tl.split(tl.reshape(quarter, (quarter.shape[0], QUARTER // 2, 2)))
             pairs = tl.join(tl.fma(even, cos, odd * -sin), tl.fma(odd, cos, even * sin))
             rotated = tl.reshape(pairs, quarter.shape)
         else:
-            cos, sin = _load_angles(table_rows, dims, HALF)
             partners = _partners(quarter, HALF) if HALF < QUARTER else vectors[(HALF // QUARTER) ^ INDEX]
             rotated = tl.fma(quarter, cos, partners * tl.where((dims & HALF) == 0, -sin, sin))
         quarter = tl.where(dims < ROPE_DIM, rotated, quarter) if ROPE_DIM < QUARTER else rotated
@@ -77,9 +81,9 @@ def _rotate(vectors, INDEX: tl.constexpr, table_rows, ROPE_DIM: tl.constexpr, IN
 
 
 @triton.jit
-def rope(vectors, table_rows, ROPE_DIM: tl.constexpr, INTERLEAVED: tl.constexpr):
-    """Rotate the first ROPE_DIM dims. `table_rows` points at each vector's cosines, then sines."""
-    return [_rotate(vectors, index, table_rows, ROPE_DIM, INTERLEAVED) for index in (0, 1, 2, 3)]
+def rope(vectors, angles, ROPE_DIM: tl.constexpr, INTERLEAVED: tl.constexpr):
+    """Rotate the first ROPE_DIM dims."""
+    return [_rotate(vectors, angles, index, ROPE_DIM, INTERLEAVED) for index in (0, 1, 2, 3)]
 
 
 @triton.jit

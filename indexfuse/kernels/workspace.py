@@ -14,25 +14,18 @@ from indexfuse.kernels.launch import target_of
 BINS = tl.constexpr(2048)
 MAILBOX = tl.constexpr(2049)
 WARP_TOTALS = tl.constexpr(2080)
-LIST = tl.constexpr(2112)
+# The list has a spare entry after these.
 LIST_ENTRIES = tl.constexpr(4096)
-CELLS = tl.constexpr(LIST.value + LIST_ENTRIES.value * 33 // 32)
+LISTED_POSITIONS = tl.constexpr(2112)
+LISTED_SCORES = tl.constexpr(LISTED_POSITIONS.value + LIST_ENTRIES.value + 32)
+CELLS = tl.constexpr(LISTED_SCORES.value + LIST_ENTRIES.value + 32)
 
 # The alignment keeps Triton's own swizzled buffers, which follow ours, aligned.
 _DECLARE = tl.constexpr(f"{{ .shared .align 1024 .b32 cells[{CELLS.value}]; mov.u32 $0, cells; }}")
-_APPEND_SET_BITS = tl.constexpr("""{
-    .reg .b32 word, entry, position, cell; .reg .pred more, fits;
-    mov.b32 word, $2; mov.b32 entry, $4;
-    setp.ne.b32 more, word, 0; @!more bra DONE;
-    NEXT:
-    brev.b32 position, word; clz.b32 position, position; add.s32 position, position, $3;
-    sub.s32 cell, entry, $5; setp.lt.u32 fits, cell, $6;
-    shr.s32 cell, entry, 5; add.s32 cell, cell, entry; mad.lo.s32 cell, cell, 4, $1;
-    @fits st.shared.b32 [cell], position;
-    add.s32 entry, entry, 1; sub.s32 cell, word, 1; and.b32 word, word, cell;
-    setp.ne.b32 more, word, 0; @more bra NEXT;
-    DONE:
-}""")
+_WRITE_LISTED = tl.constexpr(
+    f"{{ .reg .pred p; setp.ne.b32 p, $4, 0; @p st.shared.b32 [$1+{4 * LISTED_POSITIONS.value}], $2;"
+    f" @p st.shared.b32 [$1+{4 * LISTED_SCORES.value}], $3; }}"
+)
 
 
 def global_workspaces(programs: int, device: torch.device) -> torch.Tensor:
@@ -56,6 +49,16 @@ def open_workspace(workspaces):
     else:
         workspace = workspaces + tl.program_id(0) * CELLS
     return workspace
+
+
+@triton.jit
+def fresh_zero(workspace):
+    """A zero that LLVM cannot see through. Indices built on it are recomputed, not kept in registers."""
+    if workspace.dtype == tl.int32:
+        zero = tl.inline_asm_elementwise("mov.b32 $0, 0;", "=r", [], dtype=tl.int32, is_pure=False, pack=1)
+    else:
+        zero = tl.zeros((), tl.int32)
+    return zero
 
 
 @triton.jit
@@ -89,22 +92,9 @@ def read_cells(workspace, cells):
 
 
 @triton.jit
-def list_cells(entries):
-    """One spare cell in 33 keeps threads that read every second entry on different banks."""
-    return LIST + entries + (entries >> 5)
-
-
-@triton.jit
-def append_set_bits(workspace, words, first_positions, first_entries, filled):
-    """Put each word's set bits into the list as positions. Entries below `filled` or past the end are dropped."""
+def write_listed(workspace, entries, positions, score_bits, mask):
     if workspace.dtype == tl.int32:
-        # Each thread loops for as long as its own word needs, which Triton cannot express.
-        arguments = [workspace + LIST * 4, words, first_positions, first_entries, filled, LIST_ENTRIES - filled]
-        _ptx(_APPEND_SET_BITS, "=r,r,r,r,r,r,r", arguments)
+        _ptx(_WRITE_LISTED, "=r,r,r,r,r", [workspace + entries * 4, positions, score_bits, mask.to(tl.int32)])
     else:
-        entries = first_entries
-        for bit in range(32):
-            is_set = (words >> bit) & 1
-            fits = (is_set == 1) & (entries >= filled) & (entries < LIST_ENTRIES)
-            tl.store(workspace + list_cells(entries), first_positions + bit, mask=fits)
-            entries += is_set
+        tl.store(workspace + LISTED_POSITIONS + entries, positions, mask=mask)
+        tl.store(workspace + LISTED_SCORES + entries, score_bits, mask=mask)

@@ -79,7 +79,7 @@ def call_every_kernel(heads, rows=5, table_width=40, misalign=0):
         live = {name: arguments[name][: len(hidden)] for name in ("positions", "slots")}
         prepare_splits(encoding, *project(hidden, latent, key_gates, matrix), **{**arguments, **live})
     table, lengths = integers(rows, table_width), integers(rows)
-    topk_paged(*query, cache, table, lengths, 2048, slot_table=table, scratch_bytes=table_width * 264)
+    topk_paged(*query, cache, table, lengths, 2048, slot_table=table, scratch_bytes=table_width * 256)
     topk_paged(*query, cache, table, lengths, 2048, requests=lengths, offsets=lengths)
     select_topk(torch.zeros(rows, table_width), lengths, rows, starts=lengths)
 

@@ -3,6 +3,8 @@ import torch
 
 from indexfuse import score_paged
 from indexfuse.kernels import reference
+from indexfuse.kernels.paged import PagedRows
+from indexfuse.kernels.score import launch_scoring
 from tests.support import DEVICE, counting, filled_cache, ints, queries, same_bytes
 
 
@@ -42,6 +44,22 @@ def test_a_row_has_the_same_bytes_as_decode_draft_and_prefill(heads, drafts):
     assert same_bytes(score_paged(q_fp8, weights, cache, table, lengths, rows_per_request=drafts), decode)
     assert same_bytes(score_paged(q_fp8, weights, cache, table, lengths, requests=requests), decode)
     assert same_bytes(score_paged(q_fp8[-1:], weights[-1:], cache, table[1:], lengths[-1:]), decode[-1:])
+
+
+@pytest.mark.parametrize("heads", [20, 32, 64, 128])
+def test_packed_groups_have_the_bytes_of_single_rows(heads):
+    """On Hopper this compares the Gluon kernel with the portable one."""
+    scale = 40 if DEVICE.type == "cuda" else 1
+    cache, table = filled_cache([70 * scale, 130 * scale, 200 * scale])
+    table[2, 1] = -1
+    requests = ints([2] * 5 + [0] + [1] * 5)
+    lengths = ints([196, 197, 198, 199, 200, 70, 1, 0, 64, 65, 130]) * scale
+    query = queries(len(lengths), heads)
+    packed, starts = torch.zeros(4096 * scale, device=DEVICE), ints([-5] * 2 * len(lengths))
+    launch_scoring(PagedRows.checked(*query, cache, table, lengths, requests, 1), packed, row_starts=starts)
+    expected = score_paged(*query, cache, table[requests], lengths)
+    for row, length in enumerate(lengths.tolist()):
+        assert same_bytes(packed[starts[row] * 64 :][:length], expected[row, :length])
 
 
 def test_more_rows_than_one_launch_takes():

@@ -1,10 +1,13 @@
+from dataclasses import replace
+
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 from indexfuse import select_topk
 from indexfuse.kernels import reference
+from indexfuse.kernels.launch import target_of
 from tests.support import DEVICE, counting, ints, randn
 
 NAN, INF = float("nan"), float("inf")
@@ -27,7 +30,7 @@ PATTERNS = {
 }
 
 
-@settings(max_examples=60, deadline=None, derandomize=True, database=None)
+@settings(max_examples=60, deadline=None, derandomize=True, database=None, phases=[Phase.generate])
 @given(
     pattern=st.sampled_from(sorted(PATTERNS)),
     rows=st.lists(st.tuples(st.integers(0, 70), st.integers(-2, 9000)), min_size=1, max_size=3),
@@ -65,6 +68,17 @@ def test_a_misleading_sample_loses_no_winner(others):
     assert select_one(scores, 2048) == reference.select_topk(scores[None], ints([65536]), 2048)[0].tolist()
     scores.view(-1, 64)[256:, :4] = 0
     assert select_one(scores, 2048) == reference.select_topk(scores[None], ints([65536]), 2048)[0].tolist()
+
+
+@pytest.mark.parametrize("pattern", ["normal", "rising", "few values"])
+def test_many_programs_can_share_one_row(monkeypatch, pattern):
+    target = replace(target_of(DEVICE), multiprocessors=7)
+    monkeypatch.setattr("indexfuse.kernels.select.target_of", lambda device: target)
+    scores = PATTERNS[pattern](41000)
+    scores[20000] = NAN
+    with counting() as counted:
+        assert select_one(scores, 2048) == reference.select_topk(scores[None], ints([41000]), 2048)[0].tolist()
+    assert counted.nan_rows == 1
 
 
 def test_ties_go_to_the_lower_position():
