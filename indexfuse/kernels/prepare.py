@@ -32,7 +32,8 @@ from indexfuse.kernels.transforms import (
     load_quarters,
     rope,
     store_fp8,
-    sum_splits,
+    add_splits,
+    load_splits,
 )
 
 PAGE_SIZE = tl.constexpr(layout.PAGE_SIZE)
@@ -43,7 +44,6 @@ PAGE_KEY_BYTES = tl.constexpr(layout.PAGE_KEY_BYTES)
 KEYS_PER_PROGRAM = 512 if INTERPRETED else 8
 WARPS = 4
 FEW_TOKENS = 64
-RELEASE_EARLY = True
 
 
 def queries_per_program(tokens: int) -> int:
@@ -64,13 +64,12 @@ def _prepare_kernel(
     cos_sin, cos_sin_stride, max_positions, positions, tokens, counters,
     HEADS: tl.constexpr, ROPE_DIM: tl.constexpr, INTERLEAVED: tl.constexpr, HADAMARD: tl.constexpr,
     POW2_QUERY_SCALES: tl.constexpr, POW2_KEY_SCALES: tl.constexpr,
-    AFTER_PROJECT: tl.constexpr, RELEASE_EARLY: tl.constexpr, QUERY_SPLITS: tl.constexpr, KEY_SPLITS: tl.constexpr,
+    AFTER_PROJECT: tl.constexpr, QUERY_SPLITS: tl.constexpr, KEY_SPLITS: tl.constexpr,
     KEYS: tl.constexpr, QUERIES: tl.constexpr, OFFSET: tl.constexpr, ARCH: tl.constexpr,
 ):  # fmt: skip
     # The projection waited for everything before it. So after it, only its own output is awaited.
     if not AFTER_PROJECT:
         await_inputs(ARCH)
-    if RELEASE_EARLY or not AFTER_PROJECT:
         release_next_kernel(ARCH)
     program = tl.program_id(0)
     key_programs = tl.cdiv(tokens, KEYS)
@@ -80,16 +79,18 @@ def _prepare_kernel(
         live = rows < tokens
         row_positions = tl.load(positions + rows, mask=live, other=0)
         row_slots = tl.load(slots + rows, mask=live, other=-1)
-        weight, bias = load_quarters(norm_weight, True, 0, 1), load_quarters(norm_bias, True, 0, 1)
+        weight, bias = load_quarters(norm_weight, True, 0, 1, ARCH), load_quarters(norm_bias, True, 0, 1, ARCH)
         if not AFTER_PROJECT:
-            keys = load_quarters(key + rows[:, None] * key_stride, live[:, None], 0, 1)
+            keys = load_quarters(key + rows[:, None] * key_stride, live[:, None], 0, 1, ARCH)
         in_table = (row_positions >= 0) & (row_positions < max_positions)
         table_rows = cos_sin + tl.where(in_table, row_positions, 0).to(OFFSET) * cos_sin_stride
         key_angles = load_angles(table_rows[:, None], ROPE_DIM, INTERLEAVED)
         if AFTER_PROJECT:
             await_inputs(ARCH)
             release_next_kernel(ARCH)
-            keys = load_quarters(key + rows[:, None] * key_stride, live[:, None], key_split_stride, KEY_SPLITS)
+            keys = load_quarters(
+                key + rows[:, None] * key_stride, live[:, None], key_split_stride, KEY_SPLITS, ARCH
+            )
         keys = rope(layer_norm(keys, weight, bias, norm_eps), key_angles, ROPE_DIM, INTERLEAVED)
         if HADAMARD:
             keys = hadamard(keys)
@@ -112,20 +113,21 @@ def _prepare_kernel(
         position = tl.load(positions + token)
         source = q + token * q_token_stride + heads.to(OFFSET)[:, None] * q_head_stride
         if not AFTER_PROJECT:
-            queries = load_quarters(source, real[:, None], 0, 1)
+            queries = load_quarters(source, real[:, None], 0, 1, ARCH)
         position = tl.where((position >= 0) & (position < max_positions), position, 0)
         angles = load_angles(cos_sin + position.to(OFFSET) * cos_sin_stride, ROPE_DIM, INTERLEAVED)
         if AFTER_PROJECT:
             await_inputs(ARCH)
             release_next_kernel(ARCH)
-            queries = load_quarters(source, real[:, None], q_split_stride, QUERY_SPLITS)
-        head_gates = sum_splits(gates + token * gates_stride + heads, real, key_split_stride, KEY_SPLITS)
+        head_gates = load_splits(gates + token * gates_stride + heads, real, key_split_stride, KEY_SPLITS)
+        if AFTER_PROJECT:
+            queries = load_quarters(source, real[:, None], q_split_stride, QUERY_SPLITS, ARCH)
         queries = rope(queries, angles, ROPE_DIM, INTERLEAVED)
         if HADAMARD:
             queries = hadamard(queries)
         vectors = token * HEADS + heads
         scales = store_fp8(queries, q_fp8 + vectors[:, None] * HEAD_DIM, real[:, None], POW2_QUERY_SCALES, ARCH)
-        tl.store(weights + vectors, head_gates * gate_scale * scales, mask=real)
+        tl.store(weights + vectors, add_splits(head_gates) * gate_scale * scales, mask=real)
 
 
 def prepare(
@@ -265,7 +267,6 @@ def _run(
         POW2_QUERY_SCALES=encoding.pow2_query_scales,
         POW2_KEY_SCALES=encoding.pow2_key_scales,
         AFTER_PROJECT=after_project,
-        RELEASE_EARLY=RELEASE_EARLY,
         QUERY_SPLITS=1 if q is None else len(q),
         KEY_SPLITS=len(key),
         KEYS=KEYS_PER_PROGRAM,

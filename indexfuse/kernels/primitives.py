@@ -36,6 +36,13 @@ def release_next_kernel(ARCH: tl.constexpr):
 
 
 @triton.jit
+def keep_order(ARCH: tl.constexpr):
+    """ptxas moves no instruction across a profiler event, which otherwise does nothing."""
+    if ARCH:
+        tl.inline_asm_elementwise("pmevent 0;", "=r", [], dtype=tl.int32, is_pure=False, pack=1)
+
+
+@triton.jit
 def encode_fp8(values, ARCH: tl.constexpr):
     """fp32 to e4m3 bytes: round to nearest even, saturate, keep NaN."""
     if ARCH >= 90:
@@ -116,18 +123,6 @@ def store_in_place(pointers, values, mask, ARCH: tl.constexpr):
         )
     else:
         tl.store(pointers, values, mask=mask)
-
-
-@triton.jit
-def prefetch(pointers, mask):
-    tl.inline_asm_elementwise(
-        "{ .reg .pred p; setp.ne.b32 p, $2, 0; @p prefetch.global.L2 [$1]; }",
-        "=r,l,r",
-        [pointers, mask.to(tl.int32)],
-        dtype=tl.int32,
-        is_pure=False,
-        pack=1,
-    )
 
 
 @triton.jit

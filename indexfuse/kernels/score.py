@@ -19,7 +19,6 @@ from indexfuse.kernels.primitives import (
     dot,
     load_fp8,
     load_unstaged,
-    prefetch,
     release_next_kernel,
     store_in_place,
 )
@@ -28,7 +27,6 @@ from indexfuse.kernels.schedule import score_share
 HEAD_DIM = tl.constexpr(layout.HEAD_DIM)
 PAGE_SIZE = tl.constexpr(layout.PAGE_SIZE)
 PAGE_KEY_BYTES = tl.constexpr(layout.PAGE_KEY_BYTES)
-PREFETCHED_PAGES = tl.constexpr(4)
 
 # One warp group. With more, Triton would split the heads between warps and sum in another order.
 WARPS = 4
@@ -48,6 +46,7 @@ TILINGS = {
 }
 MAX_COLUMNS = 256
 MAX_GROUP_ROWS = 8
+PREFILL_ROWS = 1024
 MIN_GROUP_COLUMNS = 128
 KNOWN_GLUON = Version(triton.__version__).release[:2] <= (3, 9)
 
@@ -63,17 +62,7 @@ def group_rows_of(rows: PagedRows) -> int:
 
 def rows_per_launch(rows: PagedRows) -> int:
     """Every program reads all of a launch's lengths."""
-    return 256 if rows.requests is None else 1024
-
-
-@triton.jit
-def _prefetch_pages(cache, page_stride, pool_pages, table_row, first_page, end_page, OFFSET: tl.constexpr, ARCH: tl.constexpr):  # fmt: skip
-    """Pages are fetched while the queries are still being made. L2 sees any later write to them."""
-    if ARCH >= 90:
-        for ahead in tl.static_range(PREFETCHED_PAGES):
-            page = tl.load(table_row + first_page + ahead, mask=first_page + ahead < end_page, other=-1)
-            lines = tl.minimum(tl.arange(0, 128) * 128, PAGE_KEY_BYTES + 128)
-            prefetch(cache + page.to(OFFSET) * page_stride + lines, (page >= 0) & (page < pool_pages))
+    return 256 if rows.requests is None else PREFILL_ROWS
 
 
 @triton.jit
@@ -91,7 +80,6 @@ def score_pages(
     table_row = inputs.block_table + tl.maximum(request, 0).to(OFFSET) * inputs.table_stride
     pool_pages = tl.where(request >= 0, inputs.pool_pages, 0)
     last_page = end_page - 1
-    _prefetch_pages(cache, page_stride, pool_pages, table_row, first_page, end_page, OFFSET, ARCH)
     await_inputs(ARCH)
     release_next_kernel(ARCH)
 

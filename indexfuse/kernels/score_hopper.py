@@ -16,7 +16,7 @@ from indexfuse.kernels import layout
 from indexfuse.kernels.counters import BAD_PAGES, count
 from indexfuse.kernels.launch import kernel
 from indexfuse.kernels.paged import ScoringInputs, ALIGNED
-from indexfuse.kernels.primitives import await_inputs, release_next_kernel
+from indexfuse.kernels.primitives import await_inputs, keep_order, release_next_kernel
 from indexfuse.kernels.schedule import score_share
 
 HEAD_DIM = tl.constexpr(layout.HEAD_DIM)
@@ -52,54 +52,58 @@ def _load_half(
 
 
 @gluon.jit
-def _find_page(inputs, table_row, index, end_page, pool_pages, OFFSET: tl.constexpr):
-    page = gl.load(table_row + gl.minimum(index, end_page - 1))
+def _copy_page(inputs, page, pool_pages, keys, OFFSET: tl.constexpr):
+    """Start copying a page's keys. Returns where its scales are, and whether it is in the pool."""
     in_pool = (page >= 0) & (page < pool_pages)
-    return inputs.cache + gl.where(in_pool, page, 0).to(OFFSET) * inputs.page_stride, in_pool
-
-
-@gluon.jit
-def _copy_keys(keys, base, wanted):
-    rows = gl.arange(0, PAGE_SIZE, layout=gl.SliceLayout(1, _COPY))
-    offsets = rows[:, None] * HEAD_DIM + gl.arange(0, HEAD_DIM, layout=gl.SliceLayout(0, _COPY))[None, :]
-    _start_copy(keys, base.to(gl.pointer_type(gl.float8e4nv)) + offsets, mask=wanted)
+    base = inputs.cache + gl.where(in_pool, page, 0).to(OFFSET) * inputs.page_stride
+    rows = gl.arange(0, PAGE_SIZE, layout=gl.SliceLayout(1, _COPY))[:, None]
+    dims = gl.arange(0, HEAD_DIM, layout=gl.SliceLayout(0, _COPY))[None, :]
+    # In two steps, a thread's four copies share one address.
+    first = base.to(gl.pointer_type(gl.float8e4nv)) + (rows % 16 * HEAD_DIM + dims)
+    _start_copy(keys, first + (rows - rows % 16) * HEAD_DIM)
     async_copy.commit_group()
-
-
-@gluon.jit
-def _keep_order():
-    """ptxas moves no arithmetic across a profiler event. Left free, it undoes the overlap to save registers."""
-    gl.inline_asm_elementwise("pmevent 0;", "=r", [], dtype=gl.int32, is_pure=False, pack=1)
+    return (base + PAGE_KEY_BYTES).to(gl.pointer_type(gl.float32)), in_pool
 
 
 @gluon.jit
 def _multiply(keys, queries, MMA: tl.constexpr):
     unused = gl.full((PAGE_SIZE, queries.shape[0]), 0.0, gl.float32, MMA)
     pending = hopper.warpgroup_mma(keys, queries.permute((1, 0)), unused, use_acc=False, is_async=True)
-    _keep_order()
+    # Left free, ptxas undoes the overlap to save registers.
+    keep_order(90)
     return pending
 
 
 @gluon.jit
 def _finish(pending):
-    _keep_order()
+    keep_order(90)
     return hopper.warpgroup_mma_wait(0, deps=(pending,))
 
 
-@gluon.jit
-def _add_heads(dots, half_weights, PADDED_HEADS: tl.constexpr):
-    terms = (dots + gl.abs(dots)) * half_weights[None, :]
-    return gl.sum(gl.reshape(terms, (PAGE_SIZE, dots.shape[1] // PADDED_HEADS, PADDED_HEADS)), axis=2)
+@gluon.constexpr_function
+def _one_sum_a_lane(rows):
+    """For [key, row, lane's share]. The four lanes that shared each sum now have different sums."""
+    row_bits = [[0, 1 << bit, 0] for bit in range(rows.bit_length() - 1)] or [[0, 0, 0]]
+    return gl.DistributedLinearLayout(
+        reg_bases=[[0, 0, 1], [0, 0, 2], *row_bits[1:]],
+        lane_bases=[[8, 0, 0], row_bits[0], [1, 0, 0], [2, 0, 0], [4, 0, 0]],
+        warp_bases=[[16, 0, 0], [32, 0, 0]],
+        block_bases=[],
+        shape=[layout.PAGE_SIZE, rows, 4],
+    )
 
 
 @gluon.jit
-def _store_half(sums, scales, in_pool, destination, row_stride, wanted_rows):
-    LAYOUT: tl.constexpr = sums.type.layout
-    rows = gl.arange(0, sums.shape[1], layout=gl.SliceLayout(0, LAYOUT))[None, :]
-    in_page = gl.arange(0, PAGE_SIZE, layout=gl.SliceLayout(1, LAYOUT))[:, None]
-    scales = gl.convert_layout(scales, gl.SliceLayout(1, LAYOUT), assert_trivial=True)
-    page_scores = gl.where(in_pool, sums * scales[:, None], float("-inf"))
-    gl.store(destination + rows * row_stride + in_page, page_scores, mask=(wanted_rows >> rows) & 1 == 1)
+def _add_heads(dots, half_weights, PADDED_HEADS: tl.constexpr, SUMS: tl.constexpr):
+    """In the portable kernel's order: within each thread, then between lanes 2 apart, then 1 apart."""
+    ROWS: tl.constexpr = dots.shape[1] // PADDED_HEADS
+    terms = gl.reshape(
+        (dots + gl.abs(dots)) * half_weights[None, :], (PAGE_SIZE, ROWS, PADDED_HEADS // 8, 4, 2)
+    )
+    by_lane = gl.reshape(gl.permute(terms, (0, 1, 3, 2, 4)), (PAGE_SIZE, ROWS, 4, PADDED_HEADS // 4))
+    shares = gl.convert_layout(gl.sum(by_lane, axis=3), _one_sum_a_lane(ROWS))
+    sums = gl.sum(gl.sum(gl.reshape(shares, (PAGE_SIZE, ROWS, 2, 2)), axis=2), axis=2)
+    return gl.convert_layout(sums, SUMS, assert_trivial=True)
 
 
 @gluon.jit
@@ -108,7 +112,7 @@ def _score_pages(
     HEADS: tl.constexpr, PADDED_HEADS: tl.constexpr, STAGES: tl.constexpr, WHOLE_PAGES: tl.constexpr,
     OFFSET: tl.constexpr, ARCH: tl.constexpr,
 ):  # fmt: skip
-    gl.static_assert(WHOLE_PAGES)
+    gl.static_assert(WHOLE_PAGES and STAGES == 4)
     HALF: tl.constexpr = members.shape[0] // 2
     WIDTH: tl.constexpr = HALF * PADDED_HEADS
     MMA: tl.constexpr = gl.NVMMADistributedLayout(
@@ -117,10 +121,20 @@ def _score_pages(
     table_row = inputs.block_table + gl.maximum(request, 0).to(OFFSET) * inputs.table_stride
     pool_pages = gl.where(request >= 0, inputs.pool_pages, 0)
     wanted_rows = gl.sum((limits > 0).to(gl.int32) << members, axis=0)
-    scale_offsets = PAGE_KEY_BYTES // 4 + gl.arange(0, PAGE_SIZE, layout=gl.SliceLayout(1, MMA))
+    SUMS: tl.constexpr = gl.SliceLayout(2, _one_sum_a_lane(HALF))
+    in_page = gl.arange(0, PAGE_SIZE, layout=gl.SliceLayout(1, SUMS))[:, None]
+    rows = gl.arange(0, HALF, layout=gl.SliceLayout(0, SUMS))[None, :]
+    front_scores = destination + (rows * row_stride + in_page)
+    back_scores = front_scores + HALF * row_stride
+    front_wanted, back_wanted = (wanted_rows >> rows) & 1 == 1, (wanted_rows >> (rows + HALF)) & 1 == 1
 
     if first_page < end_page:
-        base, in_pool = _find_page(inputs, table_row, first_page, end_page, pool_pages, OFFSET)
+        # Past the end, the last page is copied and multiplied again. That costs less than branches.
+        last_page = end_page - 1
+        page, next_page = (
+            gl.load(table_row + first_page),
+            gl.load(table_row + gl.minimum(first_page + 1, last_page)),
+        )
         await_inputs(ARCH)
         release_next_kernel(ARCH)
         queries = gl.allocate_shared_memory(gl.float8e4nv, (2, WIDTH, HEAD_DIM), _OPERAND)
@@ -131,39 +145,40 @@ def _score_pages(
         back_weights = _load_half(
             inputs, queries.index(1), first_row + HALF, last_row, MMA, HEADS, PADDED_HEADS, OFFSET
         )
-        for ahead in gl.static_range(STAGES - 1):
-            source, _ = _find_page(inputs, table_row, first_page + ahead, end_page, pool_pages, OFFSET)
-            _copy_keys(keys.index(ahead), source, first_page + ahead < end_page)
-        scales = gl.load(base.to(gl.pointer_type(gl.float32)) + scale_offsets)
-        async_copy.wait_group(STAGES - 2)
+        scale_row, in_pool = _copy_page(inputs, page, pool_pages, keys.index(0), OFFSET)
+        scales = gl.load(scale_row + in_page)
+        scale_row, next_in_pool = _copy_page(inputs, next_page, pool_pages, keys.index(1), OFFSET)
+        next_scales = gl.load(scale_row + in_page)
+        page = gl.load(table_row + gl.minimum(first_page + 2, last_page))
+        async_copy.wait_group(1)
         front = _finish(_multiply(keys.index(0), queries.index(0), MMA))
 
         # No MMA stays in flight across iterations: ptxas would then serialise them all.
         bad_pages = 0
         stage = 0
         for index in range(first_page, end_page):
-            page_scores = destination + index * PAGE_SIZE
             pending = _multiply(keys.index(stage), queries.index(1), MMA)
-            source, _ = _find_page(inputs, table_row, index + STAGES - 1, end_page, pool_pages, OFFSET)
-            base, next_in_pool = _find_page(inputs, table_row, index + 1, end_page, pool_pages, OFFSET)
-            front_sums = _add_heads(front, front_weights, PADDED_HEADS)
-            _store_half(front_sums, scales, in_pool, page_scores, row_stride, wanted_rows)
-            free_stage = gl.where(stage == 0, STAGES - 1, stage - 1)
-            _copy_keys(keys.index(free_stage), source, index + STAGES - 1 < end_page)
-            next_scales = gl.load(base.to(gl.pointer_type(gl.float32)) + scale_offsets)
-            stage = gl.where(stage == STAGES - 1, 0, stage + 1)
-            async_copy.wait_group(STAGES - 2)
+            scale_row, later_in_pool = _copy_page(
+                inputs, page, pool_pages, keys.index((stage + 2) & (STAGES - 1)), OFFSET
+            )
+            later_scales = gl.load(scale_row + in_page)
+            page = gl.load(table_row + gl.minimum(index + 3, last_page))
+            sums = _add_heads(front, front_weights, PADDED_HEADS, SUMS)
+            gl.store(
+                front_scores + index * PAGE_SIZE, gl.where(in_pool, sums * scales, float("-inf")), front_wanted
+            )
+            stage = (stage + 1) & (STAGES - 1)
+            async_copy.wait_group(1)
             back = _finish(pending)
 
-            # After the last page this multiplies an empty stage, which costs less than a branch.
             pending = _multiply(keys.index(stage), queries.index(0), MMA)
-            back_sums = _add_heads(back, back_weights, PADDED_HEADS)
-            _store_half(
-                back_sums, scales, in_pool, page_scores + HALF * row_stride, row_stride, wanted_rows >> HALF
+            sums = _add_heads(back, back_weights, PADDED_HEADS, SUMS)
+            gl.store(
+                back_scores + index * PAGE_SIZE, gl.where(in_pool, sums * scales, float("-inf")), back_wanted
             )
             bad_pages += 1 - in_pool.to(gl.int32)
+            scales, next_scales, in_pool, next_in_pool = next_scales, later_scales, next_in_pool, later_in_pool
             front = _finish(pending)
-            scales, in_pool = next_scales, next_in_pool
         async_copy.wait_group(0)
         queries._keep_alive()
         keys._keep_alive()

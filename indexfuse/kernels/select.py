@@ -16,11 +16,13 @@ from indexfuse.kernels.workspace import BINS, allocate_workspaces, open_workspac
 
 # Bounds the portable twin's workspaces.
 MAX_ROWS_PER_LAUNCH = 2048
-# Two programs then share a multiprocessor, and one works while the other waits at a barrier.
-REGISTERS = 64
+# At 64, two programs share a multiprocessor and fill each other's waits. A decode step has few
+# rows, which are up to twice as fast apart; 72 still leaves room to start beside the scorer.
+SHARING_REGISTERS = 64
+SOLE_REGISTERS = 72
 
 
-def selection_launch(rows: int, capacity: int, device: torch.device) -> dict[str, Any]:
+def selection_launch(rows: int, capacity: int, device: torch.device, *, many_rows: bool) -> dict[str, Any]:
     """The grid and memory of a selecting kernel. Few rows would leave most of the GPU idle, so they are shared."""
     parts = 1
     if capacity > UNSHARED_TILES.value * TILE.value:
@@ -33,7 +35,7 @@ def selection_launch(rows: int, capacity: int, device: torch.device) -> dict[str
         "handovers": torch.empty(cells, dtype=torch.int32, device=device),
         "workspaces": allocate_workspaces(programs, device),
         "num_warps": WARPS.value,
-        "maxnreg": REGISTERS,
+        "maxnreg": SHARING_REGISTERS if many_rows else SOLE_REGISTERS,
     }
 
 
@@ -111,7 +113,7 @@ def select_topk(
         row_count = min(rows - first, MAX_ROWS_PER_LAUNCH)
         launch(
             _select_kernel,
-            **selection_launch(row_count, columns, device),
+            **selection_launch(row_count, columns, device, many_rows=True),
             scores=scores[first:],
             scores_stride=scores.stride(0),
             columns=columns,

@@ -39,7 +39,7 @@ MAX_PARTS = tl.constexpr(16)
 # What one part hands over: a list of positions, then one of scores.
 HANDOVER_CELLS = tl.constexpr(2 * LIST_ENTRIES.value)
 # Up to here, one program sifts a row sooner than several can hand over.
-UNSHARED_TILES = tl.constexpr(4)
+UNSHARED_TILES = tl.constexpr(2)
 
 
 @triton.jit

@@ -184,7 +184,9 @@ def topk_paged(
         }
         launch_scoring(chunk, scores, row_starts=row_starts, skip_up_to=k, settled=after_prepare)
         launch(
-            _select_packed_kernel, **selection_launch(len(chunk), chunk.capacity, device), **selection_arguments
+            _select_packed_kernel,
+            **selection_launch(len(chunk), chunk.capacity, device, many_rows=requests is not None),
+            **selection_arguments,
         )
         if len(chunk) > groups_that_fit * group_rows:
             _launch_overflow(chunk, scratch_bytes // row_bytes, selection_arguments)

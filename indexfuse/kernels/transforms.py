@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from indexfuse.kernels import layout
-from indexfuse.kernels.primitives import encode_fp8
+from indexfuse.kernels.primitives import encode_fp8, keep_order
 
 HEAD_DIM = tl.constexpr(layout.HEAD_DIM)
 QUARTER = tl.constexpr(layout.HEAD_DIM // 4)
@@ -17,17 +17,29 @@ AMAX_FLOOR = tl.constexpr(layout.AMAX_FLOOR)
 
 
 @triton.jit
-def sum_splits(pointers, mask, split_stride, SPLITS: tl.constexpr):
-    total = tl.load(pointers, mask=mask, other=0.0).to(tl.float32)
-    for split in tl.static_range(1, SPLITS):
-        total += tl.load(pointers + split * split_stride, mask=mask, other=0.0)
+def load_splits(pointers, mask, split_stride, SPLITS: tl.constexpr):
+    splits = ()
+    for split in tl.static_range(SPLITS):
+        splits = splits + (tl.load(pointers + split * split_stride, mask=mask),)  # noqa: RUF005
+    return splits
+
+
+@triton.jit
+def add_splits(splits):
+    total = splits[0].to(tl.float32)
+    for index in tl.static_range(1, len(splits)):
+        total += splits[index]
     return total
 
 
 @triton.jit
-def load_quarters(rows, mask, split_stride, SPLITS: tl.constexpr):
+def load_quarters(rows, mask, split_stride, SPLITS: tl.constexpr, ARCH: tl.constexpr):
     pointers = rows + tl.arange(0, QUARTER)[None, :]
-    return [sum_splits(pointers + index * QUARTER, mask, split_stride, SPLITS) for index in (0, 1, 2, 3)]
+    quarters = [load_splits(pointers + index * QUARTER, mask, split_stride, SPLITS) for index in (0, 1, 2, 3)]
+    if SPLITS > 1:
+        # All loads leave together. ptxas would send them in batches, and wait for each.
+        keep_order(ARCH)
+    return [add_splits(splits) for splits in quarters]
 
 
 @triton.jit
