@@ -53,6 +53,8 @@ def _prefill(keys: int, rows: int = 4096) -> Case:
     return Case(Part.WHOLE, 1, rows, keys, is_prefill=True)
 
 
+# The suite that runs whole engines. The others time one layer's kernels.
+SERVING = "serving"
 SUITES: dict[str, list[Case]] = {
     "encode": [Case(Part.ENCODE, 1, tokens, 16 * K) for tokens in (1, 16, 128, 8192)],
     "front": [Case(Part.FRONT, tokens, 1, 2 * K, fp8=fp8) for fp8 in (False, True) for tokens in (1, 16, 64)],

@@ -4,6 +4,7 @@ import statistics
 from collections.abc import Callable, Sequence
 
 import torch
+import triton
 
 Calls = Sequence[Callable[[], object]]
 
@@ -54,5 +55,6 @@ def peak_bytes(call: Callable[[], object]) -> int:
 
 
 def bytes_per_microsecond() -> float:
-    data = torch.zeros(1 << 28, dtype=torch.float32, device="cuda")
-    return data.nbytes / median_microseconds([data.sum])[0]
+    """The memory's nominal bandwidth."""
+    device = triton.runtime.driver.active.utils.get_device_properties(torch.cuda.current_device())
+    return float(2 * device["mem_clock_rate"] * device["mem_bus_width"] / 8 / 1000)

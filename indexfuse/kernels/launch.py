@@ -55,6 +55,8 @@ def kernel(*, aligned: tuple[str, ...] = (), jit: Any = triton.jit) -> Callable[
 def launch(function: Any, programs: int, device: torch.device, **arguments: Any) -> None:
     """Run a kernel on a one-dimensional grid: the other axes stop at 65535 programs."""
     arch = target_of(device).arch
+    # Stated, because Triton's default changes in 3.10.
+    arguments["enable_fp_fusion"] = True
     if arch >= 90:
         arguments["launch_pdl"] = True
     if not arch:

@@ -18,11 +18,9 @@ from indexfuse.kernels.primitives import (
     await_inputs,
     device_range,
     dot,
-    encode_fp8,
     load_fp8,
     release_next_kernel,
 )
-from indexfuse.kernels.transforms import fp8_scales
 
 TOKEN_TILES = (16, 32, 64)
 SCALE_BLOCK = tl.constexpr(128)
@@ -57,20 +55,22 @@ class Tiling:
     key_inputs_per_split: int
     step: int
     stages: int
-    warps: int
-    widen: bool = False
 
 
 def tiling_for(queries: Matrix, token_tile: int) -> Tiling:
+    """The best of about 40 tilings on an H100 and an H200, for both models' sizes."""
+    few_tokens = token_tile == TOKEN_TILES[0]
     if INTERPRETED:
-        return Tiling(128 if queries.scales is not None else 2048, 2, 1024, step=512, stages=1, warps=4)
-    return Tiling(64, 2, 1024, step=128, stages=4, warps=4)
+        return Tiling(2048 if queries.scales is None else 128, 2, 1024, step=512, stages=1)
+    if queries.scales is None:
+        return Tiling(64, 1, 1024, step=128, stages=4) if few_tokens else Tiling(64, 1, 512, step=128, stages=5)
+    return Tiling(64, 4, 384, step=64, stages=3) if few_tokens else Tiling(64, 2, 512, step=128, stages=3)
 
 
 @triton.jit
 def _multiply(
     program, inputs, inputs_stride, tokens, weight, scales, out, output_count, input_count, steps,
-    OUTPUT_TILE: tl.constexpr, STEP: tl.constexpr, TOKEN_TILE: tl.constexpr, WIDEN: tl.constexpr, ARCH: tl.constexpr,
+    OUTPUT_TILE: tl.constexpr, STEP: tl.constexpr, TOKEN_TILE: tl.constexpr, ARCH: tl.constexpr,
 ):  # fmt: skip
     tiles = tl.cdiv(output_count, OUTPUT_TILE)
     split, first_output = program // tiles, program % tiles * OUTPUT_TILE
@@ -88,16 +88,9 @@ def _multiply(
             total = dot(block, tl.trans(values), total)
         else:
             scale = tl.load(scales + first_output // SCALE_BLOCK * (input_count // SCALE_BLOCK) + step)
-            block = load_fp8(weight, offsets, ARCH)
-            if WIDEN:
-                total += dot(block.to(tl.float16).to(tl.bfloat16), tl.trans(values)) * scale
-            else:
-                values = values.to(tl.float32)
-                value_scales = fp8_scales(tl.max(tl.abs(values), axis=1), False)
-                codes = encode_fp8(values * (1.0 / value_scales)[:, None], ARCH)
-                total += dot(block, tl.trans(codes.to(tl.float8e4nv, bitcast=True))) * (
-                    scale * value_scales[None, :]
-                )
+            # Quantising the inputs instead was no faster at 16 tokens, and 4 µs slower at 64.
+            block = load_fp8(weight, offsets, ARCH).to(tl.float16).to(tl.bfloat16)
+            total += dot(block, tl.trans(values)) * scale
     destination = out + (split * tokens + token)[None, :] * output_count + outputs[:, None]
     tl.store(destination, total, mask=(outputs < output_count)[:, None] & (token < tokens)[None, :])
 
@@ -113,7 +106,7 @@ def _project_kernel(
     tokens, key_programs, counters,
     HIDDEN: tl.constexpr, KEY_OUTPUTS: tl.constexpr, KEY_STEPS: tl.constexpr,
     LATENT: tl.constexpr, QUERY_OUTPUTS: tl.constexpr, QUERY_STEPS: tl.constexpr,
-    OUTPUT_TILE: tl.constexpr, STEP: tl.constexpr, TOKEN_TILE: tl.constexpr, WIDEN: tl.constexpr, ARCH: tl.constexpr,
+    OUTPUT_TILE: tl.constexpr, STEP: tl.constexpr, TOKEN_TILE: tl.constexpr, ARCH: tl.constexpr,
 ):  # fmt: skip
     await_inputs(ARCH)
     release_next_kernel(ARCH)
@@ -126,17 +119,17 @@ def _project_kernel(
             tl.where(is_key, hidden_stride, latent_stride), tokens, tl.where(is_key, key_weight, query_weight),
             None, tl.where(is_key, key_out, query_out), tl.where(is_key, KEY_OUTPUTS, QUERY_OUTPUTS),
             tl.where(is_key, HIDDEN, LATENT), tl.where(is_key, KEY_STEPS, QUERY_STEPS),
-            OUTPUT_TILE, STEP, TOKEN_TILE, WIDEN, ARCH,
+            OUTPUT_TILE, STEP, TOKEN_TILE, ARCH,
         )  # fmt: skip
     elif is_key:
         _multiply(
             program, hidden, hidden_stride, tokens, key_weight, None, key_out, KEY_OUTPUTS, HIDDEN, KEY_STEPS,
-            OUTPUT_TILE, STEP, TOKEN_TILE, WIDEN, ARCH,
+            OUTPUT_TILE, STEP, TOKEN_TILE, ARCH,
         )  # fmt: skip
     else:
         _multiply(
             program - key_programs, latent, latent_stride, tokens, query_weight, query_scales, query_out,
-            QUERY_OUTPUTS, LATENT, QUERY_STEPS, OUTPUT_TILE, SCALE_BLOCK, TOKEN_TILE, WIDEN, ARCH,
+            QUERY_OUTPUTS, LATENT, QUERY_STEPS, OUTPUT_TILE, SCALE_BLOCK, TOKEN_TILE, ARCH,
         )  # fmt: skip
     count_launch(counters, PROJECT_LAUNCHES)
 
@@ -202,8 +195,7 @@ def project(
         OUTPUT_TILE=tiling.outputs,
         STEP=step,
         TOKEN_TILE=token_tile,
-        WIDEN=tiling.widen or INTERPRETED,
-        num_warps=tiling.warps,
+        num_warps=4,
         num_stages=tiling.stages,
     )
     return query_out.unflatten(2, (-1, HEAD_DIM)), key_out[..., :HEAD_DIM], key_out[..., HEAD_DIM:]

@@ -11,6 +11,7 @@ from packaging.version import Version
 from indexfuse.kernels import layout
 from indexfuse.kernels.checks import check_output
 from indexfuse.kernels.counters import BAD_PAGES, count, counter_storage
+from indexfuse.kernels.heads import add_shares, lane_shares
 from indexfuse.kernels.launch import kernel, launch, target_of
 from indexfuse.kernels.paged import ScoringInputs, ALIGNED, PagedRows, padded_heads
 from indexfuse.kernels.primitives import (
@@ -28,7 +29,6 @@ HEAD_DIM = tl.constexpr(layout.HEAD_DIM)
 PAGE_SIZE = tl.constexpr(layout.PAGE_SIZE)
 PAGE_KEY_BYTES = tl.constexpr(layout.PAGE_KEY_BYTES)
 
-# One warp group. With more, Triton would split the heads between warps and sum in another order.
 WARPS = 4
 
 
@@ -38,31 +38,37 @@ class Tiling:
     programs_per_multiprocessor: int
 
 
-# By the columns of one MMA: the rows of a group times their padded heads.
-TILINGS = {
-    64: Tiling(stages=4, programs_per_multiprocessor=4),
-    128: Tiling(stages=4, programs_per_multiprocessor=2),
-    256: Tiling(stages=4, programs_per_multiprocessor=2),
-}
-MAX_COLUMNS = 256
+# Two programs leave room for the selection to start beside them: 3 µs at 1 x 128K on an H100.
+FEW_ROWS = Tiling(stages=4, programs_per_multiprocessor=2)
+# Five fill a multiprocessor, so none gets more than its share: 4% at 64 x 128K, 14% on an H200.
+MANY_ROWS = Tiling(stages=3, programs_per_multiprocessor=5)
+# Wide groups need over 200 registers a thread.
+WIDE_GROUPS = Tiling(stages=4, programs_per_multiprocessor=2)
+
+MAX_FEW_ROWS = 2
 MAX_GROUP_ROWS = 8
-PREFILL_ROWS = 1024
-MIN_GROUP_COLUMNS = 128
+# In MMA columns: a group's rows times their padded heads.
+MIN_WIDE_COLUMNS = 128
+MAX_HOPPER_COLUMNS = 256
 KNOWN_GLUON = Version(triton.__version__).release[:2] <= (3, 9)
 
 
 def group_rows_of(rows: PagedRows) -> int:
     """Decode groups never straddle requests. In prefill, few do."""
-    most = min(
-        MAX_GROUP_ROWS,
-        (MAX_COLUMNS if target_of(rows.device).arch in (0, 90) else 128) // padded_heads(rows.heads),
-    )
+    columns = MAX_HOPPER_COLUMNS if target_of(rows.device).arch in (0, 90) else MIN_WIDE_COLUMNS
+    most = min(MAX_GROUP_ROWS, columns // padded_heads(rows.heads))
     return math.gcd(most, rows.rows_per_request) if rows.requests is None else most
 
 
 def rows_per_launch(rows: PagedRows) -> int:
-    """Every program reads all of a launch's lengths."""
-    return 256 if rows.requests is None else PREFILL_ROWS
+    """Every program reads all of a launch's lengths, and each launch costs about 10 µs of ramp."""
+    return 256 if rows.requests is None else 1024 * min(group_rows_of(rows), 4)
+
+
+def _tiling_for(rows: PagedRows, group_rows: int) -> Tiling:
+    if group_rows * padded_heads(rows.heads) >= MIN_WIDE_COLUMNS:
+        return WIDE_GROUPS
+    return FEW_ROWS if len(rows) <= MAX_FEW_ROWS else MANY_ROWS
 
 
 @triton.jit
@@ -102,10 +108,7 @@ def score_pages(
         base = cache + tl.where(in_pool, page, 0).to(OFFSET) * page_stride
         keys = load_fp8(base, in_page[:, None] * HEAD_DIM + dims[None, :], ARCH)
         scales = tl.load((base + PAGE_KEY_BYTES).to(tl.pointer_type(tl.float32)) + in_page)
-        dots = dot(keys, queries)
-        # x + |x| is exactly 2 relu(x). Unlike a maximum, it runs at full rate and keeps NaN.
-        terms = (dots + tl.abs(dots)) * half_weights[None, :]
-        sums = tl.sum(tl.reshape(terms, (PAGE_SIZE, ROWS, PADDED_HEADS)), axis=2)
+        sums = add_shares(lane_shares(dot(keys, queries), half_weights, PADDED_HEADS))
         page_scores = tl.where(in_pool, sums * scales[:, None], float("-inf"))
         positions = (index * PAGE_SIZE + in_page)[:, None]
         wanted = limits[None, :] > (0 if WHOLE_PAGES else positions)
@@ -141,7 +144,7 @@ def _has_group_kernel(rows: PagedRows, group_rows: int) -> bool:
         target_of(rows.device).arch == 90
         and KNOWN_GLUON
         and group_rows > 1
-        and group_rows * padded_heads(rows.heads) >= MIN_GROUP_COLUMNS
+        and group_rows * padded_heads(rows.heads) >= MIN_WIDE_COLUMNS
         and not any(step % 16 for step in steps)
     )
 
@@ -161,7 +164,7 @@ def launch_scoring(
     zero for each row: the selection's tickets.
     """
     group_rows = group_rows_of(rows)
-    tiling = TILINGS[max(64, group_rows * padded_heads(rows.heads))]
+    tiling = _tiling_for(rows, group_rows)
     multiprocessors = target_of(rows.device).multiprocessors
     most_work = triton.cdiv(len(rows), group_rows) * rows.block_table.shape[1]
     row_arguments = rows.row_arguments()

@@ -14,6 +14,7 @@ from triton.experimental.gluon.language.nvidia.ampere import async_copy
 
 from indexfuse.kernels import layout
 from indexfuse.kernels.counters import BAD_PAGES, count
+from indexfuse.kernels.heads import add_shares, lane_shares
 from indexfuse.kernels.launch import kernel
 from indexfuse.kernels.paged import ScoringInputs, ALIGNED
 from indexfuse.kernels.primitives import await_inputs, keep_order, release_next_kernel
@@ -95,14 +96,8 @@ def _one_sum_a_lane(rows):
 
 @gluon.jit
 def _add_heads(dots, half_weights, PADDED_HEADS: tl.constexpr, SUMS: tl.constexpr):
-    """In the portable kernel's order: within each thread, then between lanes 2 apart, then 1 apart."""
-    ROWS: tl.constexpr = dots.shape[1] // PADDED_HEADS
-    terms = gl.reshape(
-        (dots + gl.abs(dots)) * half_weights[None, :], (PAGE_SIZE, ROWS, PADDED_HEADS // 8, 4, 2)
-    )
-    by_lane = gl.reshape(gl.permute(terms, (0, 1, 3, 2, 4)), (PAGE_SIZE, ROWS, 4, PADDED_HEADS // 4))
-    shares = gl.convert_layout(gl.sum(by_lane, axis=3), _one_sum_a_lane(ROWS))
-    sums = gl.sum(gl.sum(gl.reshape(shares, (PAGE_SIZE, ROWS, 2, 2)), axis=2), axis=2)
+    shares = lane_shares(dots, half_weights, PADDED_HEADS)
+    sums = add_shares(gl.convert_layout(shares, _one_sum_a_lane(shares.shape[1])))
     return gl.convert_layout(sums, SUMS, assert_trivial=True)
 
 

@@ -203,6 +203,6 @@ def _launch_overflow(rows: PagedRows, rows_that_fit: int, selection_arguments: d
         **selection_arguments,
         # Triton does not know of our shared memory, and would not ask for room beside its pipeline's.
         workspaces=global_workspaces(programs, rows.device),
-        STAGES=score.TILINGS[64].stages,
+        STAGES=score.FEW_ROWS.stages,
         num_warps=score.WARPS,
     )

@@ -1,12 +1,15 @@
 """Calls that compile every kernel variant a server can reach. They leave the cache as it is."""
 
+import itertools
 from collections.abc import Collection
 
 import torch
 
 from indexfuse.indexer.front import Front
 from indexfuse.kernels.layout import HEAD_DIM
+from indexfuse.kernels.prepare import FEW_TOKENS
 from indexfuse.kernels.project import TOKEN_TILES
+from indexfuse.kernels.score import MAX_FEW_ROWS
 from indexfuse.kernels.topk import SCRATCH_PAGE_BYTES, topk_paged
 
 
@@ -18,10 +21,12 @@ def unused_queries(rows: int, heads: int, device: torch.device) -> tuple[torch.T
 
 
 def warm_up_front(front: Front, latent_size: int, cache: torch.Tensor, *, key_only: bool) -> None:
-    for tokens in (*TOKEN_TILES, TOKEN_TILES[-1] + 1):
-        hidden = front.key_gates.new_zeros(tokens, front.key_gates.shape[1])
-        skipped = torch.full((tokens,), -1, dtype=torch.int64, device=cache.device)
-        front.prepare(hidden, hidden.new_zeros(tokens, latent_size), skipped, skipped, cache)
+    most = max(TOKEN_TILES[-1], FEW_TOKENS) + 1
+    # The last is a few tokens in a large graph.
+    for rows, live in (*((tokens, tokens) for tokens in (*TOKEN_TILES, most)), (most, 1)):
+        hidden = front.key_gates.new_zeros(rows, front.key_gates.shape[1])
+        skipped = torch.full((live,), -1, dtype=torch.int64, device=cache.device)
+        front.prepare(hidden, hidden.new_zeros(rows, latent_size), skipped, skipped, cache)
     if key_only:
         front.write_keys(hidden, skipped, skipped, cache)
 
@@ -30,12 +35,12 @@ def warm_up_selection(
     heads: int, k: int, cache: torch.Tensor, *, rows_per_request: Collection[int], to_slots: bool, offsets: bool
 ) -> None:
     """`to_slots` and `offsets` say which mappings are in use. Offsets occur only in prefill."""
-    rows = 2 * max(rows_per_request)
-    zeros = torch.zeros(rows, dtype=torch.int32, device=cache.device)
+    most_rows = (MAX_FEW_ROWS + 1) * max(rows_per_request)
+    zeros = torch.zeros(most_rows, dtype=torch.int32, device=cache.device)
     table = zeros[:, None]
-    inputs = (*unused_queries(rows, heads, cache.device), cache, table, zeros, k)
     slot_table = table if to_slots else None
-    for count in rows_per_request:
+    for rows, count in itertools.product((MAX_FEW_ROWS, most_rows), rows_per_request):
+        inputs = (*unused_queries(rows, heads, cache.device), cache, table, zeros[:rows], k)
         # With room for only one row, the overflow kernel is launched too.
         topk_paged(*inputs, rows_per_request=count, slot_table=slot_table, scratch_bytes=SCRATCH_PAGE_BYTES)
     topk_paged(*inputs, requests=zeros, slot_table=slot_table)

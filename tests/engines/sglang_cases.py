@@ -176,6 +176,18 @@ def test_what_is_not_handled_runs_stock_or_stops_a_strict_start(start, monkeypat
         start(**options)
 
 
+@pytest.mark.parametrize(
+    ("quantization", "fused"),
+    [
+        ({"quant_method": "fp8", "weight_block_size": [128, 128]}, True),
+        ({"quant_method": "fp8"}, False),
+        ({"quant_method": "blockwise_int8", "weight_block_size": [128, 128]}, False),
+    ],
+)
+def test_only_formats_that_the_fused_loader_reads_are_fused(start, quantization, fused):
+    assert build_indexer(start(config={"quantization_config": quantization})).use_dsa_indexer_fusion == fused
+
+
 def test_a_changed_signature_leaves_stock_whole(start, monkeypatch):
     monkeypatch.setattr(dsa_indexer.Indexer, "_get_topk_paged", lambda self, batch: None)
     changed = dict(vars(dsa_indexer.Indexer))

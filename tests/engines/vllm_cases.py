@@ -167,6 +167,12 @@ def test_context_parallelism_runs_stock(start):
     )
 
 
+def test_hadamard_is_not_mixed_with_the_stock_front(start, monkeypatch):
+    monkeypatch.setenv("INDEXFUSE_HADAMARD", "1")
+    start(change=lambda config: setattr(config.parallel_config, "tensor_parallel_size", 2))
+    assert ("tensor parallelism" in outcome().detail, is_stock()) == (True, True)
+
+
 def test_another_basis_is_refused_when_pages_are_shared(start, monkeypatch):
     monkeypatch.setenv("INDEXFUSE_HADAMARD", "1")
     with pytest.raises(SettingsError, match="--kv-transfer-config"):
@@ -384,11 +390,24 @@ def test_the_real_layer_selects_through_our_kernels(start, tmp_path, monkeypatch
     assert max(row.score_error for layer in layers for row in layer.rows) < checks.MAX_SCORE_ERROR
 
 
+def test_sharded_hidden_states_take_the_front_that_gathers(start, tmp_path, monkeypatch):
+    config = start().vllm_config
+    layer = build_layer(config, tmp_path, monkeypatch)
+    monkeypatch.setattr(attention, "sp_all_gather", lambda shard: torch.cat([shard, shard]))
+    metadata, _, positions = build_metadata(config, torch.arange(PAGES).int()[None], [range(4)])
+    slots = dict.fromkeys((K_CACHE, layer.layer_name), metadata.slot_mapping)
+    with set_forward_context({K_CACHE: metadata, layer.layer_name: None}, config, slot_mapping=slots), counting() as counted:
+        layer(positions, torch.randn(2, 256, dtype=torch.bfloat16))
+    assert (counted.prepare_launches, counted.select_launches) == (0, 1)
+    assert layer.topk_indices_buffer[3, :5].tolist() == [0, 1, 2, 3, -1]
+    assert reference.cache_views(layer.indexer.k_cache.kv_cache.flatten(1))[1][0, :4].all()
+
+
 def test_warm_up_runs_every_kernel_and_leaves_the_cache_alone(start, tmp_path, monkeypatch):
     monkeypatch.setattr(gpu_worker.Worker, "compile_or_warm_up_model", lambda self: "captured")
     worker = start()
     layer = build_layer(worker.vllm_config, tmp_path, monkeypatch)
     with counting() as counted:
         assert worker.compile_or_warm_up_model() == "captured"
-    assert (counted.project_launches, counted.prepare_launches, counted.select_launches) == (3, 4, 2)
+    assert (counted.project_launches, counted.prepare_launches, counted.select_launches) == (3, 5, 3)
     assert not layer.indexer.k_cache.kv_cache.any()

@@ -39,7 +39,7 @@ def test_the_splits_add_up_to_both_products(tokens, heads, latent_size, fp8):
     assert counted.project_launches == 1
     both, expected = hidden.double() @ key_gates.double().T, latent.double() @ weight.double().T
     torch.testing.assert_close(torch.cat([key, gates], 2).sum(0).double(), both, atol=1e-4, rtol=0)
-    assert (q.sum(0).flatten(1) - expected).norm() / expected.norm() < (0.04 if fp8 else 1e-5)
+    assert (q.sum(0).flatten(1) - expected).norm() / expected.norm() < 1e-5
 
 
 def test_what_the_kernel_cannot_read_is_left_to_the_owner():

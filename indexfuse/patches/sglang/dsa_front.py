@@ -7,11 +7,11 @@ from sglang.srt.model_executor.forward_context import get_token_to_kv_pool
 
 from indexfuse.hooks import Call, PatchContext
 from indexfuse.indexer.front import Front
-from indexfuse.indexer.weights import SCALE_SUFFIXES, check_block_scales
+from indexfuse.indexer.weights import BLOCK, SCALE_SUFFIXES, check_block_scales
 from indexfuse.kernels.layout import HEAD_DIM, Encoding
 from indexfuse.patches.linear import matrix_of
 from indexfuse.patches.sglang.dsa_indexer import INDEXER
-from indexfuse.patches.sglang.dsa_plan import Plan
+from indexfuse.patches.sglang.dsa_plan import Plan, weight_blocks
 
 LOADER = "sglang.srt.models.deepseek_common.deepseek_weight_loader:_load_fused_indexer_wk"
 
@@ -53,7 +53,7 @@ def declare(context: PatchContext, plan: Plan) -> None:
     @context.wrap(LOADER)
     def refuse_packed_scales(call: Call, name: str, loaded_weight: torch.Tensor) -> Any:
         # SGLang would slice scales of another shape to fit, and load wrong weights in silence.
-        if plan.fused and name.endswith(SCALE_SUFFIXES):
+        if plan.fused and name.endswith(SCALE_SUFFIXES) and weight_blocks(context) == [BLOCK, BLOCK]:
             check_block_scales(name, loaded_weight, (HEAD_DIM, context.host.model_config["hidden_size"]))
         return call()
 

@@ -66,6 +66,11 @@ def _page_sharing() -> list[str]:
     return [flag for flag, is_on in routes.items() if is_on]
 
 
+def weight_blocks(context: PatchContext) -> list[int]:
+    quantization = context.host.model_config.get("quantization_config") or {}
+    return list(quantization.get("weight_block_size") or ())
+
+
 def _why_split(context: PatchContext, stock_fuses: bool) -> str:
     if context.settings.split:
         return "DISABLE_DSA_INDEXER_FUSION is set"
@@ -77,9 +82,11 @@ def _why_split(context: PatchContext, stock_fuses: bool) -> str:
             return "LoRA may target the indexer"
     if stock_fuses:
         return ""
-    quantization = context.host.model_config.get("quantization_config")
-    if quantization and list(quantization.get("weight_block_size") or ()) != [128, 128]:
-        return f"wk may be quantised as {quantization.get('quant_method')}"
+    # SGLang's fused loader reads bf16 and block-FP8, and would copy anything else raw.
+    method = context.host.engine_config.model_config.quantization
+    is_fp8_checkpoint = bool(context.host.model_config.get("quantization_config"))
+    if method not in (None, "fp8") or (is_fp8_checkpoint and not weight_blocks(context)):
+        return f"wk may be quantised as {method}, without FP8 blocks"
     if get_model().load_format in _STOCK_LAYOUT_FORMATS or get_model().weight_cache_mode != "off":
         return "the weights come in stock's split layout"
     return ""

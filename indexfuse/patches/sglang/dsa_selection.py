@@ -95,6 +95,7 @@ def select(
         slot_table=rows.slot_table,
         offsets=rows.offsets,
         scratch_bytes=plan.scratch_bytes,
+        after_prepare=plan.fused and rows.requests is None,
     )
     return out
 

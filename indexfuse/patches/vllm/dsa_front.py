@@ -59,8 +59,9 @@ def declare(context: PatchContext, plan: Plan) -> None:
     pending = threading.local()
 
     @context.wrap(f"{ATTENTION}.forward")
-    def leave_out_the_stock_front(call: Call, self: Any, hidden_states: torch.Tensor) -> Any:
-        if self.indexer is None or self.skip_topk:
+    def leave_out_the_stock_front(call: Call, self: Any, positions: torch.Tensor, hidden_states: torch.Tensor) -> Any:
+        # Large tensor-parallel steps shard the hidden states, and vLLM's front gathers its projections.
+        if self.indexer is None or self.skip_topk or len(hidden_states) != len(positions):
             return call()
         pending.hidden, self.skip_topk = hidden_states, True
         try:

@@ -29,9 +29,11 @@ def make_plan(context: PatchContext) -> Plan:
     config, settings = context.host.engine_config, context.settings
     _refuse_other_modes(config)
     hadamard = cache_basis(settings, False, ["--kv-transfer-config"] if config.kv_transfer_config else [])
-    if why := _why_host_front(config):
-        if hadamard:
-            raise Unsupported(f"INDEXFUSE_HADAMARD=1 is not handled with {why}")
+    why = _why_host_front(config)
+    # vLLM's front has no Hadamard, and it also serves large tensor-parallel steps.
+    if hadamard and (why or config.parallel_config.tensor_parallel_size > 1):
+        raise Unsupported(f"INDEXFUSE_HADAMARD=1 is not handled with {why or 'tensor parallelism'}")
+    if why:
         path = Path.HOST
     else:
         path, why = (Path.SPLIT, "DISABLE_DSA_INDEXER_FUSION is set") if settings.split else (Path.FUSED, "")

@@ -12,7 +12,7 @@ from indexfuse.kernels.layout import pages_for
 from indexfuse.kernels.topk import topk_paged
 from indexfuse.patches.vllm.dsa_front import pages_of
 from indexfuse.patches.vllm.dsa_indexer import MODULE
-from indexfuse.patches.vllm.dsa_plan import Plan
+from indexfuse.patches.vllm.dsa_plan import Path, Plan
 
 # The plan refuses the modes that give these a meaning, or they only tune stock's kernels.
 _UNUSED_PARAMETERS = (
@@ -37,7 +37,7 @@ class Rows:
 def decode_rows(decode: Any, tokens: int) -> Rows:
     requests, width = decode.seq_lens.shape
     if not decode.requires_padding and requests * width == tokens:
-        return Rows(slice(0, tokens), decode.block_table, decode.seq_lens.flatten(), rows_per_request=width)
+        return Rows(slice(0, tokens), decode.block_table, decode.seq_lens.view(-1), rows_per_request=width)
     # Requests bring unequal numbers of tokens. Each one's lengths end its row of seq_lens.
     ends = decode.decode_lens.cumsum(0)
     token = torch.arange(tokens, device=ends.device)
@@ -96,6 +96,7 @@ class Selector:
                 out=out[part.span],
                 rows_per_request=part.rows_per_request,
                 scratch_bytes=self._plan.scratch_bytes,
+                after_prepare=self._plan.path is Path.FUSED and part.requests is None,
             )
         out[parts[-1].span.stop if parts else 0 :].fill_(-1)
 
