@@ -1,9 +1,10 @@
-"""The `indexfuse` command. Exit status: 0 passed, 1 failed, 2 could not run."""
+"""The `indexfuse` command. Exit status: 0 passed, 1 failed, 2 could not run, 130 interrupted."""
 
 import argparse
 import json
 import signal
 import sys
+import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -28,8 +29,26 @@ def _engine_argument(text: str) -> tuple[str, Any]:
 def _output_file(text: str) -> Path:
     """Checked now, so that minutes of results are not lost to a typing error."""
     path = Path(text).expanduser()
-    if path.is_dir() or not path.parent.is_dir():
-        raise argparse.ArgumentTypeError(f"{text} is not a file in an existing folder")
+    try:
+        if path.is_dir() or not path.parent.is_dir():
+            raise argparse.ArgumentTypeError(f"{text} is not a file in an existing folder")
+        if not path.exists():
+            tempfile.TemporaryFile(dir=path.parent).close()
+        elif not path.is_fifo():
+            path.open("a").close()
+    except OSError as error:
+        raise argparse.ArgumentTypeError(f"cannot write {text}: {error.strerror}") from error
+    return path
+
+
+def _output_folder(text: str) -> Path:
+    path = Path(text).expanduser()
+    try:
+        # The folder itself is made only when a run starts.
+        existing = next(folder for folder in (path, *path.parents) if folder.exists())
+        tempfile.TemporaryFile(dir=existing).close()
+    except OSError as error:
+        raise argparse.ArgumentTypeError(f"cannot write in {text}: {error.strerror}") from error
     return path
 
 
@@ -55,16 +74,15 @@ def _add_verify(commands: Any) -> None:
         metavar="KEY=VALUE",
         help="an argument for the engine, as JSON or plain text; repeatable",
     )
-    parser.add_argument("--logs", type=Path, metavar="FOLDER", help="keep the engine's logs here")
+    parser.add_argument("--logs", type=_output_folder, metavar="FOLDER", help="keep the engine's logs here")
     parser.add_argument("--json", type=_output_file, metavar="FILE", help="write the results here")
 
 
 def _verify(arguments: argparse.Namespace, console: Console) -> int:
-    from indexfuse.verify.command import Request, verify
+    from indexfuse.verify.command import Request, check_request, verify
 
-    records, failed = [], []
-    for model in arguments.model or [Request.model]:
-        request = Request(
+    requests = [
+        Request(
             engine=arguments.engine,
             model=model,
             fp8=arguments.fp8,
@@ -72,8 +90,14 @@ def _verify(arguments: argparse.Namespace, console: Console) -> int:
             engine_arguments=dict(arguments.engine_arg),
             logs=arguments.logs,
         )
+        for model in arguments.model or [Request.model]
+    ]
+    for request in requests:
+        check_request(request)
+    records, failed = [], []
+    for request in requests:
         records.append(verify(request, console))
-        failed += [f"{check} ({model})" for check, passed in records[-1]["checks"].items() if not passed]
+        failed += [f"{check} ({request.model})" for check, ok in records[-1]["checks"].items() if not ok]
         if arguments.json:
             arguments.json.write_text(json.dumps(records, indent=2) + "\n")
     console.print(f"FAILED: {', '.join(failed)}" if failed else "PASSED", markup=False, highlight=False)
@@ -127,12 +151,15 @@ def main(argv: Sequence[str] | None = None) -> int:
     _add_bench(commands)
     arguments = parser.parse_args(argv)
     # As an exception, a termination also stops the engines that were started.
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    previous_handler = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         status: int = arguments.run(arguments, Console(width=None if sys.stdout.isatty() else 140))
     except (ValueError, RuntimeError, OSError) as error:
         print(f"indexfuse: {error}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
+        print("indexfuse: interrupted", file=sys.stderr)
         return 130
+    finally:
+        signal.signal(signal.SIGTERM, previous_handler)
     return status

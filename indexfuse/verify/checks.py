@@ -5,6 +5,7 @@ import statistics
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
+from indexfuse.kernels.layout import MAX_TOP_K
 from indexfuse.verify.records import Row, Run
 
 # Hopper's FP8 dot products accumulate in about 14 bits.
@@ -12,6 +13,8 @@ MAX_SHORTFALL = 0.005
 # FP8 rounding gives about 0.05. A wrong RoPE layout or a mixed cache basis gives 0.5 or more.
 MAX_SCORE_ERROR = 0.15
 MAX_RECALL_LOSS = 0.005
+# With a small top-k and few rows, rounding alone moves more than that share of the picks.
+PICKS_LOST_TO_ROUNDING = 4
 CONTEXTS = {"4K": range(3072, 5121), "32K": range(28672, 36865)}
 FAULT_COUNTERS = ("nan_rows", "bad_pages", "bad_slots", "bad_positions")
 
@@ -35,9 +38,9 @@ def verdicts(measures: list[Measure]) -> dict[str, bool]:
     return results
 
 
-def measure(stock: Run, ours: Run, *, fused: bool | None) -> list[Measure]:
+def measure(stock: Run, ours: Run, *, fused: bool | None, top_k: int = MAX_TOP_K) -> list[Measure]:
     """`fused` says whether our query and key kernels must have run, or must not. None allows both."""
-    return [*_reference(stock, ours, fused), *_repeatable(stock, ours), *_graph_vs_eager(stock, ours)]
+    return [*_reference(stock, ours, fused, top_k), *_repeatable(stock, ours), *_graph_vs_eager(stock, ours)]
 
 
 def _rows(run: Run) -> list[Row]:
@@ -52,7 +55,7 @@ def _worst(run: Run, error: Callable[[Row], float]) -> float:
     return max(map(error, _rows(run)), default=float("inf"))
 
 
-def _reference(stock: Run, ours: Run, fused: bool | None) -> Iterator[Measure]:
+def _reference(stock: Run, ours: Run, fused: bool | None, top_k: int) -> Iterator[Measure]:
     def both(name: str, value: Callable[[Run], float], style: str, passed: bool | None) -> Measure:
         return Measure("reference", name, format(value(stock), style), format(value(ours), style), passed)
 
@@ -78,7 +81,7 @@ def _reference(stock: Run, ours: Run, fused: bool | None) -> Iterator[Measure]:
         theirs, mine = ([row.recall for row in _rows(run) if row.keys in lengths] for run in (stock, ours))
         if theirs and mine:
             expected, recall = statistics.mean(theirs), statistics.mean(mine)
-            passed = recall >= expected - MAX_RECALL_LOSS
+            passed = recall >= expected - max(MAX_RECALL_LOSS, PICKS_LOST_TO_ROUNDING / (len(mine) * top_k))
             yield Measure("reference", f"recall at {label}", f"{expected:.2%}", f"{recall:.2%}", passed)
         else:
             in_interpreter = ours.answers.gpu == "none"

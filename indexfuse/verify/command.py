@@ -19,12 +19,17 @@ from rich.console import Console
 from rich.markup import escape
 from rich.table import Table
 
+from indexfuse import patches
+from indexfuse.hooks.specs import collect_patches, plugin_manager
+from indexfuse.indexer.config import positive_integer, read_config
 from indexfuse.indexer.spec import IndexerSpec
 from indexfuse.patches import ENGINES
 from indexfuse.patches.harness import LOOPBACK
-from indexfuse.settings import Settings
+from indexfuse.settings import Settings, SettingsError, nearest
 from indexfuse.verify import PROBE_VARIABLE, checks, models
 from indexfuse.verify.records import Run, RunFolder
+from indexfuse.verify.session import positions_needed
+from indexfuse.verify.truth import check_indexer_tensors
 
 LOG_TAIL_LINES = 40
 
@@ -56,17 +61,45 @@ def choose_engine(wanted: str) -> str:
     return wanted
 
 
+def check_request(request: Request) -> None:
+    """Raises now what would otherwise stop a run minutes in, or make it meaningless."""
+    if skip := Settings.from_environment(os.environ).skip:
+        manager = plugin_manager(patches)
+        names = {patch.name for engine in ENGINES for patch in collect_patches(manager, engine)}
+        if unknown := min(skip - names, default=None):
+            raise SettingsError(
+                f"INDEXFUSE_SKIP names {unknown!r}, which is no patch. "
+                f"Did you mean {nearest(unknown, names)!r}?"
+            )
+    engine = choose_engine(request.engine)
+    if engine == "none" and (request.drafts or request.engine_arguments):
+        raise ValueError("--drafts and --engine-arg need an engine.")
+    source = models.find_config(request.model)
+    config = read_config(source)
+    spec = IndexerSpec.from_config(config)
+    if models.has_weights(source):
+        if request.fp8:
+            raise ValueError(f"--fp8 shapes random weights, but {source} has its own.")
+        positive_integer(config, "vocab_size")
+        needed = positions_needed(brief=torch.cuda.device_count() == 0)
+        if spec.rope.max_positions < needed:
+            raise ValueError(
+                f"config: max_position_embeddings is {spec.rope.max_positions}, but the prompts need {needed}. "
+                f"Name {source / 'config.json'} to use random weights and a longer context."
+            )
+        check_indexer_tensors(source, spec)
+    elif engine != "none":
+        models.attention_sizes(config)
+
+
 def verify(request: Request, console: Console) -> dict[str, Any]:
-    """Prints progress and the table, and returns the record that --json writes."""
+    """Runs a checked request. Prints progress and the table, and returns the record that --json writes."""
     settings = Settings.from_environment(os.environ)
     engine = choose_engine(request.engine)
     source = models.find_config(request.model)
-    IndexerSpec.from_config(source)
-    if engine == "none" and (request.drafts or request.engine_arguments):
-        raise ValueError("--drafts and --engine-arg need an engine.")
-    if request.fp8 and models.has_weights(source):
-        raise ValueError(f"--fp8 shapes random weights, but {source} has its own.")
-    if torch.cuda.device_count() == 0:
+    top_k = IndexerSpec.from_config(source).top_k
+    interpreted = torch.cuda.device_count() == 0
+    if interpreted:
         console.print("No GPU: the kernels run in Triton's interpreter, at 4K only and without graphs.")
     elif engine == "none":
         console.print("No engine: the indexer module runs alone.")
@@ -74,16 +107,18 @@ def verify(request: Request, console: Console) -> dict[str, Any]:
     with tempfile.TemporaryDirectory(prefix="indexfuse-") as scratch:
         model = source.resolve()
         if not models.has_weights(source):
-            console.print(f"Building a small {escape(request.model)} with random weights")
+            narrow = " and narrow projections" if interpreted else ""
+            console.print(f"Building a small {escape(request.model)} with random weights{narrow}")
             model = Path(scratch, "model")
             config = models.small_config(source, fp8=request.fp8, draft_layer=request.drafts > 0)
+            config = models.narrowed(config) if interpreted else config
             # SGLang always builds the draft layer with experts.
             models.write_model(
                 model, config, indexers_only=engine == "none", expert_draft_layer=engine == "sglang"
             )
         ours, stock = (_run(engine, model, request, Path(scratch), console, enable=on) for on in (True, False))
 
-    measures = checks.measure(stock, ours, fused=not settings.split)
+    measures = checks.measure(stock, ours, fused=not settings.split, top_k=top_k)
     record = {
         "engine": engine,
         "version": ours.answers.version,
@@ -112,7 +147,8 @@ def _run(engine: str, model: Path, request: Request, scratch: Path, console: Con
     variables = {**LOOPBACK, PROBE_VARIABLE: str(folder.path), "INDEXFUSE_ENABLE": str(enable)}
     variables["INDEXFUSE_STRICT"] = str(enable)
     if torch.cuda.device_count() == 0:
-        variables["TRITON_INTERPRET"] = "1"
+        # The interpreter uses one core. More threads would only spin beside it.
+        variables |= {"TRITON_INTERPRET": "1", "OMP_NUM_THREADS": "1"}
     arguments = (engine, model, request.drafts, json.dumps(request.engine_arguments), folder.path)
     command = [sys.executable, "-m", "indexfuse.verify.session", *map(str, arguments)]
 
@@ -126,7 +162,11 @@ def _run(engine: str, model: Path, request: Request, scratch: Path, console: Con
     run = folder.read()
     if run is None:
         tail = "\n".join(log.read_text(errors="replace").splitlines()[-LOG_TAIL_LINES:])
-        raise RunError(f"{tail}\n\nThe {side} run stopped at '{folder.stage().label}'. Its log ends above.")
+        code = process.returncode
+        cause = f"signal {-code}" if code < 0 else f"exit status {code}"
+        raise RunError(
+            f"{tail}\n\nThe {side} run stopped at '{folder.stage().label}' with {cause}. Its log ends above."
+        )
     return run
 
 

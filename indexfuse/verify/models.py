@@ -16,6 +16,7 @@ from indexfuse.indexer.config import positive_integer, read_config
 from indexfuse.indexer.spec import IndexerSpec
 from indexfuse.indexer.weights import BLOCK
 from indexfuse.kernels.layout import FP8_MAX, HEAD_DIM
+from indexfuse.patches.harness import CONTEXT_LENGTH
 from indexfuse.settings import nearest
 
 BUILT_IN = {path.stem: path for path in sorted(Path(__file__).with_name("configs").glob("*.json"))}
@@ -46,6 +47,10 @@ _SMALL = {
     "norm_topk_prob": True,
     "routed_scaling_factor": 2.5,
 }
+# The interpreter's time goes into reading the projections' weights. These widths still give their
+# kernel more than one step, and leave heads, top-k, RoPE and the context as they are.
+_INTERPRETER_WIDTHS = {"hidden_size": 2048, "q_lora_rank": 256}
+_ATTENTION_SIZES = ("kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim")
 _DROPPED = ("auto_map", "torch_dtype", "quantization_config", "text_config", "mlp_layer_types", "layer_types")
 _SHARING_KEYS = ("index_topk_freq", "index_topk_pattern", "index_skip_topk_offset")
 _BLOCK_FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [BLOCK, BLOCK]}
@@ -74,9 +79,18 @@ def small_config(source: Path, *, fp8: bool = False, draft_layer: bool = False) 
     full = read_config(source)
     config = {key: value for key, value in full.items() if key not in (*_DROPPED, *_SHARING_KEYS)} | _SMALL
     config |= {"num_nextn_predict_layers": int(draft_layer), "first_k_dense_replace": LAYERS + 1}
+    config["max_position_embeddings"] = max(full["max_position_embeddings"], CONTEXT_LENGTH)
     shares = "shared" in (full.get("indexer_types") or ()) or any(full.get(key) for key in _SHARING_KEYS)
     config["indexer_types"] = ["full", "shared" if shares else "full", "full"]
     return config | ({"quantization_config": _BLOCK_FP8} if fp8 else {})
+
+
+def narrowed(config: Mapping[str, Any]) -> dict[str, Any]:
+    return {**config, **{key: min(config[key], width) for key, width in _INTERPRETER_WIDTHS.items()}}
+
+
+def attention_sizes(config: Mapping[str, Any]) -> list[int]:
+    return [positive_integer(config, key) for key in _ATTENTION_SIZES]
 
 
 def write_model(
@@ -86,9 +100,7 @@ def write_model(
     (folder / "config.json").write_text(json.dumps(config, indent=2))
     generator = torch.Generator("cuda" if torch.cuda.is_available() else "cpu").manual_seed(0)
     tensors: dict[str, torch.Tensor] = {}
-    for name, shape in _model_shapes(config, expert_draft_layer):
-        if indexers_only and ".indexer." not in name:
-            continue
+    for name, shape in _model_shapes(config, indexers_only, expert_draft_layer):
         values = _draw(name, shape, generator)
         if "quantization_config" in config and len(shape) == 2 and name.split(".")[-2] not in _NEVER_QUANTIZED:
             values, scales = quantize_blocks(values)
@@ -116,22 +128,34 @@ def _draw(name: str, shape: tuple[int, ...], generator: torch.Generator) -> torc
     return noise if "embed_tokens" in name else noise / shape[1] ** 0.5
 
 
-def _model_shapes(config: Mapping[str, Any], expert_draft_layer: bool) -> Shapes:
+def _model_shapes(config: Mapping[str, Any], indexers_only: bool, expert_draft_layer: bool) -> Shapes:
     hidden = config["hidden_size"]
-    yield "model.embed_tokens.weight", (config["vocab_size"], hidden)
-    yield "lm_head.weight", (config["vocab_size"], hidden)
-    yield "model.norm.weight", (hidden,)
+    if not indexers_only:
+        yield "model.embed_tokens.weight", (config["vocab_size"], hidden)
+        yield "lm_head.weight", (config["vocab_size"], hidden)
+        yield "model.norm.weight", (hidden,)
     for layer, kind in enumerate(config["indexer_types"] + ["draft"] * config["num_nextn_predict_layers"]):
-        for name, shape in _layer_shapes(config, kind, experts=kind == "draft" and expert_draft_layer):
+        experts = kind == "draft" and expert_draft_layer
+        shapes = (
+            _indexer_shapes(config, kind) if indexers_only else _layer_shapes(config, kind, experts=experts)
+        )
+        for name, shape in shapes:
             yield f"model.layers.{layer}.{name}", shape
+
+
+def _indexer_shapes(config: Mapping[str, Any], kind: str) -> Shapes:
+    hidden, heads = config["hidden_size"], config["index_n_heads"]
+    if kind != "shared":
+        yield "self_attn.indexer.wq_b.weight", (heads * HEAD_DIM, config["q_lora_rank"])
+        yield "self_attn.indexer.wk.weight", (HEAD_DIM, hidden)
+        yield "self_attn.indexer.weights_proj.weight", (heads, hidden)
+        yield "self_attn.indexer.k_norm.weight", (HEAD_DIM,)
+        yield "self_attn.indexer.k_norm.bias", (HEAD_DIM,)
 
 
 def _layer_shapes(config: Mapping[str, Any], kind: str, *, experts: bool) -> Shapes:
     hidden, heads, q_rank = config["hidden_size"], config["num_attention_heads"], config["q_lora_rank"]
-    kv_rank, plain, rotary, value = (
-        positive_integer(config, key)
-        for key in ("kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim")
-    )
+    kv_rank, plain, rotary, value = attention_sizes(config)
     yield "input_layernorm.weight", (hidden,)
     yield "post_attention_layernorm.weight", (hidden,)
     yield "self_attn.q_a_proj.weight", (q_rank, hidden)
@@ -141,12 +165,7 @@ def _layer_shapes(config: Mapping[str, Any], kind: str, *, experts: bool) -> Sha
     yield "self_attn.kv_a_layernorm.weight", (kv_rank,)
     yield "self_attn.kv_b_proj.weight", (heads * (plain + value), kv_rank)
     yield "self_attn.o_proj.weight", (hidden, heads * value)
-    if kind != "shared":
-        yield "self_attn.indexer.wq_b.weight", (config["index_n_heads"] * HEAD_DIM, q_rank)
-        yield "self_attn.indexer.wk.weight", (HEAD_DIM, hidden)
-        yield "self_attn.indexer.weights_proj.weight", (config["index_n_heads"], hidden)
-        yield "self_attn.indexer.k_norm.weight", (HEAD_DIM,)
-        yield "self_attn.indexer.k_norm.bias", (HEAD_DIM,)
+    yield from _indexer_shapes(config, kind)
     if kind == "draft":
         yield from ((f"{norm}.weight", (hidden,)) for norm in ("enorm", "hnorm", "shared_head.norm"))
         yield "eh_proj.weight", (hidden, 2 * hidden)

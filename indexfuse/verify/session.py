@@ -11,10 +11,13 @@ from pathlib import Path
 import torch
 
 from indexfuse.indexer.config import positive_integer, read_config
-from indexfuse.patches.harness import Driver, Launch
+from indexfuse.patches.harness import CONTEXT_LENGTH, Driver, Launch
 from indexfuse.verify.records import Answers, RunFolder, Stage
 
 RERUNS = 8
+FIRST_PROMPT_TOKENS = 4096
+# The interpreter pays by the launch, and with no graph a decode step only repeats the prefill's launches.
+BRIEF_NEW_TOKENS = 1
 
 
 @dataclass(frozen=True)
@@ -24,6 +27,10 @@ class Scenario:
     new_tokens: int
 
 
+def positions_needed(*, brief: bool) -> int:
+    return FIRST_PROMPT_TOKENS + BRIEF_NEW_TOKENS if brief else CONTEXT_LENGTH
+
+
 def _scenarios(vocabulary: int, top_k: int, *, brief: bool) -> list[Scenario]:
     """The first scenario is also the one that is rerun."""
     rng = random.Random(0)
@@ -31,9 +38,9 @@ def _scenarios(vocabulary: int, top_k: int, *, brief: bool) -> list[Scenario]:
     def prompt(length: int) -> list[int]:
         return rng.choices(range(2, vocabulary), k=length)
 
-    first = prompt(4096)
+    first = prompt(FIRST_PROMPT_TOKENS)
     if brief:
-        return [Scenario("4K prompt", [first], 2)]
+        return [Scenario("4K prompt", [first], BRIEF_NEW_TOKENS)]
     return [
         Scenario("4K prompt", [first], 24),
         Scenario("prefix-cache hit", [first + prompt(37)], 4),

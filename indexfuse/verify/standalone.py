@@ -31,7 +31,7 @@ class Standalone:
         self._observer = observer
         self._device = device = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
         self._uses_kernels = Settings.from_environment(os.environ).enable
-        self._scored_rows = 48 if device.type == "cuda" else 1
+        self._scored_rows = 48 if device.type == "cuda" else 2
         self._indexers: dict[int, DSAIndexer] = {}
         for layer, tensors in list(indexer_tensors(model).items())[: 3 if device.type == "cuda" else 1]:
             indexer = self._indexers[layer] = DSAIndexer.from_config(read_config(model), device=device)
@@ -63,7 +63,8 @@ class Standalone:
 
     def _answer(self, prompt: list[int], new_tokens: int) -> Reply:
         unscored = max(len(prompt) - self._scored_rows, 0)
-        self._step("prefill", prompt[:unscored], 0, scored=False)
+        if unscored:
+            self._step("prefill", prompt[:unscored], 0, scored=False)
         reply = Reply([], [])
         logprobs = self._step("prefill", prompt[unscored:], unscored, scored=True)
         while True:
@@ -104,14 +105,18 @@ class Standalone:
         for layer, indexer in self._indexers.items():
             if scored:
                 picked = self._select(layer, hidden, positions, slots)
-                attended += self._order_weights @ self._values[picked[-1].long()]
+                attended += self._order_weights @ self._values[picked[-2:].long()].sum(dim=0)
             else:
                 indexer.write_keys(hidden, positions=positions, slots=slots, cache=self._caches[layer])
             self._tap.keep(layer, hidden=hidden, positions=positions, slots=slots)
-        return F.log_softmax(self._embedding[:, :HEAD_DIM].float() @ attended * HEAD_DIM**-0.5, dim=0)
+        head = self._embedding[:, :HEAD_DIM].float()
+        return F.log_softmax(head @ attended[: head.shape[1]] * HEAD_DIM**-0.5, dim=0)
 
     def _q_latent(self, layer: int, hidden: torch.Tensor) -> torch.Tensor:
-        return hidden[:, : self._indexers[layer].spec.q_lora_rank].flip(1)
+        rank = self._indexers[layer].spec.q_lora_rank
+        if rank > hidden.shape[1]:
+            hidden = hidden.repeat(1, rank // hidden.shape[1] + 1)
+        return hidden[:, :rank].flip(1)
 
     def _select(
         self, layer: int, hidden: torch.Tensor, positions: torch.Tensor, slots: torch.Tensor

@@ -5,10 +5,11 @@ from pathlib import Path
 
 import torch
 import torch.nn.functional as F
-from safetensors import safe_open
+from safetensors import SafetensorError, safe_open
 
 from indexfuse.indexer.dsa import DSAIndexer
 from indexfuse.indexer.spec import IndexerSpec
+from indexfuse.indexer.weights import CheckpointError
 from indexfuse.kernels import reference
 from indexfuse.kernels.layout import HEAD_DIM, PAGE_SIZE
 from indexfuse.patches.harness import LayerStep
@@ -19,10 +20,26 @@ _INDEXER_TENSOR = re.compile(r"layers\.(\d+)\.self_attn\.indexer\.")
 def indexer_tensors(model: Path) -> dict[int, dict[str, torch.Tensor]]:
     layers: dict[int, dict[str, torch.Tensor]] = {}
     for path in sorted(model.glob("*.safetensors")):
-        with safe_open(path, "pt") as file:
-            for match in filter(None, map(_INDEXER_TENSOR.search, file.keys())):
-                layers.setdefault(int(match[1]), {})[match.string] = file.get_tensor(match.string)
+        try:
+            with safe_open(path, "pt") as file:
+                for match in filter(None, map(_INDEXER_TENSOR.search, file.keys())):
+                    layers.setdefault(int(match[1]), {})[match.string] = file.get_tensor(match.string)
+        except (SafetensorError, OSError) as error:
+            raise CheckpointError(f"{path} cannot be read as safetensors: {error}") from error
     return dict(sorted(layers.items()))
+
+
+def check_indexer_tensors(model: Path, spec: IndexerSpec) -> None:
+    """Loads the first indexer. One with a tensor missing would run on zeros."""
+    layers = indexer_tensors(model)
+    if not layers:
+        raise CheckpointError(
+            f"{model} has weights, but none named layers.N.self_attn.indexer.*. "
+            "Name its config.json to use random weights."
+        )
+    module, first = DSAIndexer(spec), min(layers)
+    if missing := set(module.state_dict()) - module.load_weights(layers[first]):
+        raise CheckpointError(f"The indexer of layer {first} in {model} lacks {', '.join(sorted(missing))}.")
 
 
 class LayerTruth:
