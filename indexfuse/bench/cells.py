@@ -15,7 +15,6 @@ from indexfuse.indexer.front import linear_fp32
 from indexfuse.indexer.spec import IndexerSpec
 from indexfuse.kernels import reference
 from indexfuse.kernels.layout import HEAD_DIM, PAGE_BYTES, PAGE_SIZE
-from indexfuse.kernels.prepare import prepare
 from indexfuse.kernels.score import score_paged
 from indexfuse.kernels.topk import topk_paged
 from indexfuse.patches.baseline import Baseline, Layer, Queries
@@ -47,14 +46,17 @@ def _projections(layer: Layer) -> tuple[torch.Tensor, torch.Tensor]:
 def our_front(layer: Layer, case: Case, baseline: Baseline) -> Callable[[], Queries]:
     shared_work = baseline.shared_work(layer)
     if case.part is Part.ENCODE:
-        q = layer.front.wq_b(layer.latent).unflatten(1, (-1, HEAD_DIM))
-        key, gates = linear_fp32(layer.hidden, layer.front.key_gates).tensor_split([HEAD_DIM], dim=1)
+        q, both = layer.front.wq_b(layer.latent), linear_fp32(layer.hidden, layer.front.key_gates)
+    # Prefill runs outside graphs, where the patch uses one stream.
+    stream = None if case.is_prefill else baseline.side_stream
 
     def run() -> Queries:
         shared_work()
         if case.part is Part.ENCODE:
-            return prepare(layer.front.encoding, q, key, gates, **cache_arguments(layer))
-        return layer.front.prepare(layer.hidden, layer.latent, layer.positions, layer.slots, layer.cache)
+            return layer.front.encode(q, both, cache_arguments(layer))
+        return layer.front.prepare(
+            layer.hidden, layer.latent, layer.positions, layer.slots, layer.cache, stream
+        )
 
     return run
 

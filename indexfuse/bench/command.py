@@ -47,18 +47,28 @@ def run_suites(baseline: Baseline, suites: Sequence[str], models: Sequence[str])
                     timing = cells.measure(spec, case, baseline, bandwidth)
                 except cells.WrongResultError as error:
                     raise cells.WrongResultError(f"{suite}, {model}, {case.name}: {error}.") from error
-                yield _cell(suite, model, case.name, "indexfuse" if case.against else baseline.name, asdict(timing))
+                yield _cell(
+                    suite, model, case.name, "indexfuse" if case.against else baseline.name, asdict(timing)
+                )
 
 
 def run_serving(engine: str, models: Sequence[str], engine_arguments: Mapping[str, Any]) -> Iterator[Cell]:
     baseline = f"{engine} {importlib.metadata.version(engine)}"
     for model in models:
         for case, (stock, ours) in serving.measure(engine, find_config(model), engine_arguments).items():
-            yield _cell(SERVING, model, case, baseline, {"stock_us": round(stock, 1), "ours_us": round(ours, 1)})
+            yield _cell(
+                SERVING, model, case, baseline, {"stock_us": round(stock, 1), "ours_us": round(ours, 1)}
+            )
 
 
 def _cell(suite: str, model: str, case: str, baseline: str, figures: Mapping[str, float]) -> Cell:
-    names = {"suite": suite, "model": model, "case": case, "baseline": baseline, "gpu": torch.cuda.get_device_name()}
+    names = {
+        "suite": suite,
+        "model": model,
+        "case": case,
+        "baseline": baseline,
+        "gpu": torch.cuda.get_device_name(),
+    }
     return {**names, **figures, "torch": torch.__version__, "triton": triton.__version__}
 
 
@@ -75,7 +85,10 @@ def table(results: Sequence[Cell], baseline: str) -> Table:
         members = [cell for cell in results if cell["suite"] == suite]
         for cell in members:
             times = (f"{cell['stock_us']:.1f}", f"{cell['ours_us']:.1f}", f"{ratio(cell):.2f}")
-            sizes = (f"{cell[key]:.1f}" if key in cell else "" for key in ("floor_us", "stock_scratch_mib", "ours_scratch_mib"))
+            sizes = (
+                f"{cell[key]:.1f}" if key in cell else ""
+                for key in ("floor_us", "stock_scratch_mib", "ours_scratch_mib")
+            )
             output.add_row(suite, cell["model"], cell["case"], *times, *sizes)
         mean = statistics.geometric_mean(map(ratio, members))
         output.add_row(suite, "", "geometric mean", "", "", f"{mean:.2f}", style="bold")

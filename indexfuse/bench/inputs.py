@@ -12,6 +12,7 @@ from indexfuse.kernels import reference
 from indexfuse.kernels.layout import HEAD_DIM, PAGE_BYTES, PAGE_SIZE, pages_for
 from indexfuse.kernels.project import Matrix
 from indexfuse.patches.baseline import Baseline, Layer
+from indexfuse.patches.linear import own_gemm_tokens
 from indexfuse.verify.models import quantize_blocks
 
 DEVICE = torch.device("cuda")
@@ -58,6 +59,8 @@ def _layer(spec: IndexerSpec, case: Case, baseline: Baseline, cos_sin: torch.Ten
             norm_weight=1 + 0.1 * _randn(HEAD_DIM),
             norm_bias=0.1 * _randn(HEAD_DIM),
             cos_sin=cos_sin,
+            own_gemm_tokens=own_gemm_tokens(queries if baseline.side_stream else None),
+            settled_step=True,
         ),
         queries=queries,
         hidden=hidden.bfloat16(),

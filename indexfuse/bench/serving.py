@@ -20,15 +20,15 @@ from indexfuse.verify import models
 from indexfuse.verify.processes import log_tail, process_group
 
 # Enough layers that the GPU sets the pace of a decode step, and not the engine's Python.
-LAYERS = 8
-DECODE_STEPS = 128
+LAYERS = 16
+DECODE_STEPS = 96
 ROUNDS = 5
 CASES = ("decode step, 1x4K", "decode step, 1x32K", "prefill of 32K")
 
 
 def _microseconds(driver: Driver, prompt: list[int], new_tokens: int) -> float:
     started = time.perf_counter()
-    driver.generate([prompt], new_tokens)
+    driver.generate([prompt], new_tokens, logprobs=False)
     return (time.perf_counter() - started) * 1e6
 
 
@@ -53,7 +53,9 @@ def _serve(engine: str, launch: Launch, parent: Connection) -> None:
 
 
 @contextlib.contextmanager
-def _started(engine: str, model: Path, arguments: Mapping[str, Any], enable: bool) -> Iterator[tuple[Connection, Path]]:
+def _started(
+    engine: str, model: Path, arguments: Mapping[str, Any], enable: bool
+) -> Iterator[tuple[Connection, Path]]:
     ours, theirs = multiprocessing.Pipe()
     log = model / f"{enable}.log"
     command = [sys.executable, "-m", __name__, engine, str(model), json.dumps(arguments), str(theirs.fileno())]
@@ -74,9 +76,15 @@ def _receive(connection: Connection, log: Path) -> list[float]:
 def measure(engine: str, source: Path, arguments: Mapping[str, Any]) -> dict[str, tuple[float, float]]:
     """Stock's median microseconds and ours, for each case."""
     with tempfile.TemporaryDirectory(prefix="indexfuse-") as folder, contextlib.ExitStack() as stack:
-        layers = {"num_hidden_layers": LAYERS, "first_k_dense_replace": LAYERS, "indexer_types": ["full"] * LAYERS}
+        layers = {
+            "num_hidden_layers": LAYERS,
+            "first_k_dense_replace": LAYERS,
+            "indexer_types": ["full"] * LAYERS,
+        }
         models.write_model(Path(folder), models.small_config(source) | layers)
-        sides = [stack.enter_context(_started(engine, Path(folder), arguments, enable)) for enable in (False, True)]
+        sides = [
+            stack.enter_context(_started(engine, Path(folder), arguments, enable)) for enable in (False, True)
+        ]
         for side in sides:
             _receive(*side)
         rounds: list[list[list[float]]] = [[], []]
@@ -92,4 +100,6 @@ if __name__ == "__main__":
     engine_name, model_folder, engine_arguments, descriptor = sys.argv[1:]
     # The engine's workers must not hold the pipe open after this process has died.
     os.set_inheritable(int(descriptor), False)
-    _serve(engine_name, Launch(Path(model_folder), 0, json.loads(engine_arguments)), Connection(int(descriptor)))
+    _serve(
+        engine_name, Launch(Path(model_folder), 0, json.loads(engine_arguments)), Connection(int(descriptor))
+    )

@@ -29,6 +29,7 @@ def row_arguments(layer: Layer) -> dict[str, Any]:
 class SplitBaseline:
     name = "split path"
     selects_slots = False
+    side_stream = None
 
     def encoding(self, plain: Encoding) -> Encoding:
         return plain

@@ -7,8 +7,8 @@ import torch
 
 from indexfuse.kernels import reference
 from indexfuse.kernels.layout import HEAD_DIM, Encoding
-from indexfuse.kernels.prepare import prepare, prepare_keys, prepare_splits
-from indexfuse.kernels.project import Matrix, can_project, project
+from indexfuse.kernels.prepare import FEW_TOKENS, prepare, prepare_keys, prepare_splits
+from indexfuse.kernels.project import TOKEN_TILES, Matrix, can_project, project
 
 
 def linear_fp32(inputs: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
@@ -31,6 +31,10 @@ class Front:
     norm_weight: torch.Tensor
     norm_bias: torch.Tensor
     cos_sin: torch.Tensor
+    # Above this, the owner's GEMMs are faster than ours.
+    own_gemm_tokens: int = TOKEN_TILES[-1]
+    # Whether positions and slots are written well before the call, as an engine's are.
+    settled_step: bool = False
 
     def prepare(
         self,
@@ -43,8 +47,9 @@ class Front:
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """With `side_stream`, the two GEMMs overlap even where they are not one launch."""
         tensors, live = self.cache_arguments(positions, slots, cache), len(slots)
-        if self.query_matrix is not None and can_project(hidden, latent, self.key_gates, self.query_matrix):
-            q, key, gates = project(hidden, latent, self.key_gates, self.query_matrix)
+        matrix = self.query_matrix if len(hidden) <= self.own_gemm_tokens else None
+        if matrix is not None and can_project(hidden, latent, self.key_gates, matrix):
+            q, key, gates = project(hidden, latent, self.key_gates, matrix)
             return prepare_splits(self.encoding, q[:, :live], key[:, :live], gates[:, :live], **tensors)
         if side_stream is None:
             both = linear_fp32(hidden, self.key_gates)
@@ -57,8 +62,16 @@ class Front:
             with torch.cuda.stream(side_stream):
                 both = linear_fp32(hidden, self.key_gates)
             main_stream.wait_stream(side_stream)
-        q = q[:live].unflatten(1, (-1, HEAD_DIM))
-        return prepare(self.encoding, q, both[:live, :HEAD_DIM], both[:live, HEAD_DIM:], **tensors)
+        return self.encode(q[:live], both[:live], tensors)
+
+    def encode(
+        self, q: torch.Tensor, key_and_gates: torch.Tensor, tensors: dict[str, torch.Tensor]
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """The query and key kernels alone. `tensors` comes from `cache_arguments`."""
+        projections = (q.unflatten(1, (-1, HEAD_DIM)), *key_and_gates.tensor_split([HEAD_DIM], dim=1))
+        if self.settled_step and len(q) <= FEW_TOKENS and q.is_contiguous():
+            return prepare_splits(self.encoding, *(part[None] for part in projections), **tensors)
+        return prepare(self.encoding, *projections, **tensors)
 
     def prepare_split(
         self,

@@ -43,7 +43,7 @@ PAGE_KEY_BYTES = tl.constexpr(layout.PAGE_KEY_BYTES)
 # that depends on the tile, so that tile never changes.
 KEYS_PER_PROGRAM = 512 if INTERPRETED else 8
 WARPS = 4
-FEW_TOKENS = 64
+FEW_TOKENS = 128
 
 
 def queries_per_program(tokens: int) -> int:
@@ -67,7 +67,6 @@ def _prepare_kernel(
     AFTER_PROJECT: tl.constexpr, QUERY_SPLITS: tl.constexpr, KEY_SPLITS: tl.constexpr,
     KEYS: tl.constexpr, QUERIES: tl.constexpr, OFFSET: tl.constexpr, ARCH: tl.constexpr,
 ):  # fmt: skip
-    # The projection waited for everything before it. So after it, only its own output is awaited.
     if not AFTER_PROJECT:
         await_inputs(ARCH)
         release_next_kernel(ARCH)
@@ -168,7 +167,10 @@ def prepare(
 def prepare_splits(
     encoding: layout.Encoding, q: torch.Tensor, key: torch.Tensor, gates: torch.Tensor, **tensors: torch.Tensor
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """`prepare` of the splits that `project` has just launched. No kernel may come between the two."""
+    """`prepare` of sums over the first dimension, such as `project` has just launched.
+
+    All but q, key and gates must be complete when the previous kernel starts: they are read early.
+    """
     return _with_queries(encoding, q, key, gates, after_project=True, **tensors)
 
 

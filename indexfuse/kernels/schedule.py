@@ -18,11 +18,6 @@ NO_ROOM = tl.constexpr(-1)
 
 
 @triton.jit
-def _add(left, right):
-    return left + right
-
-
-@triton.jit
 def _scored_keys(lengths, rows, row_count, capacity, skip_up_to):
     visible = visible_keys(lengths, rows, rows < row_count, capacity)
     return tl.where(visible > skip_up_to, visible, 0)
@@ -45,7 +40,7 @@ def score_share(
             longest, _scored_keys(lengths, groups * GROUP_ROWS + member, row_count, capacity, skip_up_to)
         )
     group_pages = tl.cdiv(longest, PAGE_SIZE)
-    group_ends = tl.associative_scan(group_pages, 0, _add)
+    group_ends = tl.cumsum(group_pages, axis=0)
     # Rows are packed into the scratch in order, so those that find no room are the last ones.
     fits = group_ends <= (2**31 - 1 if row_starts is None else scratch_pages // GROUP_ROWS)
     total = tl.sum(tl.where(fits, group_pages, 0), axis=0)

@@ -42,8 +42,9 @@ class Tiling:
 FEW_ROWS = Tiling(stages=4, programs_per_multiprocessor=2)
 # Five fill a multiprocessor, so none gets more than its share: 4% at 64 x 128K, 14% on an H200.
 MANY_ROWS = Tiling(stages=3, programs_per_multiprocessor=5)
+MANY_NARROW_ROWS = Tiling(stages=3, programs_per_multiprocessor=7)
 # Wide groups need over 200 registers a thread.
-WIDE_GROUPS = Tiling(stages=4, programs_per_multiprocessor=2)
+WIDE_GROUPS = Tiling(stages=6, programs_per_multiprocessor=2)
 
 MAX_FEW_ROWS = 2
 MAX_GROUP_ROWS = 8
@@ -68,7 +69,9 @@ def rows_per_launch(rows: PagedRows) -> int:
 def _tiling_for(rows: PagedRows, group_rows: int) -> Tiling:
     if group_rows * padded_heads(rows.heads) >= MIN_WIDE_COLUMNS:
         return WIDE_GROUPS
-    return FEW_ROWS if len(rows) <= MAX_FEW_ROWS else MANY_ROWS
+    if len(rows) <= MAX_FEW_ROWS:
+        return FEW_ROWS
+    return MANY_ROWS if group_rows * padded_heads(rows.heads) > 32 else MANY_NARROW_ROWS
 
 
 @triton.jit

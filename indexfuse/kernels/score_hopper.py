@@ -25,6 +25,8 @@ PAGE_SIZE = tl.constexpr(layout.PAGE_SIZE)
 PAGE_KEY_BYTES = tl.constexpr(layout.PAGE_KEY_BYTES)
 
 _COPY = tl.constexpr(gl.BlockedLayout([1, 16], [4, 8], [4, 1], [1, 0]))
+_COPY_SCALES = tl.constexpr(gl.BlockedLayout([4], [32], [4], [0]))
+_PLAIN = tl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
 _OPERAND = tl.constexpr(gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=8, rank=2))
 # Later releases renamed it.
 _start_copy: Any = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
@@ -53,17 +55,19 @@ def _load_half(
 
 
 @gluon.jit
-def _copy_page(inputs, page, pool_pages, keys, OFFSET: tl.constexpr):
-    """Start copying a page's keys. Returns where its scales are, and whether it is in the pool."""
+def _copy_page(inputs, page, pool_pages, keys, scales, stage, OFFSET: tl.constexpr):
+    """Start copying a page. Returns 1 if it is outside the pool, and page 0 stands in for it."""
     in_pool = (page >= 0) & (page < pool_pages)
     base = inputs.cache + gl.where(in_pool, page, 0).to(OFFSET) * inputs.page_stride
     rows = gl.arange(0, PAGE_SIZE, layout=gl.SliceLayout(1, _COPY))[:, None]
     dims = gl.arange(0, HEAD_DIM, layout=gl.SliceLayout(0, _COPY))[None, :]
     # In two steps, a thread's four copies share one address.
     first = base.to(gl.pointer_type(gl.float8e4nv)) + (rows % 16 * HEAD_DIM + dims)
-    _start_copy(keys, first + (rows - rows % 16) * HEAD_DIM)
+    _start_copy(keys.index(stage), first + (rows - rows % 16) * HEAD_DIM)
+    page_scales = (base + PAGE_KEY_BYTES).to(gl.pointer_type(gl.float32))
+    _start_copy(scales.index(stage), page_scales + gl.arange(0, PAGE_SIZE, layout=_COPY_SCALES))
     async_copy.commit_group()
-    return (base + PAGE_KEY_BYTES).to(gl.pointer_type(gl.float32)), in_pool
+    return 1 - in_pool.to(gl.int32)
 
 
 @gluon.jit
@@ -107,7 +111,9 @@ def _score_pages(
     HEADS: tl.constexpr, PADDED_HEADS: tl.constexpr, STAGES: tl.constexpr, WHOLE_PAGES: tl.constexpr,
     OFFSET: tl.constexpr, ARCH: tl.constexpr,
 ):  # fmt: skip
-    gl.static_assert(WHOLE_PAGES and STAGES == 4)
+    gl.static_assert(WHOLE_PAGES)
+    # The stage that was read last stays untouched, so slower warps can finish with it.
+    AHEAD: tl.constexpr = STAGES - 2
     HALF: tl.constexpr = members.shape[0] // 2
     WIDTH: tl.constexpr = HALF * PADDED_HEADS
     MMA: tl.constexpr = gl.NVMMADistributedLayout(
@@ -126,57 +132,60 @@ def _score_pages(
     if first_page < end_page:
         # Past the end, the last page is copied and multiplied again. That costs less than branches.
         last_page = end_page - 1
-        page, next_page = (
-            gl.load(table_row + first_page),
-            gl.load(table_row + gl.minimum(first_page + 1, last_page)),
-        )
+        page = gl.load(table_row + first_page)
         await_inputs(ARCH)
         release_next_kernel(ARCH)
         queries = gl.allocate_shared_memory(gl.float8e4nv, (2, WIDTH, HEAD_DIM), _OPERAND)
         keys = gl.allocate_shared_memory(gl.float8e4nv, (STAGES, PAGE_SIZE, HEAD_DIM), _OPERAND)
+        scales = gl.allocate_shared_memory(gl.float32, (STAGES, PAGE_SIZE), _PLAIN)
         front_weights = _load_half(
             inputs, queries.index(0), first_row, last_row, MMA, HEADS, PADDED_HEADS, OFFSET
         )
         back_weights = _load_half(
             inputs, queries.index(1), first_row + HALF, last_row, MMA, HEADS, PADDED_HEADS, OFFSET
         )
-        scale_row, in_pool = _copy_page(inputs, page, pool_pages, keys.index(0), OFFSET)
-        scales = gl.load(scale_row + in_page)
-        scale_row, next_in_pool = _copy_page(inputs, next_page, pool_pages, keys.index(1), OFFSET)
-        next_scales = gl.load(scale_row + in_page)
-        page = gl.load(table_row + gl.minimum(first_page + 2, last_page))
-        async_copy.wait_group(1)
+        # Bit i says that the page i places ahead is outside the pool.
+        outside = 0
+        for ahead in gl.static_range(AHEAD):
+            outside |= _copy_page(inputs, page, pool_pages, keys, scales, ahead, OFFSET) << ahead
+            page = gl.load(table_row + gl.minimum(first_page + ahead + 1, last_page))
+        async_copy.wait_group(AHEAD - 1)
         front = _finish(_multiply(keys.index(0), queries.index(0), MMA))
 
         # No MMA stays in flight across iterations: ptxas would then serialise them all.
         bad_pages = 0
         stage = 0
+        free_stage = AHEAD + stage
         for index in range(first_page, end_page):
             pending = _multiply(keys.index(stage), queries.index(1), MMA)
-            scale_row, later_in_pool = _copy_page(
-                inputs, page, pool_pages, keys.index((stage + 2) & (STAGES - 1)), OFFSET
-            )
-            later_scales = gl.load(scale_row + in_page)
-            page = gl.load(table_row + gl.minimum(index + 3, last_page))
+            key_scales = scales.index(stage).load(gl.SliceLayout(1, SUMS))[:, None]
+            outside |= _copy_page(inputs, page, pool_pages, keys, scales, free_stage, OFFSET) << AHEAD
+            page = gl.load(table_row + gl.minimum(index + AHEAD + 1, last_page))
             sums = _add_heads(front, front_weights, PADDED_HEADS, SUMS)
             gl.store(
-                front_scores + index * PAGE_SIZE, gl.where(in_pool, sums * scales, float("-inf")), front_wanted
+                front_scores + index * PAGE_SIZE,
+                gl.where(outside & 1 == 0, sums * key_scales, float("-inf")),
+                front_wanted,
             )
-            stage = (stage + 1) & (STAGES - 1)
-            async_copy.wait_group(1)
+            stage = gl.where(stage == STAGES - 1, 0, stage + 1)
+            free_stage = gl.where(free_stage == STAGES - 1, 0, free_stage + 1)
+            async_copy.wait_group(AHEAD - 1)
             back = _finish(pending)
 
             pending = _multiply(keys.index(stage), queries.index(0), MMA)
             sums = _add_heads(back, back_weights, PADDED_HEADS, SUMS)
             gl.store(
-                back_scores + index * PAGE_SIZE, gl.where(in_pool, sums * scales, float("-inf")), back_wanted
+                back_scores + index * PAGE_SIZE,
+                gl.where(outside & 1 == 0, sums * key_scales, float("-inf")),
+                back_wanted,
             )
-            bad_pages += 1 - in_pool.to(gl.int32)
-            scales, next_scales, in_pool, next_in_pool = next_scales, later_scales, next_in_pool, later_in_pool
+            bad_pages += outside & 1
+            outside >>= 1
             front = _finish(pending)
         async_copy.wait_group(0)
         queries._keep_alive()
         keys._keep_alive()
+        scales._keep_alive()
         count(counters, BAD_PAGES, bad_pages)
 
 

@@ -41,6 +41,8 @@ class Baseline(Protocol):
     name: str
     # Whether the engine's decode selections are physical slots.
     selects_slots: bool
+    # The engine's second stream, if its indexer has one.
+    side_stream: torch.cuda.Stream | None
 
     def encoding(self, plain: Encoding) -> Encoding:
         """A model's encoding with the engine's conventions."""

@@ -44,7 +44,7 @@ class Reply:
 
 
 class Driver(Protocol):
-    def generate(self, prompts: Sequence[list[int]], new_tokens: int) -> list[Reply]:
+    def generate(self, prompts: Sequence[list[int]], new_tokens: int, *, logprobs: bool = True) -> list[Reply]:
         """Greedy answers of exactly `new_tokens` tokens."""
 
     def clear_prefix_cache(self) -> None: ...

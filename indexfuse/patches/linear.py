@@ -2,7 +2,12 @@
 
 from typing import Any
 
-from indexfuse.kernels.project import Matrix
+from indexfuse.kernels.project import TOKEN_TILES, Matrix
+
+
+def own_gemm_tokens(matrix: Matrix | None) -> int:
+    """For an engine that overlaps its two GEMMs: with FP8 weights, they win by 1 µs at 64 tokens."""
+    return TOKEN_TILES[-1] if matrix is None or matrix.scales is None else TOKEN_TILES[-2]
 
 
 def matrix_of(linear: Any) -> Matrix | None:

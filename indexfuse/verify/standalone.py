@@ -51,7 +51,7 @@ class Standalone:
         self._tap.prepare(device)
         self._graph = self._capture_decode() if self._uses_kernels and device.type == "cuda" else None
 
-    def generate(self, prompts: Sequence[list[int]], new_tokens: int) -> list[Reply]:
+    def generate(self, prompts: Sequence[list[int]], new_tokens: int, *, logprobs: bool = True) -> list[Reply]:
         return [self._answer(prompt, new_tokens) for prompt in prompts]
 
     def clear_prefix_cache(self) -> None:

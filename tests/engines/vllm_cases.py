@@ -396,7 +396,10 @@ def test_sharded_hidden_states_take_the_front_that_gathers(start, tmp_path, monk
     monkeypatch.setattr(attention, "sp_all_gather", lambda shard: torch.cat([shard, shard]))
     metadata, _, positions = build_metadata(config, torch.arange(PAGES).int()[None], [range(4)])
     slots = dict.fromkeys((K_CACHE, layer.layer_name), metadata.slot_mapping)
-    with set_forward_context({K_CACHE: metadata, layer.layer_name: None}, config, slot_mapping=slots), counting() as counted:
+    with (
+        set_forward_context({K_CACHE: metadata, layer.layer_name: None}, config, slot_mapping=slots),
+        counting() as counted,
+    ):
         layer(positions, torch.randn(2, 256, dtype=torch.bfloat16))
     assert (counted.prepare_launches, counted.select_launches) == (0, 1)
     assert layer.topk_indices_buffer[3, :5].tolist() == [0, 1, 2, 3, -1]

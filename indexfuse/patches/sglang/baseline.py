@@ -32,6 +32,7 @@ class Baseline:
     def __init__(self) -> None:
         self.name = f"sglang {importlib.metadata.version('sglang')}"
         self._side = torch.cuda.Stream()
+        self.side_stream: torch.cuda.Stream | None = self._side
         # Its GEMM wrappers read the server's settings.
         get_context().override_server_args().install()
 

@@ -41,12 +41,12 @@ class Driver:
         self._returns_selections = bool(arguments.get("enable_return_indexer_topk"))
         self._engine = Engine(**arguments)
 
-    def generate(self, prompts: Sequence[list[int]], new_tokens: int) -> list[Reply]:
+    def generate(self, prompts: Sequence[list[int]], new_tokens: int, *, logprobs: bool = True) -> list[Reply]:
         # Engine.generate cannot ask for the indexer's selections, so this goes one level below it.
         request = GenerateReqInput(
             input_ids=list(prompts),
             sampling_params={"temperature": 0, "max_new_tokens": new_tokens, "ignore_eos": True},
-            return_logprob=True,
+            return_logprob=logprobs,
             return_indexer_topk=self._returns_selections,
         )
         answers = self._engine.tokenizer_manager.generate_request(request, None)
@@ -56,7 +56,7 @@ class Driver:
         details = answer["meta_info"]
         return Reply(
             tokens=list(answer["output_ids"]),
-            logprobs=[logprob for logprob, *_ in details["output_token_logprobs"]],
+            logprobs=[logprob for logprob, *_ in details.get("output_token_logprobs", ())],
             cached_tokens=details["cached_tokens"],
             selections=_digest(details["indexer_topk"]) if self._returns_selections else "",
         )

@@ -9,7 +9,7 @@ from indexfuse.hooks import Call, PatchContext
 from indexfuse.indexer.front import Front
 from indexfuse.indexer.weights import BLOCK, SCALE_SUFFIXES, check_block_scales
 from indexfuse.kernels.layout import HEAD_DIM, Encoding
-from indexfuse.patches.linear import matrix_of
+from indexfuse.patches.linear import matrix_of, own_gemm_tokens
 from indexfuse.patches.sglang.dsa_indexer import INDEXER
 from indexfuse.patches.sglang.dsa_plan import Plan, weight_blocks
 
@@ -17,6 +17,7 @@ LOADER = "sglang.srt.models.deepseek_common.deepseek_weight_loader:_load_fused_i
 
 
 def front_of(plan: Plan, indexer: Any) -> Front:
+    matrix = matrix_of(indexer.wq_b)
     return Front(
         encoding=Encoding(
             rope_dim=indexer.rope_head_dim,
@@ -26,7 +27,9 @@ def front_of(plan: Plan, indexer: Any) -> Front:
         ),
         key_gates=indexer.wk_weights_proj.weight,
         wq_b=lambda latent: indexer.wq_b(latent)[0],
-        query_matrix=matrix_of(indexer.wq_b),
+        query_matrix=matrix,
+        own_gemm_tokens=own_gemm_tokens(matrix),
+        settled_step=True,
         norm_weight=indexer.k_norm.weight,
         norm_bias=indexer.k_norm.bias,
         cos_sin=indexer._indexer_cos_sin_cache,

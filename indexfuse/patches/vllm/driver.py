@@ -40,9 +40,13 @@ class Driver:
     def __init__(self, launch: Launch) -> None:
         self._engine = LLM(**_arguments(launch))
 
-    def generate(self, prompts: Sequence[list[int]], new_tokens: int) -> list[Reply]:
+    def generate(self, prompts: Sequence[list[int]], new_tokens: int, *, logprobs: bool = True) -> list[Reply]:
         greedy = SamplingParams(
-            temperature=0, max_tokens=new_tokens, ignore_eos=True, detokenize=False, logprobs=1
+            temperature=0,
+            max_tokens=new_tokens,
+            ignore_eos=True,
+            detokenize=False,
+            logprobs=1 if logprobs else None,
         )
         answers = self._engine.generate([{"prompt_token_ids": ids} for ids in prompts], greedy, use_tqdm=False)
         return [_reply(answer) for answer in answers]
@@ -58,5 +62,7 @@ class Driver:
 
 def _reply(answer: Any) -> Reply:
     (output,) = answer.outputs
-    logprobs = [step[token].logprob for token, step in zip(output.token_ids, output.logprobs, strict=True)]
+    logprobs = [
+        step[token].logprob for token, step in zip(output.token_ids, output.logprobs or (), strict=False)
+    ]
     return Reply(list(output.token_ids), logprobs, answer.num_cached_tokens or 0)

@@ -40,6 +40,7 @@ def front_of(plan: Plan, attention: Any) -> Front:
         norm_weight=indexer.k_norm.weight,
         norm_bias=indexer.k_norm.bias,
         cos_sin=attention.indexer_rope_emb.cos_sin_cache,
+        settled_step=True,
     )
 
 
@@ -59,7 +60,9 @@ def declare(context: PatchContext, plan: Plan) -> None:
     pending = threading.local()
 
     @context.wrap(f"{ATTENTION}.forward")
-    def leave_out_the_stock_front(call: Call, self: Any, positions: torch.Tensor, hidden_states: torch.Tensor) -> Any:
+    def leave_out_the_stock_front(
+        call: Call, self: Any, positions: torch.Tensor, hidden_states: torch.Tensor
+    ) -> Any:
         # Large tensor-parallel steps shard the hidden states, and vLLM's front gathers its projections.
         if self.indexer is None or self.skip_topk or len(hidden_states) != len(positions):
             return call()
