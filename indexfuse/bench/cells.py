@@ -14,6 +14,7 @@ from indexfuse.bench.timing import median_microseconds, peak_bytes
 from indexfuse.indexer.front import linear_fp32
 from indexfuse.indexer.spec import IndexerSpec
 from indexfuse.kernels import reference
+from indexfuse.kernels.counters import read_counters
 from indexfuse.kernels.layout import HEAD_DIM, PAGE_BYTES, PAGE_SIZE
 from indexfuse.kernels.score import score_paged
 from indexfuse.kernels.topk import topk_paged
@@ -32,6 +33,8 @@ class WrongResultError(RuntimeError):
 
 @dataclass(frozen=True)
 class Timing:
+    # Whose GEMMs ran on our side.
+    gemms: str
     stock_us: float
     ours_us: float
     floor_us: float
@@ -130,7 +133,11 @@ def measure(spec: IndexerSpec, case: Case, baseline: Baseline, bandwidth: float)
     else:
         _check_queries(mine[0](), theirs[0]())
     stock_us, ours_us = median_microseconds(theirs, mine)
+    before = read_counters()
+    mine[0]()
+    own_gemms = read_counters().since(before).project_launches > 0
+    gemms = "none" if case.part is Part.ENCODE else "indexfuse" if own_gemms else "host"
     scratch = [round(peak_bytes(calls[0]) / 2**20, 1) for calls in (theirs, mine)]
     return Timing(
-        round(stock_us * scale, 2), round(ours_us, 2), round(_floor(spec, case, bandwidth), 2), *scratch
+        gemms, round(stock_us * scale, 2), round(ours_us, 2), round(_floor(spec, case, bandwidth), 2), *scratch
     )

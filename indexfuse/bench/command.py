@@ -26,19 +26,36 @@ from indexfuse.verify.models import find_config
 Cell = dict[str, Any]
 
 
-def load_baseline(engine: str) -> Baseline:
+def check_engine(wanted: str, suites: Sequence[str]) -> str:
     if not torch.cuda.is_available() or INTERPRETED:
         reason = "TRITON_INTERPRET is set" if torch.cuda.is_available() else "there is none"
         raise ValueError(f"bench times compiled kernels on a GPU, but {reason}. verify runs without one.")
-    if (engine := choose_engine(engine)) == "none":
+    engine = choose_engine(wanted)
+    if engine == "none" and SERVING in suites:
+        raise ValueError(f"The suite {SERVING} needs an engine.")
+    return engine
+
+
+def run(
+    engine: str, suites: Sequence[str], models: Sequence[str], engine_arguments: Mapping[str, Any]
+) -> Iterator[Cell]:
+    specs = {model: IndexerSpec.from_config(find_config(model)) for model in models}
+    if kernel_suites := [suite for suite in suites if suite != SERVING]:
+        yield from _run_kernels(_load_baseline(engine), kernel_suites, specs)
+        torch.cuda.empty_cache()
+    if SERVING in suites:
+        yield from _run_serving(engine, models, engine_arguments)
+
+
+def _load_baseline(engine: str) -> Baseline:
+    if engine == "none":
         return SplitBaseline()
     os.environ.update(LOOPBACK)
     baseline: Baseline = importlib.import_module(f"indexfuse.patches.{engine}.baseline").Baseline()
     return baseline
 
 
-def run_suites(baseline: Baseline, suites: Sequence[str], models: Sequence[str]) -> Iterator[Cell]:
-    specs = {model: IndexerSpec.from_config(find_config(model)) for model in models}
+def _run_kernels(baseline: Baseline, suites: Sequence[str], specs: Mapping[str, IndexerSpec]) -> Iterator[Cell]:
     bandwidth = bytes_per_microsecond()
     for suite in suites:
         for model, spec in specs.items():
@@ -52,7 +69,7 @@ def run_suites(baseline: Baseline, suites: Sequence[str], models: Sequence[str])
                 )
 
 
-def run_serving(engine: str, models: Sequence[str], engine_arguments: Mapping[str, Any]) -> Iterator[Cell]:
+def _run_serving(engine: str, models: Sequence[str], engine_arguments: Mapping[str, Any]) -> Iterator[Cell]:
     baseline = f"{engine} {importlib.metadata.version(engine)}"
     for model in models:
         for case, (stock, ours) in serving.measure(engine, find_config(model), engine_arguments).items():
@@ -61,7 +78,7 @@ def run_serving(engine: str, models: Sequence[str], engine_arguments: Mapping[st
             )
 
 
-def _cell(suite: str, model: str, case: str, baseline: str, figures: Mapping[str, float]) -> Cell:
+def _cell(suite: str, model: str, case: str, baseline: str, figures: Mapping[str, Any]) -> Cell:
     names = {
         "suite": suite,
         "model": model,
@@ -76,7 +93,8 @@ def ratio(cell: Cell) -> float:
     return float(cell["stock_us"] / cell["ours_us"])
 
 
-def table(results: Sequence[Cell], baseline: str) -> Table:
+def table(results: Sequence[Cell], engine: str) -> Table:
+    baseline = "its split path" if engine == "none" else engine
     headings = ("suite", "model", "case", "stock µs", "ours µs", "ratio", "floor µs", "stock MiB", "ours MiB")
     output = Table(*headings, title=f"indexfuse against {baseline}, {results[0]['gpu']}", box=None)
     for column in output.columns[3:]:

@@ -29,7 +29,7 @@ def row_arguments(layer: Layer) -> dict[str, Any]:
 class SplitBaseline:
     name = "split path"
     selects_slots = False
-    side_stream = None
+    side_stream: torch.cuda.Stream | None = None
 
     def encoding(self, plain: Encoding) -> Encoding:
         return plain

@@ -12,6 +12,8 @@ import triton.language as tl
 
 INTERPRETED: bool = triton.knobs.runtime.interpret
 
+_kernels: list[Any] = []
+
 
 @dataclass(frozen=True)
 class Target:
@@ -47,9 +49,16 @@ def kernel(*, aligned: tuple[str, ...] = (), jit: Any = triton.jit) -> Callable[
             for name, parameter in inspect.signature(function).parameters.items()
             if name not in aligned and parameter.annotation is not tl.constexpr
         ]
-        return jit(function, do_not_specialize=unspecialised)
+        _kernels.append(jit(function, do_not_specialize=unspecialised))
+        return _kernels[-1]
 
     return declare
+
+
+def compiled_variants() -> int:
+    """How many variants of our kernels this process has compiled, or loaded from Triton's cache."""
+    caches = (cache for function in _kernels for cache in getattr(function, "device_caches", {}).values())
+    return sum(len(variants) for variants, *_ in caches)
 
 
 def launch(function: Any, programs: int, device: torch.device, **arguments: Any) -> None:

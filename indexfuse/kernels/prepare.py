@@ -26,14 +26,14 @@ from indexfuse.kernels.launch import INTERPRETED, kernel, launch
 from indexfuse.kernels.primitives import await_inputs, release_next_kernel
 from indexfuse.kernels.transforms import (
     HEAD_DIM,
+    add_splits,
     hadamard,
     layer_norm,
     load_angles,
     load_quarters,
+    load_splits,
     rope,
     store_fp8,
-    add_splits,
-    load_splits,
 )
 
 PAGE_SIZE = tl.constexpr(layout.PAGE_SIZE)

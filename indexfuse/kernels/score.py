@@ -13,7 +13,7 @@ from indexfuse.kernels.checks import check_output
 from indexfuse.kernels.counters import BAD_PAGES, count, counter_storage
 from indexfuse.kernels.heads import add_shares, lane_shares
 from indexfuse.kernels.launch import kernel, launch, target_of
-from indexfuse.kernels.paged import ScoringInputs, ALIGNED, PagedRows, padded_heads
+from indexfuse.kernels.paged import ALIGNED, PagedRows, ScoringInputs, padded_heads
 from indexfuse.kernels.primitives import (
     await_inputs,
     device_range,
@@ -76,8 +76,8 @@ def _tiling_for(rows: PagedRows, group_rows: int) -> Tiling:
 
 @triton.jit
 def score_pages(
-    inputs, first_row, last_row, request, first_page, end_page, destination, row_stride, members, limits, counters,
-    HEADS: tl.constexpr, PADDED_HEADS: tl.constexpr, STAGES: tl.constexpr, WHOLE_PAGES: tl.constexpr,
+    inputs, first_row, last_row, request, first_page, end_page, destination, row_stride, members, limits,
+    counters, HEADS: tl.constexpr, PADDED_HEADS: tl.constexpr, STAGES: tl.constexpr, WHOLE_PAGES: tl.constexpr,
     OFFSET: tl.constexpr, ARCH: tl.constexpr,
 ):  # fmt: skip
     """Score one request's pages for a group. Row i writes its first `limits[i]` scores.

@@ -16,7 +16,7 @@ from indexfuse.kernels import layout
 from indexfuse.kernels.counters import BAD_PAGES, count
 from indexfuse.kernels.heads import add_shares, lane_shares
 from indexfuse.kernels.launch import kernel
-from indexfuse.kernels.paged import ScoringInputs, ALIGNED
+from indexfuse.kernels.paged import ALIGNED, ScoringInputs
 from indexfuse.kernels.primitives import await_inputs, keep_order, release_next_kernel
 from indexfuse.kernels.schedule import score_share
 
@@ -33,7 +33,10 @@ _start_copy: Any = getattr(async_copy, "async_load", None) or async_copy.async_c
 
 
 @gluon.jit
-def _columns(first_row, last_row, WIDTH: tl.constexpr, LAYOUT: tl.constexpr, HEADS: tl.constexpr, PADDED_HEADS: tl.constexpr, OFFSET: tl.constexpr):  # fmt: skip
+def _columns(
+    first_row, last_row, WIDTH: tl.constexpr, LAYOUT: tl.constexpr,
+    HEADS: tl.constexpr, PADDED_HEADS: tl.constexpr, OFFSET: tl.constexpr,
+):  # fmt: skip
     columns = gl.arange(0, WIDTH, layout=LAYOUT)
     row = gl.minimum(first_row + columns // PADDED_HEADS, last_row).to(OFFSET)
     return row, gl.minimum(columns % PADDED_HEADS, HEADS - 1).to(OFFSET), columns % PADDED_HEADS < HEADS
@@ -107,8 +110,8 @@ def _add_heads(dots, half_weights, PADDED_HEADS: tl.constexpr, SUMS: tl.constexp
 
 @gluon.jit
 def _score_pages(
-    inputs, first_row, last_row, request, first_page, end_page, destination, row_stride, members, limits, counters,
-    HEADS: tl.constexpr, PADDED_HEADS: tl.constexpr, STAGES: tl.constexpr, WHOLE_PAGES: tl.constexpr,
+    inputs, first_row, last_row, request, first_page, end_page, destination, row_stride, members, limits,
+    counters, HEADS: tl.constexpr, PADDED_HEADS: tl.constexpr, STAGES: tl.constexpr, WHOLE_PAGES: tl.constexpr,
     OFFSET: tl.constexpr, ARCH: tl.constexpr,
 ):  # fmt: skip
     gl.static_assert(WHOLE_PAGES)

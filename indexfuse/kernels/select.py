@@ -23,7 +23,7 @@ SOLE_REGISTERS = 72
 
 
 def selection_launch(rows: int, capacity: int, device: torch.device, *, many_rows: bool) -> dict[str, Any]:
-    """The grid and memory of a selecting kernel. Few rows would leave most of the GPU idle, so they are shared."""
+    """The grid and memory of a selecting kernel. Few rows are shared, or most of the GPU would idle."""
     parts = 1
     if capacity > UNSHARED_TILES.value * TILE.value:
         parts = max(1, min(MAX_PARTS.value, target_of(device).multiprocessors // rows))

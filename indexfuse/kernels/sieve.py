@@ -13,9 +13,9 @@ from indexfuse.kernels.radix import (
     LANES,
     WARPS,
     best_of_tile,
+    count_before,
     counted_total,
     find_threshold,
-    count_before,
     ranks_of,
     score_of,
     tile_indices,
@@ -90,7 +90,7 @@ def _keep_best(k, workspace):
 
 @triton.jit
 def _list_tile(tile, start, end, cut_off, skipped, filled, workspace):
-    """Append the scores that pass, but for the first `skipped`. Returns how many, those that found no room too."""
+    """Append the scores that pass, but for the first `skipped`. Returns how many, with or without room."""
     padding = tl.maximum(start + TILE - end, 0)
     if padding > 0:
         tile = tl.where(tile_mask(end - start, RUN), tile, float("-inf"))

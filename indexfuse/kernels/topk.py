@@ -22,7 +22,7 @@ from indexfuse.kernels.counters import (
     counter_storage,
 )
 from indexfuse.kernels.launch import kernel, launch
-from indexfuse.kernels.paged import ScoringInputs, ALIGNED, PagedRows, request_of, visible_keys
+from indexfuse.kernels.paged import ALIGNED, PagedRows, ScoringInputs, request_of, visible_keys
 from indexfuse.kernels.primitives import await_inputs, release_next_kernel
 from indexfuse.kernels.schedule import NO_ROOM, PAGE_SIZE
 from indexfuse.kernels.score import group_rows_of, launch_scoring, rows_per_launch, score_pages
@@ -54,7 +54,8 @@ def _store_selection(selection, row, request, k, slot_table, slot_table_stride, 
 @kernel(aligned=("scores",))
 def _select_packed_kernel(
     scores, row_starts, row_count, lengths, capacity, requests, first_row, rows_per_request, table_rows,
-    k, slot_table, slot_table_stride, offsets, out, out_stride, handovers, workspaces, counters, ARCH: tl.constexpr,
+    k, slot_table, slot_table_stride, offsets, out, out_stride, handovers, workspaces, counters,
+    ARCH: tl.constexpr,
 ):  # fmt: skip
     row, part, parts = row_and_part(row_count)
     await_inputs(ARCH)
@@ -80,7 +81,8 @@ def _overflow_kernel(
     cache, page_stride, pool_pages, block_table, table_stride,
     scores, row_starts, row_count, lengths, capacity, requests, first_row, rows_per_request, table_rows,
     k, slot_table, slot_table_stride, offsets, out, out_stride, workspaces, counters,
-    HEADS: tl.constexpr, PADDED_HEADS: tl.constexpr, STAGES: tl.constexpr, OFFSET: tl.constexpr, ARCH: tl.constexpr,
+    HEADS: tl.constexpr, PADDED_HEADS: tl.constexpr, STAGES: tl.constexpr, OFFSET: tl.constexpr,
+    ARCH: tl.constexpr,
 ):  # fmt: skip
     await_inputs(ARCH)
     release_next_kernel(ARCH)
@@ -99,8 +101,8 @@ def _overflow_kernel(
         selection = places
         if length > k:
             score_pages(
-                inputs, row, row, request, 0, tl.cdiv(length, PAGE_SIZE), row_scores, 0, one_row, length + one_row,
-                counters, HEADS, PADDED_HEADS, STAGES, True, OFFSET, ARCH,
+                inputs, row, row, request, 0, tl.cdiv(length, PAGE_SIZE), row_scores, 0, one_row,
+                length + one_row, counters, HEADS, PADDED_HEADS, STAGES, True, OFFSET, ARCH,
             )  # fmt: skip
             tl.debug_barrier()
             _, selection, has_nan = select_long_row(

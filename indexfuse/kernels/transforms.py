@@ -20,7 +20,7 @@ AMAX_FLOOR = tl.constexpr(layout.AMAX_FLOOR)
 def load_splits(pointers, mask, split_stride, SPLITS: tl.constexpr):
     splits = ()
     for split in tl.static_range(SPLITS):
-        splits = splits + (tl.load(pointers + split * split_stride, mask=mask),)  # noqa: RUF005
+        splits = splits + (tl.load(pointers + split * split_stride, mask=mask),)  # type: ignore  # noqa: RUF005
     return splits
 
 

@@ -116,7 +116,8 @@ class Tap:
 
     def stop(self) -> dict[int, Copies]:
         """Each layer's copies since `start`."""
-        assert self._ran is not None and self._eager is not None
+        assert self._ran is not None
+        assert self._eager is not None
         layers: dict[int, Copies] = {}
         for index in self._ran.nonzero().flatten().tolist():
             layer, tensors = self._captured[index]

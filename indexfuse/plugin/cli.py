@@ -12,7 +12,7 @@ from typing import Any
 from rich.console import Console
 
 import indexfuse
-from indexfuse.bench.cases import SUITES
+from indexfuse.bench.cases import SERVING, SUITES
 from indexfuse.patches import ENGINES
 
 
@@ -52,6 +52,17 @@ def _output_folder(text: str) -> Path:
     return path
 
 
+def _add_engine_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--engine-arg",
+        type=_engine_argument,
+        action="append",
+        default=[],
+        metavar="KEY=VALUE",
+        help="an argument for the engine, as JSON or plain text; repeatable",
+    )
+
+
 def _add_verify(commands: Any) -> None:
     parser = commands.add_parser("verify", help="check the plugin against stock on this machine")
     parser.set_defaults(run=_verify)
@@ -66,14 +77,7 @@ def _add_verify(commands: Any) -> None:
     parser.add_argument(
         "--drafts", type=int, choices=range(8), default=0, metavar="N", help="speculate N tokens with MTP"
     )
-    parser.add_argument(
-        "--engine-arg",
-        type=_engine_argument,
-        action="append",
-        default=[],
-        metavar="KEY=VALUE",
-        help="an argument for the engine, as JSON or plain text; repeatable",
-    )
+    _add_engine_arguments(parser)
     parser.add_argument("--logs", type=_output_folder, metavar="FOLDER", help="keep the engine's logs here")
     parser.add_argument("--json", type=_output_file, metavar="FILE", help="write the results here")
 
@@ -108,7 +112,10 @@ def _add_bench(commands: Any) -> None:
     parser = commands.add_parser("bench", help="time the kernels beside the installed engine's")
     parser.set_defaults(run=_bench)
     parser.add_argument("--engine", choices=["auto", *ENGINES, "none"], default="auto")
-    parser.add_argument("--suite", choices=SUITES, nargs="+", action="extend", help="default: all")
+    parser.add_argument(
+        "--suite", choices=[*SUITES, SERVING], nargs="+", action="extend", help=f"default: all but {SERVING}"
+    )
+    _add_engine_arguments(parser)
     parser.add_argument(
         "--model", nargs="+", action="extend", metavar="NAME|PATH", help="default: deepseek-v3.2 and glm-5"
     )
@@ -120,15 +127,16 @@ def _bench(arguments: argparse.Namespace, console: Console) -> int:
     from indexfuse.bench import chart, command
     from indexfuse.bench.cells import WrongResultError
 
-    baseline = command.load_baseline(arguments.engine)
+    suites = [*dict.fromkeys(arguments.suite or SUITES)]
+    engine = command.check_engine(arguments.engine, suites)
     if arguments.plot:
         chart.check_destination(arguments.plot)
-    if baseline.name == "split path":
+    if engine == "none":
         console.print("No engine: stock here is indexfuse's own split path.")
     cells: list[command.Cell] = []
-    suites, models = arguments.suite or [*SUITES], arguments.model or ["deepseek-v3.2", "glm-5"]
+    models = arguments.model or ["deepseek-v3.2", "glm-5"]
     try:
-        for cell in command.run_suites(baseline, [*dict.fromkeys(suites)], models):
+        for cell in command.run(engine, suites, models, dict(arguments.engine_arg)):
             cells.append(cell)
             progress = f"{cell['suite']}, {cell['model']}, {cell['case']}: {command.ratio(cell):.2f}x"
             console.print(progress, style="dim", markup=False, highlight=False)
@@ -137,7 +145,7 @@ def _bench(arguments: argparse.Namespace, console: Console) -> int:
     except WrongResultError as error:
         console.print(f"FAILED: {error}", markup=False, highlight=False)
         return 1
-    console.print(command.table(cells, baseline.name))
+    console.print(command.table(cells, engine))
     if arguments.plot:
         chart.draw(cells, arguments.plot)
     return 0

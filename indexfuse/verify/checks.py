@@ -100,6 +100,12 @@ def _reference(stock: Run, ours: Run, fused: bool | None, top_k: int) -> Iterato
     yield both("tokens from the prefix cache", lambda run: run.answers.cached_tokens, "d", None)
 
 
+def late_compiles(stock: Run, ours: Run) -> Measure:
+    """For engines, whose warm-up must leave nothing to compile on the request path."""
+    theirs, mine = (_count(run, "compiles") for run in (stock, ours))
+    return Measure("warm_up", "our kernels compiled while serving", str(theirs), str(mine), mine == 0)
+
+
 def _repeatable(stock: Run, ours: Run) -> Iterator[Measure]:
     answers = ours.answers
     name = "reruns with the same tokens, logprobs" + (", indices" if answers.returned_selections else "")

@@ -1,20 +1,18 @@
 """Prepares the model, starts the two runs, and reports."""
 
-import contextlib
 import importlib.util
 import json
 import os
-import signal
-import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import torch
+import triton
 from rich.console import Console
 from rich.markup import escape
 from rich.table import Table
@@ -27,11 +25,10 @@ from indexfuse.patches import ENGINES
 from indexfuse.patches.harness import LOOPBACK
 from indexfuse.settings import Settings, SettingsError, nearest
 from indexfuse.verify import PROBE_VARIABLE, checks, models
+from indexfuse.verify.processes import log_tail, process_group
 from indexfuse.verify.records import Run, RunFolder
 from indexfuse.verify.session import positions_needed
 from indexfuse.verify.truth import check_indexer_tensors
-
-LOG_TAIL_LINES = 40
 
 
 class RunError(RuntimeError):
@@ -119,6 +116,8 @@ def verify(request: Request, console: Console) -> dict[str, Any]:
         ours, stock = (_run(engine, model, request, Path(scratch), console, enable=on) for on in (True, False))
 
     measures = checks.measure(stock, ours, fused=not settings.split, top_k=top_k)
+    if engine != "none":
+        measures.append(checks.late_compiles(stock, ours))
     record = {
         "engine": engine,
         "version": ours.answers.version,
@@ -128,6 +127,7 @@ def verify(request: Request, console: Console) -> dict[str, Any]:
         "options": {"split": settings.split, "fp8": request.fp8, "drafts": request.drafts},
         "engine_arguments": dict(request.engine_arguments),
         "torch": torch.__version__,
+        "triton": triton.__version__,
         "measures": {m.name: {"stock": m.stock, "indexfuse": m.ours} for m in measures},
     }
     console.print(_table(record, measures))
@@ -153,7 +153,7 @@ def _run(engine: str, model: Path, request: Request, scratch: Path, console: Con
     command = [sys.executable, "-m", "indexfuse.verify.session", *map(str, arguments)]
 
     started, shown = time.monotonic(), ""
-    with _process_group(command, {**os.environ, **variables}, log) as process:
+    with process_group(command, {**os.environ, **variables}, log) as process:
         while process.poll() is None:
             if (label := folder.stage().label) != shown:
                 console.print(f"[dim]{time.monotonic() - started:4.0f} s[/] {side}: {label}", highlight=False)
@@ -161,30 +161,11 @@ def _run(engine: str, model: Path, request: Request, scratch: Path, console: Con
             time.sleep(0.1)
     run = folder.read()
     if run is None:
-        tail = "\n".join(log.read_text(errors="replace").splitlines()[-LOG_TAIL_LINES:])
         code = process.returncode
         cause = f"signal {-code}" if code < 0 else f"exit status {code}"
-        raise RunError(
-            f"{tail}\n\nThe {side} run stopped at '{folder.stage().label}' with {cause}. Its log ends above."
-        )
+        summary = f"The {side} run stopped at '{folder.stage().label}' with {cause}. Its log ends above."
+        raise RunError(f"{log_tail(log)}\n\n{summary}")
     return run
-
-
-@contextlib.contextmanager
-def _process_group(
-    command: list[str], environment: dict[str, str], log: Path
-) -> Iterator[subprocess.Popen[bytes]]:
-    """An engine's workers must not outlive it, holding the GPU, however the run ends."""
-    with log.open("wb") as output:
-        process = subprocess.Popen(
-            command, env=environment, stdin=subprocess.DEVNULL, stdout=output, stderr=output, process_group=0
-        )
-    try:
-        yield process
-    finally:
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
-        process.wait()
 
 
 def _table(record: dict[str, Any], measures: list[checks.Measure]) -> Table:

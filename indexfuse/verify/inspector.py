@@ -10,6 +10,7 @@ from indexfuse.hooks import Patch
 from indexfuse.indexer.spec import IndexerSpec
 from indexfuse.kernels import reference
 from indexfuse.kernels.counters import read_counters
+from indexfuse.kernels.launch import compiled_variants
 from indexfuse.kernels.layout import PAGE_SIZE, pages_for
 from indexfuse.patches import ENGINES
 from indexfuse.patches.harness import LayerStep
@@ -35,11 +36,12 @@ class Inspector:
         if self._steps == 0:
             self._spec = IndexerSpec.from_config(self._stage.probed_model)
             self._tensors = indexer_tensors(Path(self._stage.probed_model))
-        self._counters = read_counters()
+        self._counters, self._variants = read_counters(), compiled_variants()
         return True
 
     def end_step(self, kind: str, layers: Sequence[LayerStep]) -> None:
         counters = read_counters().since(self._counters)._asdict()
+        counters["compiles"] = compiled_variants() - self._variants
         self._steps += 1
         self._folder.add_step(Step(self._stage.label, self._steps, kind, counters, [*map(self._layer, layers)]))
 

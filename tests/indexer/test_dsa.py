@@ -15,7 +15,7 @@ from tests.indexer.support import (
     recall,
     relative_error,
 )
-from tests.support import DEVICE, POISON, captured, counting, ints, randn, run_python, same_bytes
+from tests.support import DEVICE, POISON, counting, ints, randn, run_python, same_bytes
 
 SPEC = IndexerSpec.from_config(SMALL)
 # An occasional FP8 value rounds the other way. FP8's own error is 0.026.

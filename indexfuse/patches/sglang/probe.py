@@ -102,7 +102,7 @@ def declare(context: PatchContext, observer: Observer) -> None:
     def copy_inputs_and_indices(
         call: Call, self: Any, x: torch.Tensor, q_lora: torch.Tensor, positions: torch.Tensor
     ) -> Any:
-        if indexers.get(self.layer_id) is not self:
+        if self not in indexers.values():
             return call()
         tap.keep(self.layer_id, x=x, q_lora=q_lora, positions=positions)
         indices = call()
@@ -112,7 +112,7 @@ def declare(context: PatchContext, observer: Observer) -> None:
     @context.wrap(f"{INDEXER}._get_topk_paged")
     @context.wrap(f"{INDEXER}._get_topk_ragged")
     def copy_queries(call: Call, self: Any, q_fp8: torch.Tensor, weights: torch.Tensor) -> Any:
-        if indexers.get(self.layer_id) is self:
+        if self in indexers.values():
             tap.keep(self.layer_id, q_fp8=q_fp8, weights=weights)
         return call()
 

@@ -82,7 +82,7 @@ def _block_fp8_linear(queries: Matrix, latent: torch.Tensor) -> torch.Tensor:
 
 class Baseline:
     selects_slots = False
-    side_stream = None
+    side_stream: torch.cuda.Stream | None = None
 
     def __init__(self) -> None:
         self.name = f"vllm {importlib.metadata.version('vllm')}"
