@@ -15,9 +15,9 @@ from indexfuse.indexer.front import linear_fp32
 from indexfuse.indexer.spec import IndexerSpec
 from indexfuse.kernels import reference
 from indexfuse.kernels.counters import read_counters
+from indexfuse.kernels.gathered import HostScorer, topk_fastest
 from indexfuse.kernels.layout import HEAD_DIM, PAGE_BYTES, PAGE_SIZE
 from indexfuse.kernels.score import score_paged
-from indexfuse.kernels.topk import topk_paged
 from indexfuse.patches.baseline import Baseline, Layer, Queries
 
 # The dense peak of an H100 or H200 SXM. bf16 runs at half of it.
@@ -33,8 +33,8 @@ class WrongResultError(RuntimeError):
 
 @dataclass(frozen=True)
 class Timing:
-    # Whose GEMMs ran on our side.
-    gemms: str
+    # The host's kernels that ran on our side too.
+    host_parts: list[str]
     stock_us: float
     ours_us: float
     floor_us: float
@@ -70,7 +70,9 @@ def ours(layer: Layer, case: Case, baseline: Baseline) -> Callable[[], Any]:
         return front
     options["after_prepare"] = True
     options["slot_table"] = layer.block_table if baseline.selects_slots else None
-    return lambda: topk_paged(*front(), layer.cache, layer.block_table, layer.lengths, layer.top_k, **options)
+    return lambda: topk_fastest(
+        baseline.host_scorer, *front(), layer.cache, layer.block_table, layer.lengths, layer.top_k, **options
+    )
 
 
 def stock(layer: Layer, case: Case, baseline: Baseline) -> Callable[[], Any]:
@@ -90,13 +92,31 @@ def _check_queries(mine: Queries, theirs: Queries) -> None:
         raise WrongResultError(f"our weighted queries are {error:.0%} away from stock's")
 
 
-def _check_selection(layer: Layer, case: Case, baseline: Baseline, theirs: torch.Tensor | None) -> None:
+def _host_parts(case: Case, call: Callable[[], Any]) -> list[str]:
+    before = read_counters()
+    call()
+    launches = read_counters().since(before)
+    borrowed = {
+        "GEMMs": case.part is not Part.ENCODE and not launches.project_launches,
+        "scorer": case.part is Part.WHOLE and not launches.score_launches,
+    }
+    return [part for part, is_borrowed in borrowed.items() if is_borrowed]
+
+
+def _check_selection(
+    layer: Layer, case: Case, baseline: Baseline, host_scorer: HostScorer | None, theirs: torch.Tensor | None
+) -> None:
     q_fp8, weights = our_front(layer, case, baseline)()
     mine = ours(layer, case, baseline)()
     for row in {0, case.rows // 2, case.rows - 1}:
         one, table = slice(row, row + 1), layer.block_table[row // case.rows_per_request][None]
-        scores = score_paged(q_fp8[one], weights[one], layer.cache, table, layer.lengths[one])
-        exact = reference.select_topk(scores, layer.lengths[one], layer.top_k)[0]
+        length = layer.lengths[one].clone()
+        if host_scorer is None:
+            scores = score_paged(q_fp8[one], weights[one], layer.cache, table, length)
+        else:
+            keys = reference.read_keys(layer.cache, table[0], case.keys)
+            scores = host_scorer(q_fp8[one], keys, weights[one], torch.zeros_like(length), length)
+        exact = reference.select_topk(scores, length, layer.top_k)[0]
         if baseline.selects_slots:
             exact = torch.where(exact < 0, -1, table[0, exact // PAGE_SIZE] * PAGE_SIZE + exact % PAGE_SIZE)
         if not torch.equal(mine[row], exact):
@@ -128,16 +148,18 @@ def measure(spec: IndexerSpec, case: Case, baseline: Baseline, bandwidth: float)
     else:
         theirs = [ours(layer, case.against, baseline) for layer in make_layers(spec, case.against, baseline)]
         scale = case.keys / case.against.keys
+    host_parts = _host_parts(case, mine[0])
     if case.part is Part.WHOLE:
-        _check_selection(layers[0], case, baseline, None if case.against else theirs[0]())
+        scorer = baseline.host_scorer if "scorer" in host_parts else None
+        _check_selection(layers[0], case, baseline, scorer, None if case.against else theirs[0]())
     else:
         _check_queries(mine[0](), theirs[0]())
     stock_us, ours_us = median_microseconds(theirs, mine)
-    before = read_counters()
-    mine[0]()
-    own_gemms = read_counters().since(before).project_launches > 0
-    gemms = "none" if case.part is Part.ENCODE else "indexfuse" if own_gemms else "host"
     scratch = [round(peak_bytes(calls[0]) / 2**20, 1) for calls in (theirs, mine)]
     return Timing(
-        gemms, round(stock_us * scale, 2), round(ours_us, 2), round(_floor(spec, case, bandwidth), 2), *scratch
+        host_parts,
+        round(stock_us * scale, 2),
+        round(ours_us, 2),
+        round(_floor(spec, case, bandwidth), 2),
+        *scratch,
     )

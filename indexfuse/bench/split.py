@@ -9,6 +9,7 @@ import torch.nn.functional as F
 
 from indexfuse.indexer.weights import dequantize_blocks
 from indexfuse.kernels import reference
+from indexfuse.kernels.gathered import HostScorer
 from indexfuse.kernels.layout import HEAD_DIM, Encoding
 from indexfuse.kernels.project import Matrix
 from indexfuse.kernels.score import score_paged
@@ -30,6 +31,7 @@ class SplitBaseline:
     name = "split path"
     selects_slots = False
     side_stream: torch.cuda.Stream | None = None
+    host_scorer: HostScorer | None = None
 
     def encoding(self, plain: Encoding) -> Encoding:
         return plain

@@ -140,7 +140,7 @@ def _score_kernel(
     )  # fmt: skip
 
 
-def _has_group_kernel(rows: PagedRows, group_rows: int) -> bool:
+def _suits_hopper_scorer(rows: PagedRows, group_rows: int) -> bool:
     """Its asynchronous copies need 16-byte alignment, and its language changes between releases."""
     steps = (rows.q_fp8.data_ptr(), *rows.q_fp8.stride()[:2], rows.cache.data_ptr(), rows.cache.stride(0))
     return (
@@ -174,7 +174,7 @@ def launch_scoring(
     if row_starts is None:
         row_arguments["capacity"] = min(rows.capacity, scores.shape[1])
     function = _score_kernel
-    if row_starts is not None and _has_group_kernel(rows, group_rows):
+    if row_starts is not None and _suits_hopper_scorer(rows, group_rows):
         from indexfuse.kernels.score_hopper import _score_groups_kernel as function
     launch(
         function,

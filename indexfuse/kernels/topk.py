@@ -5,6 +5,7 @@ A decode step's lengths are known only on the device, so there a third kernel ta
 rows found no room, and scores and selects them one at a time.
 """
 
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -116,6 +117,68 @@ def _overflow_kernel(
         row -= tl.num_programs(0)
 
 
+@dataclass(frozen=True)
+class Selection:
+    """How many positions each row selects, in which form, and where they go."""
+
+    k: int
+    out: torch.Tensor
+    slot_table: torch.Tensor | None
+    offsets: torch.Tensor | None
+
+    @classmethod
+    def checked(
+        cls,
+        rows: PagedRows,
+        k: int,
+        out: torch.Tensor | None,
+        slot_table: torch.Tensor | None,
+        offsets: torch.Tensor | None,
+    ) -> "Selection":
+        device = rows.device
+        out = indices_output(out, len(rows), k, device)
+        if slot_table is not None and offsets is not None:
+            raise ValueError("Pass slot_table or offsets, not both.")
+        if slot_table is not None:
+            slot_table = check_input("slot_table", slot_table, tuple(rows.block_table.shape), INTEGERS, device)
+        if offsets is not None:
+            offsets = check_input("offsets", offsets, (len(rows),), INTEGERS, device)
+        return cls(k, out, slot_table, offsets)
+
+    def arguments(self, chunk: PagedRows, scores: torch.Tensor, row_starts: torch.Tensor) -> dict[str, Any]:
+        """What both selecting kernels take."""
+        return {
+            **chunk.row_arguments(),
+            "scores": scores,
+            "row_starts": row_starts,
+            "row_count": len(chunk),
+            "k": self.k,
+            "slot_table": self.slot_table,
+            "slot_table_stride": 0 if self.slot_table is None else self.slot_table.stride(0),
+            "offsets": None if self.offsets is None else self.offsets[chunk.first_row :],
+            "out": self.out[chunk.first_row :],
+            "out_stride": self.out.stride(0),
+            "counters": counter_storage(chunk.device),
+        }
+
+    def from_packed(self, chunk: PagedRows, scores: torch.Tensor, row_starts: torch.Tensor) -> None:
+        """Select from scratch that `launch_scoring` has filled."""
+        launch(
+            _select_packed_kernel,
+            **selection_launch(len(chunk), chunk.capacity, chunk.device, many_rows=chunk.requests is not None),
+            **self.arguments(chunk, scores, row_starts),
+        )
+
+    def from_matrix(self, chunk: PagedRows, scores: torch.Tensor) -> None:
+        """Select from fp32 scores [rows, capacity]."""
+        if scores.stride(0) % layout.PAGE_SIZE:
+            scores = scores.contiguous()
+        pages = scores.stride(0) // layout.PAGE_SIZE
+        row_starts = torch.zeros(2 * len(chunk), dtype=torch.int32, device=chunk.device)
+        torch.arange(0, len(chunk) * pages, pages, out=row_starts[: len(chunk)])
+        self.from_packed(chunk, scores, row_starts)
+
+
 def topk_paged(
     q_fp8: torch.Tensor,
     weights: torch.Tensor,
@@ -142,17 +205,10 @@ def topk_paged(
     last `prepare` on this stream. The scorer then plans its work while that kernel still runs.
     """
     rows = PagedRows.checked(q_fp8, weights, cache, block_table, lengths, requests, rows_per_request)
-    device = rows.device
+    selection = Selection.checked(rows, k, out, slot_table, offsets)
     # A strided argument has just been copied.
     after_prepare &= rows.lengths is lengths and rows.requests is requests and rows.block_table is block_table
-    out = indices_output(out, len(rows), k, device)
-    if slot_table is not None and offsets is not None:
-        raise ValueError("Pass slot_table or offsets, not both.")
-    if slot_table is not None:
-        slot_table = check_input("slot_table", slot_table, tuple(block_table.shape), INTEGERS, device)
-    if offsets is not None:
-        offsets = check_input("offsets", offsets, (len(rows),), INTEGERS, device)
-    row_bytes = max(block_table.shape[1], 1) * SCRATCH_PAGE_BYTES
+    row_bytes = max(rows.block_table.shape[1], 1) * SCRATCH_PAGE_BYTES
     check_integer("scratch_bytes", scratch_bytes, row_bytes, MAX_SCRATCH_BYTES)
 
     group_rows = group_rows_of(rows)
@@ -162,37 +218,19 @@ def topk_paged(
     if groups * group_bytes <= SMALL_SCRATCH_BYTES:
         scratch_bytes = min(scratch_bytes, SMALL_SCRATCH_BYTES)
     groups_that_fit = scratch_bytes // group_bytes
-    if requests is not None:
+    if rows.requests is not None:
         groups = max(min(groups, groups_that_fit), 1)
     step = triton.cdiv(all_groups, triton.cdiv(all_groups, groups)) * group_rows
-    scores = torch.empty(scratch_bytes // 4, dtype=torch.float32, device=device)
-    row_starts = torch.empty(2 * step, dtype=torch.int32, device=device)
+    scores = torch.empty(scratch_bytes // 4, dtype=torch.float32, device=rows.device)
+    row_starts = torch.empty(2 * step, dtype=torch.int32, device=rows.device)
 
     for start in range(0, len(rows), step):
-        span = slice(start, start + step)
-        chunk = rows.chunk(span)
-        selection_arguments = {
-            **chunk.row_arguments(),
-            "scores": scores,
-            "row_starts": row_starts,
-            "row_count": len(chunk),
-            "k": k,
-            "slot_table": slot_table,
-            "slot_table_stride": 0 if slot_table is None else slot_table.stride(0),
-            "offsets": None if offsets is None else offsets[span],
-            "out": out[span],
-            "out_stride": out.stride(0),
-            "counters": counter_storage(device),
-        }
-        launch_scoring(chunk, scores, row_starts=row_starts, skip_up_to=k, settled=after_prepare)
-        launch(
-            _select_packed_kernel,
-            **selection_launch(len(chunk), chunk.capacity, device, many_rows=requests is not None),
-            **selection_arguments,
-        )
+        chunk = rows.chunk(slice(start, start + step))
+        launch_scoring(chunk, scores, row_starts=row_starts, skip_up_to=selection.k, settled=after_prepare)
+        selection.from_packed(chunk, scores, row_starts)
         if len(chunk) > groups_that_fit * group_rows:
-            _launch_overflow(chunk, scratch_bytes // row_bytes, selection_arguments)
-    return out
+            _launch_overflow(chunk, scratch_bytes // row_bytes, selection.arguments(chunk, scores, row_starts))
+    return selection.out
 
 
 def _launch_overflow(rows: PagedRows, rows_that_fit: int, selection_arguments: dict[str, Any]) -> None:

@@ -7,6 +7,7 @@ from typing import Protocol
 import torch
 
 from indexfuse.indexer.front import Front
+from indexfuse.kernels.gathered import HostScorer
 from indexfuse.kernels.layout import Encoding
 from indexfuse.kernels.project import Matrix
 
@@ -43,6 +44,8 @@ class Baseline(Protocol):
     selects_slots: bool
     # The engine's second stream, if its indexer has one.
     side_stream: torch.cuda.Stream | None
+    # The engine's scorer, if the patch borrows it for some prefills.
+    host_scorer: HostScorer | None
 
     def encoding(self, plain: Encoding) -> Encoding:
         """A model's encoding with the engine's conventions."""

@@ -6,11 +6,13 @@ from collections.abc import Collection
 import torch
 
 from indexfuse.indexer.front import Front
+from indexfuse.kernels import gathered
 from indexfuse.kernels.layout import HEAD_DIM
+from indexfuse.kernels.paged import PagedRows
 from indexfuse.kernels.prepare import FEW_TOKENS
 from indexfuse.kernels.project import TOKEN_TILES
 from indexfuse.kernels.score import MAX_FEW_ROWS
-from indexfuse.kernels.topk import SCRATCH_PAGE_BYTES, topk_paged
+from indexfuse.kernels.topk import DEFAULT_SCRATCH_BYTES, SCRATCH_PAGE_BYTES, Selection, topk_paged
 
 
 def unused_queries(rows: int, heads: int, device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
@@ -46,3 +48,11 @@ def warm_up_selection(
     topk_paged(*inputs, requests=zeros, slot_table=slot_table)
     if offsets:
         topk_paged(*inputs, requests=zeros, offsets=zeros)
+
+
+def warm_up_host_scorer(scorer: gathered.HostScorer, cache: torch.Tensor, *, to_slots: bool) -> None:
+    q_fp8, weights = (tensor.contiguous() for tensor in unused_queries(1, gathered.HEADS, cache.device))
+    zero = torch.zeros(1, dtype=torch.int32, device=cache.device)
+    rows = PagedRows(q_fp8, weights, cache, zero[None], zero + 1, zero, 1)
+    selection = Selection.checked(rows, 1, None, rows.block_table if to_slots else None, None)
+    gathered.topk_gathered(rows, selection, scorer, DEFAULT_SCRATCH_BYTES)

@@ -188,6 +188,22 @@ def test_only_formats_that_the_fused_loader_reads_are_fused(start, quantization,
     assert build_indexer(start(config={"quantization_config": quantization})).use_dsa_indexer_fusion == fused
 
 
+@pytest.mark.parametrize(
+    ("model", "arguments", "borrowed"),
+    [
+        ("deepseek-v3.2", {}, True),
+        ("deepseek-v3.2", {"enable_deterministic_inference": True}, False),
+        ("glm-5", {}, False),
+    ],
+)
+def test_deep_gemm_scores_only_for_64_heads_and_outside_deterministic_mode(
+    start, monkeypatch, model, arguments, borrowed
+):
+    monkeypatch.setattr("sglang.srt.layers.deep_gemm_wrapper.ENABLE_JIT_DEEPGEMM", True)
+    start(model, **arguments)
+    assert (outcome().state, "DeepGEMM" in outcome().detail) == (State.APPLIED, borrowed)
+
+
 def test_a_changed_signature_leaves_stock_whole(start, monkeypatch):
     monkeypatch.setattr(dsa_indexer.Indexer, "_get_topk_paged", lambda self, batch: None)
     changed = dict(vars(dsa_indexer.Indexer))

@@ -22,6 +22,7 @@ TARGETS = {
     "sm120": (GPUTarget("cuda", 120, 32), 101376),
     "gfx942": (GPUTarget("hip", "gfx942", 64), 65536),
 }
+HIDDEN, LATENT = 2048, 512
 
 
 class CompileOnlyDriver:
@@ -47,53 +48,78 @@ def compile_instead_of_launching(name):
     return compiled
 
 
-def call_every_kernel(heads, rows=5, table_width=40, misalign=0):
-    from indexfuse.kernels.layout import PAGE_BYTES, Encoding
-    from indexfuse.kernels.prepare import prepare, prepare_keys, prepare_splits
-    from indexfuse.kernels.project import Matrix, can_project, project
-    from indexfuse.kernels.select import select_topk
-    from indexfuse.kernels.topk import topk_paged
+def make_front(heads):
+    from indexfuse.indexer.front import Front
+    from indexfuse.kernels.layout import Encoding
+    from indexfuse.kernels.project import Matrix
+
+    weight = torch.zeros(heads * 128, LATENT, dtype=torch.bfloat16)
+    fp8 = Matrix(weight.to(torch.float8_e4m3fn), torch.ones(heads, LATENT // 128))
+    return Front(
+        encoding=Encoding(hadamard=heads == 64, rope_interleaved=heads != 64, pow2_query_scales=heads != 64),
+        key_gates=weight.new_zeros(128 + heads, HIDDEN),
+        wq_b=lambda latent: weight.new_zeros(len(latent), len(weight)),
+        query_matrix=Matrix(weight) if heads == 64 else fp8,
+        norm_weight=torch.zeros(128),
+        norm_bias=torch.zeros(128),
+        cos_sin=torch.zeros(40, 64),
+        settled_step=True,
+    )
+
+
+def zero_scores(q_fp8, keys_and_scales, *_):
+    return torch.zeros(len(q_fp8), len(keys_and_scales[0]))
+
+
+def warm_up(front, cache):
+    from indexfuse.patches import warm_up
+
+    warm_up.warm_up_front(front, LATENT, cache, key_only=True)
+    warm_up.warm_up_selection(64, 2048, cache, rows_per_request=[1], to_slots=True, offsets=False)
+    warm_up.warm_up_host_scorer(zero_scores, cache, to_slots=True)
+
+
+def serve(front, cache, rows, table_width, misalign=0):
+    """One step's launches, as decode and as prefill."""
+    from indexfuse.kernels.gathered import topk_fastest
 
     def integers(*shape, dtype=torch.int32):
         return torch.zeros(misalign + torch.Size(shape).numel(), dtype=dtype)[misalign:].view(shape)
 
-    encoding = Encoding(hadamard=heads == 64, rope_interleaved=heads != 64, pow2_query_scales=heads != 64)
-    cache = torch.zeros(rows, PAGE_BYTES, dtype=torch.uint8)
-    key, gates = torch.zeros(rows, 128 + heads).split([128, heads], dim=1)
-    arguments = {
-        "norm_weight": torch.zeros(128),
-        "norm_bias": torch.zeros(128),
-        "cos_sin": torch.zeros(table_width, 64),
-        "positions": integers(rows, dtype=torch.int64),
-        "slots": integers(rows, dtype=torch.int64),
-        "cache": cache,
-    }
-    query = prepare(encoding, torch.zeros(rows, heads, 128, dtype=torch.bfloat16), key, gates, **arguments)
-    prepare_keys(encoding, key, **arguments)
-    hidden, latent = torch.zeros(min(rows, 16), 2048 + 512, dtype=torch.bfloat16).split([2048, 512], dim=1)
-    key_gates = hidden.new_zeros(128 + heads, 2048)
-    matrix = Matrix(hidden.new_zeros(heads * 128, 512))
-    if heads != 64:
-        matrix = Matrix(matrix.weight.to(torch.float8_e4m3fn), torch.ones(heads, 4))
-    if can_project(hidden, latent, key_gates, matrix):
-        live = {name: arguments[name][: len(hidden)] for name in ("positions", "slots")}
-        prepare_splits(encoding, *project(hidden, latent, key_gates, matrix), **{**arguments, **live})
-    table, lengths = integers(rows, table_width), integers(rows)
-    topk_paged(*query, cache, table, lengths, 2048, slot_table=table, scratch_bytes=table_width * 256)
-    topk_paged(*query, cache, table, lengths, 2048, requests=lengths, offsets=lengths)
-    select_topk(torch.zeros(rows, table_width), lengths, rows, starts=lengths)
+    hidden, latent = (front.key_gates.new_zeros(rows, size) for size in (HIDDEN, LATENT))
+    positions, lengths = integers(rows, dtype=torch.int64), integers(rows)
+    front.write_keys(hidden, positions, positions, cache)
+    queries = front.prepare(hidden, latent, positions, positions, cache)
+    for table, options in [
+        (integers(rows, table_width), {"scratch_bytes": table_width * 256}),
+        (integers(1, table_width), {"requests": lengths}),
+    ]:
+        topk_fastest(zero_scores, *queries, cache, table, lengths, 2048, slot_table=table, **options)
 
 
-if __name__ == "__main__":
-    compiled = compile_instead_of_launching(sys.argv[1])
-    call_every_kernel(64)
-    warm = len(compiled)
-    for rows, table_width, misalign in [(1, 1, 0), (16, 16, 1), (17, 17, 3), (257, 4096, 2)]:
-        call_every_kernel(64, rows, table_width, misalign)
-    late = len(compiled) - warm
-    call_every_kernel(32)
+def main(target):
+    compiled = compile_instead_of_launching(target)
+    from indexfuse.kernels.layout import PAGE_BYTES
+    from indexfuse.kernels.select import select_topk
+
+    front, cache = make_front(64), torch.zeros(5, PAGE_BYTES, dtype=torch.uint8)
+    late = 0
+    # Engines are patched on sm90 alone. Elsewhere one variant of each kernel is enough.
+    if target == "sm90":
+        warm_up(front, cache)
+        warm = len(compiled)
+        for shape in [(1, 1, 0), (16, 16, 1), (17, 17, 3), (100, 40, 0), (264, 512, 2), (257, 4096, 2)]:
+            serve(front, cache, *shape)
+        late = len(compiled) - warm
+    serve(make_front(32) if target == "sm90" else front, cache, 5, 40)
+    serve(front, cache, 264, 512)
+    select_topk(torch.zeros(5, 40), torch.zeros(5, dtype=torch.int32), 5)
     shared = [
         (binary.name, binary.metadata.shared, "cells[" in binary.asm.get("ptx", ""))
         for binary in compiled.values()
     ]
     print(json.dumps({"shared": shared, "compiled_after_warm_up": late}))
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])

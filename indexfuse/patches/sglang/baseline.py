@@ -19,9 +19,11 @@ from sglang.kernels.ops.kvcache.dsa_index_k_cache import _get_k_and_s_triton
 from sglang.srt.layers.quantization.fp8_utils import deepgemm_w8a8_block_fp8_linear_with_fallback
 from sglang.srt.runtime_context import get_context
 
+from indexfuse.kernels.gathered import HostScorer
 from indexfuse.kernels.layout import HEAD_DIM, PAGE_SIZE, Encoding
 from indexfuse.kernels.project import Matrix
 from indexfuse.patches.baseline import Layer, Queries
+from indexfuse.patches.sglang.dsa_plan import deep_gemm_scores
 
 Select = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
 
@@ -33,6 +35,7 @@ class Baseline:
         self.name = f"sglang {importlib.metadata.version('sglang')}"
         self._side = torch.cuda.Stream()
         self.side_stream: torch.cuda.Stream | None = self._side
+        self.host_scorer: HostScorer | None = deep_gemm_scores
         # Its GEMM wrappers read the server's settings.
         get_context().override_server_args().install()
 
@@ -123,7 +126,7 @@ def _prefill(layer: Layer) -> Select:
             layer.cache, layer.block_table, totals, layer.keys, layer.keys, PAGE_SIZE, HEAD_DIM
         )
         gathered = (keys.view(torch.float8_e4m3fn), scales.view(torch.float32).squeeze(-1))
-        scores = deep_gemm.fp8_mqa_logits(q_fp8, gathered, weights, zeros, layer.lengths, clean_logits=False)
+        scores = deep_gemm_scores(q_fp8, gathered, weights, zeros, layer.lengths)
         out = zeros.new_empty(len(scores), layer.top_k)
         topk_transform_packed_v2(
             scores, layer.lengths, layer.block_table, out, PAGE_SIZE, row_starts=zeros, row_to_batch=zeros

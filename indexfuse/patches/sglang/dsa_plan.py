@@ -5,10 +5,12 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
+from sglang.srt.layers import deep_gemm_wrapper
 from sglang.srt.layers.attention.dsa.dsa_indexer import Indexer
 from sglang.srt.runtime_context import get_disagg, get_exec, get_lora, get_memory, get_model, get_parallel
 
 from indexfuse.hooks import PatchContext
+from indexfuse.kernels.gathered import HEADS, HostScorer
 from indexfuse.patches.support import cache_basis, refuse_modes
 
 # These load parameters by the names that a stock server gave them.
@@ -21,6 +23,14 @@ class Plan:
     fused: bool
     hadamard: bool
     scratch_bytes: int
+    host_scorer: HostScorer | None
+
+
+def deep_gemm_scores(*arguments: Any) -> torch.Tensor:
+    import deep_gemm
+
+    scores: torch.Tensor = deep_gemm.fp8_mqa_logits(*arguments, clean_logits=False)
+    return scores
 
 
 def make_plan(context: PatchContext) -> Plan:
@@ -35,7 +45,18 @@ def make_plan(context: PatchContext) -> Plan:
     why_split = _why_split(context, stock_fuses)
     context.note(f"split path: {why_split}" if why_split else "fused")
     context.note("Hadamard basis" if hadamard else "plain basis")
-    return Plan(not why_split, hadamard, context.settings.scratch_bytes)
+    return Plan(not why_split, hadamard, context.settings.scratch_bytes, _host_scorer(context))
+
+
+def _host_scorer(context: PatchContext) -> HostScorer | None:
+    # In deterministic mode, a row's scores must not depend on its chunk. A pipeline's receive
+    # holds a multiprocessor, which would cost DeepGEMM a whole wave.
+    if context.host.deterministic or get_parallel().pp_size > 1:
+        return None
+    if context.host.model_config["index_n_heads"] != HEADS or not deep_gemm_wrapper.ENABLE_JIT_DEEPGEMM:
+        return None
+    context.note("DeepGEMM scores long prefills")
+    return deep_gemm_scores
 
 
 def _refuse_other_modes(model: Any) -> None:

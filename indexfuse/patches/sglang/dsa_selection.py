@@ -9,8 +9,8 @@ from sglang.srt.layers.attention.dsa.dsa_topk_backend import TopkTransformMethod
 from sglang.srt.runtime_context import get_parallel
 
 from indexfuse.hooks import Call, PatchContext
+from indexfuse.kernels.gathered import topk_fastest
 from indexfuse.kernels.layout import pages_for
-from indexfuse.kernels.topk import topk_paged
 from indexfuse.patches.sglang.dsa_front import cache_of, front_of
 from indexfuse.patches.sglang.dsa_indexer import INDEXER
 from indexfuse.patches.sglang.dsa_plan import Plan
@@ -82,7 +82,8 @@ def select(
         out = torch.empty(len(q_fp8), k, dtype=torch.int32, device=cache.device)
         if rows.span != slice(0, len(out)):
             out.fill_(-1)
-    topk_paged(
+    topk_fastest(
+        plan.host_scorer,
         q_fp8[rows.span],
         weights[rows.span].flatten(1),
         cache,

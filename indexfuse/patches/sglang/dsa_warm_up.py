@@ -9,7 +9,7 @@ from indexfuse.hooks import Call, PatchContext
 from indexfuse.patches.sglang.dsa_front import front_of
 from indexfuse.patches.sglang.dsa_plan import Plan
 from indexfuse.patches.sglang.engine import RUNNER
-from indexfuse.patches.warm_up import warm_up_front, warm_up_selection
+from indexfuse.patches.warm_up import warm_up_front, warm_up_host_scorer, warm_up_selection
 
 
 def _warm_up(plan: Plan, runner: Any) -> None:
@@ -24,6 +24,8 @@ def _warm_up(plan: Plan, runner: Any) -> None:
     warm_up_selection(
         indexer.n_heads, indexer.index_topk, cache, rows_per_request=steps, to_slots=mapped, offsets=mapped
     )
+    if plan.host_scorer is not None:
+        warm_up_host_scorer(plan.host_scorer, cache, to_slots=mapped)
 
 
 def declare(context: PatchContext, plan: Plan) -> None:

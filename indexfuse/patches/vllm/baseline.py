@@ -16,6 +16,7 @@ from vllm.utils import deep_gemm
 from vllm.v1.attention.backends.mla.indexer import dense_logits_rows
 from vllm.v1.worker.workspace import init_workspace_manager
 
+from indexfuse.kernels.gathered import HostScorer
 from indexfuse.kernels.layout import HEAD_DIM, PAGE_SIZE, Encoding
 from indexfuse.kernels.project import Matrix
 from indexfuse.patches.baseline import Layer, Queries
@@ -83,6 +84,7 @@ def _block_fp8_linear(queries: Matrix, latent: torch.Tensor) -> torch.Tensor:
 class Baseline:
     selects_slots = False
     side_stream: torch.cuda.Stream | None = None
+    host_scorer: HostScorer | None = None
 
     def __init__(self) -> None:
         self.name = f"vllm {importlib.metadata.version('vllm')}"
