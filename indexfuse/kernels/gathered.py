@@ -42,12 +42,12 @@ def _gather_kernel(
     index = tl.program_id(0).to(OFFSET)
     page = tl.load(pages + index)
     in_pool = (page >= 0) & (page < pool_pages)
-    source = cache + page.to(OFFSET) * page_stride
+    source = cache + tl.where(in_pool, page, 0).to(OFFSET) * page_stride
     codes, in_page = tl.arange(0, PAGE_KEY_BYTES), tl.arange(0, PAGE_SIZE)
-    tl.store(keys + index * PAGE_KEY_BYTES + codes, tl.load(source + codes, mask=in_pool, other=0))
-    page_scales = (source + PAGE_KEY_BYTES).to(tl.pointer_type(tl.float32)) + in_page
+    tl.store(keys + index * PAGE_KEY_BYTES + codes, tl.load(source + codes))
+    page_scales = tl.load((source + PAGE_KEY_BYTES).to(tl.pointer_type(tl.float32)) + in_page)
     # Whatever the sum's sign, a NaN scale ranks a missing page's keys last.
-    tl.store(scales + index * PAGE_SIZE + in_page, tl.load(page_scales, mask=in_pool, other=float("nan")))
+    tl.store(scales + index * PAGE_SIZE + in_page, tl.where(in_pool, page_scales, float("nan")))
     count(counters, BAD_PAGES, ~in_pool)
 
 

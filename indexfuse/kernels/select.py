@@ -83,8 +83,9 @@ def _select_kernel(
     finishes, selection = select_row(
         row_scores, length, k, row, part, parts, handovers, tickets, workspaces, counters, 1, ARCH
     )
-    places = tl.arange(0, BINS)
-    tl.store(out + row.to(tl.int64) * out_stride + places, selection, mask=finishes & (places < k))
+    if finishes:
+        places = tl.arange(0, BINS)
+        tl.store(out + row.to(tl.int64) * out_stride + places, selection, mask=places < k)
     count_launch(counters, SELECT_LAUNCHES)
 
 

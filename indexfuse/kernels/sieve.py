@@ -99,14 +99,14 @@ def _list_tile(tile, start, end, cut_off, skipped, filled, workspace):
     passed = counted_total(workspace)
     # This adds zero. Comparing again is cheaper than the compiler's way of keeping 16 predicates.
     cut_off += (passed >> 31).to(tl.float32)
-    room = tl.cast(LIST_ENTRIES - filled, tl.uint32)
+    room = LIST_ENTRIES - filled
     positions = tile_indices(start, RUN)
     for index in tl.static_range(RUN):
         chosen = tl.arange(0, RUN)[None, :, None, None] == index
         bits = tl.sum(tl.where(chosen, tile.to(tl.int32, bitcast=True), 0), axis=1)
         passes = ~(bits.to(tl.float32, bitcast=True) < cut_off)
         # What was listed before or finds no room goes to the spare entry.
-        entries = filled + tl.minimum(offsets.to(tl.uint32), room).to(tl.int32)
+        entries = filled + tl.minimum(offsets.to(tl.uint32), room.to(tl.uint32)).to(tl.int32)
         write_listed(workspace, entries, tl.sum(tl.where(chosen, positions, 0), axis=1), bits, passes)
         offsets += passes.to(tl.int32)
     # Padding that passed comes last, so it is enough not to count it.

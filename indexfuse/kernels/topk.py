@@ -41,13 +41,13 @@ MAX_OVERFLOW_PROGRAMS = 32
 
 @triton.jit
 def _store_selection(selection, row, request, k, slot_table, slot_table_stride, offsets, out, out_stride):
-    chosen = selection >= 0
     if slot_table is not None:
+        selection = tl.where(request >= 0, selection, -1)
         table_row = slot_table + request.to(tl.int64) * slot_table_stride
-        pages = tl.load(table_row + selection // PAGE_SIZE, mask=chosen & (request >= 0), other=-1)
+        pages = tl.load(table_row + selection // PAGE_SIZE, mask=selection >= 0, other=-1)
         selection = tl.where(pages >= 0, pages * PAGE_SIZE + selection % PAGE_SIZE, -1).to(tl.int32)
     if offsets is not None:
-        selection = tl.where(chosen, selection + tl.load(offsets + row).to(tl.int32), -1)
+        selection = tl.where(selection >= 0, selection + tl.load(offsets + row).to(tl.int32), -1)
     places = tl.arange(0, BINS)
     tl.store(out + row.to(tl.int64) * out_stride + places, selection, mask=places < k)
 
