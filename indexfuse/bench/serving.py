@@ -20,9 +20,9 @@ from indexfuse.verify import models
 from indexfuse.verify.processes import log_tail, process_group
 
 # Enough layers that the GPU sets the pace of a decode step, and not the engine's Python.
-LAYERS = 16
-DECODE_STEPS = 96
-ROUNDS = 5
+LAYERS = 32
+DECODE_STEPS = 64
+ROUNDS = 3
 CASES = ("decode step, 1x4K", "decode step, 1x32K", "prefill of 32K")
 
 

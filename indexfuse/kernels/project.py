@@ -89,7 +89,8 @@ def _multiply(
         else:
             scale = tl.load(scales + first_output // SCALE_BLOCK * (input_count // SCALE_BLOCK) + step)
             # Quantising the inputs instead was no faster at 16 tokens, and 4 µs slower at 64.
-            block = load_fp8(weight, offsets, ARCH).to(tl.float16).to(tl.bfloat16)
+            # Straight from fp16 to bf16, Triton 3.9 picks an instruction that costs 2 µs.
+            block = load_fp8(weight, offsets, ARCH).to(tl.float32).to(tl.bfloat16)
             total += dot(block, tl.trans(values)) * scale
     destination = out + (split * tokens + token)[None, :] * output_count + outputs[:, None]
     tl.store(destination, total, mask=(outputs < output_count)[:, None] & (token < tokens)[None, :])

@@ -36,15 +36,17 @@ WARPS = 4
 class Tiling:
     stages: int
     programs_per_multiprocessor: int
+    # What lets those programs fit on Hopper. Left free, Triton 3.8 and 3.9 take more.
+    registers: int | None
 
 
 # Two programs leave room for the selection to start beside them: 3 µs at 1 x 128K on an H100.
-FEW_ROWS = Tiling(stages=4, programs_per_multiprocessor=2)
+FEW_ROWS = Tiling(stages=4, programs_per_multiprocessor=2, registers=112)
 # Five fill a multiprocessor, so none gets more than its share: 4% at 64 x 128K, 14% on an H200.
-MANY_ROWS = Tiling(stages=3, programs_per_multiprocessor=5)
-MANY_NARROW_ROWS = Tiling(stages=3, programs_per_multiprocessor=7)
+MANY_ROWS = Tiling(stages=3, programs_per_multiprocessor=5, registers=96)
+MANY_NARROW_ROWS = Tiling(stages=3, programs_per_multiprocessor=7, registers=72)
 # Wide groups need over 200 registers a thread.
-WIDE_GROUPS = Tiling(stages=6, programs_per_multiprocessor=2)
+WIDE_GROUPS = Tiling(stages=6, programs_per_multiprocessor=2, registers=None)
 
 MAX_FEW_ROWS = 2
 MAX_GROUP_ROWS = 8
@@ -168,7 +170,7 @@ def launch_scoring(
     """
     group_rows = group_rows_of(rows)
     tiling = _tiling_for(rows, group_rows)
-    multiprocessors = target_of(rows.device).multiprocessors
+    target = target_of(rows.device)
     most_work = triton.cdiv(len(rows), group_rows) * rows.block_table.shape[1]
     row_arguments = rows.row_arguments()
     if row_starts is None:
@@ -178,7 +180,7 @@ def launch_scoring(
         from indexfuse.kernels.score_hopper import _score_groups_kernel as function
     launch(
         function,
-        max(1, min(most_work, multiprocessors * tiling.programs_per_multiprocessor)),
+        max(1, min(most_work, target.multiprocessors * tiling.programs_per_multiprocessor)),
         rows.device,
         **rows.scoring_arguments(),
         **row_arguments,
@@ -194,6 +196,7 @@ def launch_scoring(
         MAX_GROUPS=rows_per_launch(rows) // group_rows,
         STAGES=tiling.stages,
         num_warps=WARPS,
+        maxnreg=tiling.registers if target.arch == 90 else None,
     )
 
 
