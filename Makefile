@@ -1,5 +1,5 @@
 # Each target sets up what it needs in .venv, and again only when the requirements change.
-#   make run ARGS="--model glm-5"    make test ARGS="tests/plugin -x"    make lint
+#   make run ARGS="--model glm-5"    make test ARGS="tests/plugin -x"    make lint    make docs
 PYTHON ?= python3
 ARGS ?=
 
@@ -11,7 +11,7 @@ CONSTRAINTS := requirements/constraints.txt
 INSTALL := -m pip install --quiet --constraint $(CONSTRAINTS)
 SITE_PACKAGES := -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
 
-.PHONY: run test lint
+.PHONY: run test lint docs
 
 run: $(VENV)/.runtime
 	$(VENV)/bin/indexfuse verify $(ARGS)
@@ -23,6 +23,9 @@ lint: $(VENV)/.dev
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
+
+docs: $(VENV)/.dev
+	$(VENV)/bin/python benchmarks/render.py
 
 $(VENV)/.runtime: pyproject.toml $(CONSTRAINTS)
 	$(PYTHON) -m venv $(VENV)

@@ -1,7 +1,5 @@
 """Random layers for a case. There are enough of them that none stays in the L2 cache."""
 
-import functools
-
 import torch
 import torch.nn.functional as F
 
@@ -19,7 +17,9 @@ DEVICE = torch.device("cuda")
 ROTATED_LAYERS = 16
 ROTATED_BYTES = 512 << 20
 
-_randn = functools.partial(torch.randn, device=DEVICE)
+
+def _randn(*shape: int) -> torch.Tensor:
+    return torch.randn(shape, device=DEVICE)
 
 
 def moved_bytes(spec: IndexerSpec, case: Case) -> int:
@@ -86,7 +86,7 @@ def _cache(case: Case, table: torch.Tensor) -> torch.Tensor:
             _randn(*(shape if case.scores == "normal" else (1, 1)), HEAD_DIM), False
         )
         if case.scores == "crowded":
-            key_scales = key_scales * (1 + _randn(shape) / 80)
+            key_scales = key_scales * (1 + _randn(*shape) / 80)
         elif case.scores == "rising":
             key_scales = key_scales * torch.linspace(1, 2, shape[0] * PAGE_SIZE, device=DEVICE).view(shape)
         codes[pages], scales[pages] = keys.view(torch.uint8), key_scales

@@ -331,6 +331,17 @@ def test_the_real_indexer_selects_through_our_kernels(start, tmp_path, model, me
     assert max(row.score_error for layer in layers for row in layer.rows) < checks.MAX_SCORE_ERROR
 
 
+def test_a_wrong_rope_layout_in_the_real_indexer_shows_in_the_scores(start, tmp_path):
+    runner = start()
+    runner.model_config.hf_text_config.indexer_rope_interleave = True
+    folder = RunFolder(tmp_path)
+    folder.set_stage(Stage("test", str(tmp_path)))
+    Server(runner, tmp_path, "paged").step(Inspector(folder), ForwardMode.EXTEND, [range(TOP_K + 6), range(3)])
+    folder.finish(Answers("", "none", 0, 0, 0, False))
+    rows = folder.read().steps[0].layers[0].rows
+    assert min(row.score_error for row in rows) > checks.MAX_SCORE_ERROR
+
+
 def test_warm_up_runs_every_kernel_and_leaves_the_cache_alone(start, tmp_path, monkeypatch):
     monkeypatch.setattr(ModelRunner, "init_cuda_graphs", lambda self: "captured")
     server = Server(start(speculative_num_draft_tokens=3), tmp_path, "paged")

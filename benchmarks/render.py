@@ -1,0 +1,124 @@
+"""Rewrites the generated tables and the chart from results.json and verified.json: `make docs`."""
+
+import json
+import re
+import statistics
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+from indexfuse.bench import chart
+
+Record = dict[str, Any]
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+# The geometric mean that each suite aims for. Every cell aims for 1.0.
+TARGETS = {"front": 1.3, "decode": 1.15, "drafts": 1.1, "prefill": 1.1}
+_BLOCK = re.compile(r"(<!-- generated: (.+?) -->\n).*?(<!-- end -->)", re.DOTALL)
+
+
+def _load(name: str) -> Any:
+    return json.loads((ROOT / "benchmarks" / name).read_text(encoding="utf-8"))
+
+
+def _table(headings: Sequence[str], rows: Iterable[Sequence[str]], labels: int) -> str:
+    """Columns after the first `labels` hold figures, and are right-aligned."""
+    rule = ["---"] * labels + ["--:"] * (len(headings) - labels)
+    return "".join(f"| {' | '.join(row)} |\n" for row in (headings, rule, *rows))
+
+
+def _ratio(cell: Record) -> float:
+    return float(cell["stock_us"] / cell["ours_us"])
+
+
+def _marked(ratio: float) -> str:
+    return f"**{ratio:.2f}**" if round(ratio, 2) < 1 else f"{ratio:.2f}"
+
+
+def _grouped(cells: Iterable[Record], *keys: str) -> dict[tuple[str, ...], list[Record]]:
+    groups: dict[tuple[str, ...], list[Record]] = {}
+    for cell in cells:
+        groups.setdefault(tuple(cell[key] for key in keys), []).append(cell)
+    return groups
+
+
+def _serving(cells: Sequence[Record]) -> str:
+    def times(cell: Record) -> str:
+        stock, ours = (cell[key] / 1000 for key in ("stock_us", "ours_us"))
+        digits = 2 if stock < 100 else 0
+        return f"{stock:.{digits}f} → {ours:.{digits}f} ms ({_marked(_ratio(cell))})"
+
+    rows = ([*names, *map(times, group)] for names, group in _grouped(cells, "baseline", "model").items())
+    return _table(["Engine", "Model", *(case for (case,) in _grouped(cells, "case"))], rows, labels=2)
+
+
+def _summary(cells: Sequence[Record]) -> str:
+    def row(suite: str) -> list[str]:
+        members = [cell for cell in cells if cell["suite"] == suite]
+        per_engine = [map(_ratio, group) for group in _grouped(members, "baseline").values()]
+        lower = [min(map(_ratio, group)) for group in _grouped(members, "model", "case").values()]
+        means = [_marked(statistics.geometric_mean(ratios)) for ratios in (*per_engine, lower)]
+        return [f"`{suite}`", *means, f"{TARGETS[suite]:.2f}", _marked(min(lower))]
+
+    engines = [name for (name,) in _grouped((c for c in cells if c["suite"] in TARGETS), "baseline")]
+    return _table(["Suite", *engines, "Lower of both", "Target", "Worst cell"], map(row, TARGETS), labels=1)
+
+
+def _suite(cells: Sequence[Record]) -> str:
+    def figures(cell: Record) -> list[str]:
+        borrowed = "".join(f" {part[0].upper()}" for part in cell["host_parts"])
+        return [f"{cell['stock_us']:.1f}", f"{cell['ours_us']:.1f}{borrowed}", _marked(_ratio(cell))]
+
+    headings = [text for (name,) in _grouped(cells, "baseline") for text in (name, "Ours", "Ratio")]
+    rows = (
+        [*names, f"{group[0]['floor_us']:.1f}", *(text for cell in group for text in figures(cell))]
+        for names, group in _grouped(cells, "model", "case").items()
+    )
+    return _table(["Model", "Case", "Floor", *headings], rows, labels=2)
+
+
+def _verified(records: Sequence[Record]) -> str:
+    def both(record: Record, prefix: str) -> str:
+        (measure,) = (value for name, value in record["measures"].items() if name.startswith(prefix))
+        return f"{measure['stock']} → {measure['indexfuse']}"
+
+    def row(record: Record) -> list[str]:
+        options = [name for name, value in record["options"].items() if value]
+        options += ["returned top-k"] * bool(record["engine_arguments"].get("enable_return_indexer_topk"))
+        failed = [name for name, passed in record["checks"].items() if not passed]
+        return [
+            f"{record['engine']} {record['version']}",
+            record["model"],
+            ", ".join(options),
+            f"failed {', '.join(failed)}" if failed else "all pass",
+            *(both(record, prefix) for prefix in ("reruns", "recall at 4K", "recall at 32K")),
+        ]
+
+    headings = ["Engine", "Model", "Options", "Checks", "Identical reruns", "Recall at 4K", "Recall at 32K"]
+    return _table(headings, (row(record) for record in records if record["engine"] != "none"), labels=4)
+
+
+def _block(name: str) -> str:
+    if name == "verified":
+        return _verified(_load("verified.json"))
+    cells = _load("results.json")["cells"]
+    if name == "summary":
+        return _summary(cells)
+    members = [cell for cell in cells if cell["suite"] == name]
+    return _serving(members) if name == "serving" else _suite(members)
+
+
+def rendered(page: Path) -> str:
+    return _BLOCK.sub(lambda match: match[1] + _block(match[2]) + match[3], page.read_text(encoding="utf-8"))
+
+
+def main() -> None:
+    for page in PAGES:
+        page.write_text(rendered(page), encoding="utf-8")
+    cells = [cell for cell in _load("results.json")["cells"] if cell["suite"] in TARGETS]
+    chart.draw(cells, ROOT / "docs" / "ratios.png")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,70 @@
+"""What a cell checks before it is timed. Timing itself needs a GPU, and belongs to no test."""
+
+import pytest
+
+from indexfuse import IndexerSpec
+from indexfuse.bench import cells, inputs
+from indexfuse.bench.cases import SUITES, Case, Part
+from indexfuse.bench.split import SplitBaseline
+from tests.indexer.support import SMALL
+from tests.support import DEVICE
+
+SPEC = IndexerSpec.from_config(SMALL | {"hidden_size": 256, "q_lora_rank": 128})
+KEYS = 8 * SPEC.top_k
+DECODE = Case(Part.WHOLE, 2, 1, KEYS)
+FRONT = Case(Part.FRONT, 2, 1, KEYS, fp8=True)
+
+
+@pytest.fixture
+def measure(monkeypatch):
+    monkeypatch.setattr(inputs, "DEVICE", DEVICE)
+    monkeypatch.setattr(inputs, "ROTATED_LAYERS", 1)
+    monkeypatch.setattr(cells, "median_microseconds", lambda *sides: [3.0, 2.0])
+    monkeypatch.setattr(cells, "peak_bytes", lambda call: 0)
+    return lambda case: cells.measure(SPEC, case, SplitBaseline(), bandwidth=1e3)
+
+
+@pytest.mark.parametrize(
+    ("case", "host_parts"),
+    [
+        (Case(Part.ENCODE, 1, 2, KEYS), []),
+        (FRONT, []),
+        (DECODE, []),
+        (Case(Part.WHOLE, 1, 2, KEYS, scores="rising"), []),
+        (Case(Part.FRONT, 1, 65, KEYS), ["GEMMs"]),
+        (Case(Part.WHOLE, 1, 3, KEYS, is_prefill=True), []),
+    ],
+)
+def test_a_right_result_is_timed_and_names_the_hosts_parts(measure, case, host_parts):
+    timing = measure(case)
+    assert (timing.stock_us, timing.ours_us, timing.host_parts) == (3.0, 2.0, host_parts)
+    assert timing.floor_us > 0
+
+
+def test_a_longer_case_is_compared_per_key(measure):
+    assert measure(Case(Part.WHOLE, 2, 1, 2 * KEYS, against=DECODE)).stock_us == 6.0
+
+
+def test_an_unordered_selection_is_not_timed(measure, monkeypatch):
+    select = cells.topk_fastest
+    monkeypatch.setattr(cells, "topk_fastest", lambda *args, **options: select(*args, **options).flip(1))
+    with pytest.raises(cells.WrongResultError, match="not the exact top-k"):
+        measure(DECODE)
+
+
+@pytest.mark.parametrize(("case", "message"), [(FRONT, "away from stock's"), (DECODE, "shares only")])
+def test_a_result_unlike_stocks_is_not_timed(measure, monkeypatch, case, message):
+    front = SplitBaseline.front
+
+    def negated(self, layer):
+        q_fp8, weights = front(self, layer)()
+        return lambda: (q_fp8, -weights)
+
+    monkeypatch.setattr(SplitBaseline, "front", negated)
+    with pytest.raises(cells.WrongResultError, match=message):
+        measure(case)
+
+
+@pytest.mark.parametrize("suite", SUITES)
+def test_a_suites_cases_have_distinct_names(suite):
+    assert len({case.name for case in SUITES[suite]}) == len(SUITES[suite])
