@@ -26,6 +26,7 @@ from sglang.srt.mem_cache.memory_pool import DSATokenToKVPool
 from sglang.srt.model_executor.forward_batch_info import ForwardBatch, ForwardMode
 from sglang.srt.model_executor.forward_context import ForwardContext, forward_context
 from sglang.srt.model_executor.model_runner import ModelRunner
+from sglang.srt.model_executor.model_runner_components.weight_exporter import WeightExporter
 from sglang.srt.models.deepseek_common import deepseek_weight_loader
 from sglang.srt.server_args import ServerArgs
 
@@ -144,6 +145,13 @@ def test_off_changes_nothing(start, monkeypatch):
         ("deepseek-v3.2", {}, {}, True, True),
         ("glm-5", {}, {}, True, False),
         ("deepseek-v3.2", {"INDEXFUSE_HADAMARD": "0"}, {}, True, False),
+        (
+            "deepseek-v3.2",
+            {},
+            {"remote_instance_weight_loader_start_seed_via_transfer_engine": True},
+            False,
+            True,
+        ),
         ("glm-5", {"DISABLE_DSA_INDEXER_FUSION": "1"}, {}, False, False),
         ("glm-5", {"SGLANG_DISABLE_DSA_INDEXER_FUSION": "1"}, {}, False, True),
         ("glm-5", {}, {"enable_lora": True, "lora_target_modules": ["indexer.wk"]}, False, False),
@@ -202,6 +210,17 @@ def test_deep_gemm_scores_only_for_64_heads_and_outside_deterministic_mode(
     monkeypatch.setattr("sglang.srt.layers.deep_gemm_wrapper.ENABLE_JIT_DEEPGEMM", True)
     start(model, **arguments)
     assert (outcome().state, "DeepGEMM" in outcome().detail) == (State.APPLIED, borrowed)
+
+
+@pytest.mark.parametrize(
+    ("model", "split", "refused"),
+    [("deepseek-v3.2", "0", True), ("deepseek-v3.2", "1", False), ("glm-5", "0", False)],
+)
+def test_weights_are_not_exported_under_names_that_stock_lacks(start, monkeypatch, model, split, refused):
+    monkeypatch.setenv("DISABLE_DSA_INDEXER_FUSION", split)
+    indexer = build_indexer(start(model))
+    exporter = WeightExporter(tp_rank=0, tp_size=1, gpu_id=0, get_model_path=str, get_model=lambda: indexer)
+    assert ("DISABLE_DSA_INDEXER_FUSION=1" in (exporter._weight_export_unsupported_reason() or "")) == refused
 
 
 def test_a_changed_signature_leaves_stock_whole(start, monkeypatch):
@@ -340,6 +359,16 @@ def test_a_wrong_rope_layout_in_the_real_indexer_shows_in_the_scores(start, tmp_
     folder.finish(Answers("", "none", 0, 0, 0, False))
     rows = folder.read().steps[0].layers[0].rows
     assert min(row.score_error for row in rows) > checks.MAX_SCORE_ERROR
+
+
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_deterministic_mode_keeps_one_gemm_for_every_batch_size(start, tmp_path, deterministic):
+    server = Server(start(enable_deterministic_inference=deterministic), tmp_path, "paged")
+    folder = RunFolder(tmp_path)
+    folder.set_stage(Stage("test", str(tmp_path)))
+    with counting() as counted:
+        server.step(Inspector(folder), ForwardMode.DECODE, [range(1), range(1)])
+    assert (counted.prepare_launches > 0, counted.project_launches > 0) == (True, not deterministic)
 
 
 def test_warm_up_runs_every_kernel_and_leaves_the_cache_alone(start, tmp_path, monkeypatch):

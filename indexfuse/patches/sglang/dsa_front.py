@@ -14,10 +14,14 @@ from indexfuse.patches.sglang.dsa_indexer import INDEXER
 from indexfuse.patches.sglang.dsa_plan import Plan, weight_blocks
 
 LOADER = "sglang.srt.models.deepseek_common.deepseek_weight_loader:_load_fused_indexer_wk"
+EXPORT_REFUSAL = (
+    "indexfuse has merged this model's indexer weights, so other servers could not load them. "
+    "To save or send weights, start this server with DISABLE_DSA_INDEXER_FUSION=1."
+)
 
 
 def front_of(plan: Plan, indexer: Any) -> Front:
-    matrix = matrix_of(indexer.wq_b)
+    matrix = matrix_of(indexer.wq_b) if plan.own_gemms else None
     return Front(
         encoding=Encoding(
             rope_dim=indexer.rope_head_dim,
@@ -49,9 +53,12 @@ def declare(context: PatchContext, plan: Plan) -> None:
         return plan.fused
 
     @context.wrap(f"{INDEXER}.__init__")
-    def choose_basis(call: Call, self: Any) -> None:
+    def configure(call: Call, self: Any) -> None:
         call()
         self.apply_hadamard = self.fused_indexer_hadamard = plan.hadamard
+        if plan.renames_parameters:
+            # SGLang's own way to refuse raw exports. A receiver would hang, or take the wrong weights.
+            self._weight_export_error = EXPORT_REFUSAL
 
     @context.wrap(LOADER)
     def refuse_packed_scales(call: Call, name: str, loaded_weight: torch.Tensor) -> Any:

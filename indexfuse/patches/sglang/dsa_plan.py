@@ -24,6 +24,10 @@ class Plan:
     hadamard: bool
     scratch_bytes: int
     host_scorer: HostScorer | None
+    # Our GEMMs serve only small steps, and round differently from the host's in larger ones.
+    own_gemms: bool
+    # Whether wk and weights_proj are one parameter where stock has two.
+    renames_parameters: bool
 
 
 def deep_gemm_scores(*arguments: Any) -> torch.Tensor:
@@ -45,7 +49,14 @@ def make_plan(context: PatchContext) -> Plan:
     why_split = _why_split(context, stock_fuses)
     context.note(f"split path: {why_split}" if why_split else "fused")
     context.note("Hadamard basis" if hadamard else "plain basis")
-    return Plan(not why_split, hadamard, context.settings.scratch_bytes, _host_scorer(context))
+    return Plan(
+        fused=not why_split,
+        hadamard=hadamard,
+        scratch_bytes=context.settings.scratch_bytes,
+        host_scorer=_host_scorer(context),
+        own_gemms=not context.host.deterministic,
+        renames_parameters=not why_split and not stock_fuses,
+    )
 
 
 def _host_scorer(context: PatchContext) -> HostScorer | None:
@@ -110,4 +121,6 @@ def _why_split(context: PatchContext, stock_fuses: bool) -> str:
         return f"wk may be quantised as {method}, without FP8 blocks"
     if get_model().load_format in _STOCK_LAYOUT_FORMATS or get_model().weight_cache_mode != "off":
         return "the weights come in stock's split layout"
+    if get_model().remote_instance_weight_loader_start_seed_via_transfer_engine:
+        return "other servers read the weights in stock's split layout"
     return ""

@@ -36,7 +36,7 @@ def front_of(plan: Plan, attention: Any) -> Front:
         ),
         key_gates=indexer.wk_weights_proj.weight,
         wq_b=lambda latent: indexer.wq_b(latent)[0],
-        query_matrix=matrix_of(indexer.wq_b),
+        query_matrix=matrix_of(indexer.wq_b) if plan.own_gemms else None,
         norm_weight=indexer.k_norm.weight,
         norm_bias=indexer.k_norm.bias,
         cos_sin=attention.indexer_rope_emb.cos_sin_cache,

@@ -23,6 +23,8 @@ class Plan:
     path: Path
     hadamard: bool
     scratch_bytes: int
+    # Our GEMMs serve only small steps, and round differently from the host's in larger ones.
+    own_gemms: bool
 
 
 def make_plan(context: PatchContext) -> Plan:
@@ -39,7 +41,7 @@ def make_plan(context: PatchContext) -> Plan:
         path, why = (Path.SPLIT, "DISABLE_DSA_INDEXER_FUSION is set") if settings.split else (Path.FUSED, "")
     context.note(f"{path.value}: {why}" if why else path.value)
     context.note("Hadamard basis" if hadamard else "plain basis")
-    return Plan(path, hadamard, settings.scratch_bytes)
+    return Plan(path, hadamard, settings.scratch_bytes, own_gemms=not context.host.deterministic)
 
 
 def _refuse_other_modes(config: Any) -> None:
