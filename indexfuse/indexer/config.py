@@ -14,10 +14,15 @@ class UnsupportedModelError(ValueError):
     """The config is valid, but its indexer is not one that indexfuse computes."""
 
 
+def expand_home(path: str | os.PathLike[str]) -> Path:
+    """`Path.expanduser` raises on `~name` if there is no such user. A shell leaves it as it is."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111
+
+
 def read_config(config: object) -> dict[str, Any]:
     """The language model's settings, from a config.json, its folder, a dict or a transformers config."""
     if isinstance(config, str | os.PathLike):
-        values = _read_file(Path(config).expanduser())
+        values = _read_file(expand_home(config))
     elif isinstance(config, Mapping):
         values = dict(config)
     elif hasattr(config, "to_dict"):

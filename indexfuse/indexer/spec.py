@@ -9,6 +9,7 @@ import torch
 
 from indexfuse.indexer.config import UnsupportedModelError, boolean, number, positive_integer, read_config, text
 from indexfuse.indexer.rope import Rope, cos_sin_table
+from indexfuse.kernels.checks import check_flags
 from indexfuse.kernels.layout import HEAD_DIM, MAX_HEADS, MAX_TOP_K, Encoding
 
 __all__ = ["IndexerSpec", "UnsupportedModelError", "check_spec"]
@@ -62,6 +63,7 @@ class IndexerSpec:
 
         The keywords are the host's conventions for its cache, which a config does not record.
         """
+        check_flags(hadamard=hadamard, pow2_query_scales=pow2_query_scales, pow2_key_scales=pow2_key_scales)
         values = read_config(config)
         _refuse_other_indexers(values)
         rope_dim_key = "qk_rope_head_dim" if values.get("index_rope_dim") is None else "index_rope_dim"

@@ -79,6 +79,12 @@ def check_integer(name: str, value: object, lowest: int, highest: int) -> None:
         raise ValueError(f"{name} must be between {lowest} and {highest}, not {value}.")
 
 
+def check_flags(**flags: object) -> None:
+    for name, value in flags.items():
+        if not isinstance(value, bool):
+            raise TypeError(f"{name} must be True or False, not {value!r}.")
+
+
 def check_heads(name: str, heads: int) -> None:
     check_integer(f"The number of heads in {name}", heads, 1, MAX_HEADS)
 

@@ -96,7 +96,7 @@ def _host_is_faster(rows: PagedRows, k: int, scratch_bytes: int) -> bool:
 
 def topk_gathered(rows: PagedRows, selection: Selection, scorer: HostScorer, scratch_bytes: int) -> None:
     gathered = _gather(rows.cache, rows.block_table[0])
-    ends = rows.lengths.int()
+    ends = rows.lengths.clamp(0, rows.capacity).int()
     starts = torch.zeros_like(ends)
     step = _rows_that_fit(rows, scratch_bytes)
     for start in range(0, len(rows), step):
@@ -117,7 +117,8 @@ def topk_fastest(
 ) -> torch.Tensor:
     """`topk_paged`, with `scorer` in the place of ours where that is faster.
 
-    A prefill's `block_table` must end at the last page of its longest request.
+    A prefill's `block_table` must end at the last page of its longest request, and `requests` must
+    name rows that it has.
     """
     if scorer is not None and (requests := options.get("requests")) is not None:
         rows = PagedRows.checked(q_fp8, weights, cache, block_table, lengths, requests, 1)

@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 
 from indexfuse.kernels import layout, score
-from indexfuse.kernels.checks import INTEGERS, check_input, check_integer, indices_output
+from indexfuse.kernels.checks import INTEGERS, check_flags, check_input, check_integer, indices_output
 from indexfuse.kernels.counters import (
     NAN_ROWS,
     OVERFLOW_ROWS,
@@ -206,6 +206,7 @@ def topk_paged(
     """
     rows = PagedRows.checked(q_fp8, weights, cache, block_table, lengths, requests, rows_per_request)
     selection = Selection.checked(rows, k, out, slot_table, offsets)
+    check_flags(after_prepare=after_prepare)
     # A strided argument has just been copied.
     after_prepare &= rows.lengths is lengths and rows.requests is requests and rows.block_table is block_table
     row_bytes = max(rows.block_table.shape[1], 1) * SCRATCH_PAGE_BYTES

@@ -13,6 +13,7 @@ from rich.console import Console
 
 import indexfuse
 from indexfuse.bench.cases import SERVING, SUITES
+from indexfuse.indexer.config import expand_home
 from indexfuse.patches import ENGINES
 
 
@@ -28,7 +29,7 @@ def _engine_argument(text: str) -> tuple[str, Any]:
 
 def _output_file(text: str) -> Path:
     """Checked now, so that minutes of results are not lost to a typing error."""
-    path = Path(text).expanduser()
+    path = expand_home(text)
     try:
         if path.is_dir() or not path.parent.is_dir():
             raise argparse.ArgumentTypeError(f"{text} is not a file in an existing folder")
@@ -42,7 +43,7 @@ def _output_file(text: str) -> Path:
 
 
 def _output_folder(text: str) -> Path:
-    path = Path(text).expanduser()
+    path = expand_home(text)
     try:
         # The folder itself is made only when a run starts.
         existing = next(folder for folder in (path, *path.parents) if folder.exists())

@@ -1,6 +1,5 @@
 """Turns two runs, stock and patched, into measures and verdicts."""
 
-import collections
 import statistics
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -128,8 +127,16 @@ def _first_difference(run: Run) -> str:
     return next(differences, "")
 
 
+def _replayed_kinds(run: Run) -> list[str]:
+    return list(dict.fromkeys(step.kind for step in run.steps for layer in step.layers if layer.replayed))
+
+
 def _graph_vs_eager(stock: Run, ours: Run) -> Iterator[Measure]:
-    kinds = collections.Counter(step.kind for step in ours.steps for layer in step.layers if layer.replayed)
+    kinds = _replayed_kinds(ours)
+    # Whether a step mixes prefill and decode depends on timing.
+    for kind in _replayed_kinds(stock):
+        if kind not in (*kinds, "mixed"):
+            yield Measure("graph_vs_eager", f"graphs for {kind}", "replayed", "none replayed", False)
     if not kinds:
         yield Measure("graph_vs_eager", "no graph replayed", "not run", "not run", None)
         return

@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from safetensors.torch import save_file
 
-from indexfuse.indexer.config import positive_integer, read_config
+from indexfuse.indexer.config import expand_home, positive_integer, read_config
 from indexfuse.indexer.spec import IndexerSpec
 from indexfuse.indexer.weights import BLOCK
 from indexfuse.kernels.layout import FP8_MAX, HEAD_DIM
@@ -61,7 +61,7 @@ Shapes = Iterator[tuple[str, tuple[int, ...]]]
 
 def find_config(model: str) -> Path:
     """The config of a built-in model, or of the model at a path."""
-    path = BUILT_IN.get(model.lower(), Path(model).expanduser())
+    path = BUILT_IN.get(model.lower(), expand_home(model))
     if not path.exists():
         raise ValueError(
             f"The model {model!r} is neither a path nor one of {', '.join(BUILT_IN)}. "

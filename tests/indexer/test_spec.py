@@ -176,3 +176,8 @@ def test_equal_specs_share_one_rope_table_while_it_is_in_use():
     watcher = weakref.ref(table)
     del table
     assert watcher() is None
+
+
+def test_a_convention_that_is_no_boolean_is_refused():
+    with pytest.raises(TypeError, match="hadamard"):
+        IndexerSpec.from_config(V32, hadamard="no")

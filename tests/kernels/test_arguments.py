@@ -117,6 +117,7 @@ def empty(*shape, dtype):
         ("select_topk", "out", {"out": empty(K, ROWS, dtype=torch.int32).T}, ValueError),
         ("topk_paged", "k", {"k": 2049}, ValueError),
         ("topk_paged", "k", {"k": True}, TypeError),
+        ("topk_paged", "after_prepare", {"after_prepare": None}, TypeError),
         ("topk_paged", "scratch_bytes", {"scratch_bytes": 16}, ValueError),
         ("topk_paged", "slot_table", {"slot_table": ints([[0]])}, ValueError),
         ("topk_paged", "offsets", {"offsets": randn(ROWS)}, TypeError),

@@ -54,6 +54,14 @@ def test_the_hosts_scores_are_selected_in_chunks_that_fit(mapping, padding):
     assert (scorer.chunks, counted.score_launches, counted.select_launches) == ([WAVE, WAVE], 0, 2)
 
 
+def test_a_length_beyond_the_table_sees_the_whole_table():
+    (*tensors, lengths, k), requests = prefill(WAVE, earlier=8 * PAGE_SIZE - WAVE)
+    picked = topk_fastest(Scorer(), *tensors, lengths.long() + 2**32, k, requests=requests)
+    assert torch.equal(
+        picked, reference.topk_paged(*tensors, lengths * 0 + 8 * PAGE_SIZE, k, requests=requests)
+    )
+
+
 def test_a_page_outside_the_pool_is_counted_and_ranks_last():
     inputs, requests = prefill(WAVE)
     inputs[3][0, 0] = len(inputs[2])

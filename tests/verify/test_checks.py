@@ -212,6 +212,11 @@ def test_differing_replay_names_the_first_layer_and_step(inspect, stock, ours, e
     assert measures[-1].ours == (f"{difference}: layer 1, step 2 (prefill, prompt)" if difference else "none")
 
 
+def test_losing_graphs_that_stock_replays_fails(inspect, stock, ours):
+    graphed = inspect(stock, lambda layer: replace(layer, recompute=lambda: layer.picked))
+    assert checks.verdicts(checks.measure(graphed, inspect(ours), fused=True))["graph_vs_eager"] is False
+
+
 def test_failed_check_exits_1_and_still_writes_json(inspect, stock, model, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(command, "_run", lambda *_, enable: inspect(stock))
     output = tmp_path / "results.json"

@@ -122,6 +122,8 @@ def test_crashed_run_shows_its_log(checkpoint, monkeypatch, capsys):
         ("--fast", "unrecognized arguments: --fast"),
         ("--json .", "not a file in an existing folder"),
         ("--json no/such/folder.json", "not a file in an existing folder"),
+        ("--json ~no-such-user/out.json", "not a file in an existing folder"),
+        ("--model ~no-such-user/model", "neither a path nor"),
         (f"--json {'x' * 300}", "File name too long"),
     ],
 )
