@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import triton
 from safetensors.torch import load_file, save_file
 
 from indexfuse.plugin.cli import main
@@ -70,6 +71,7 @@ def test_passes_without_a_gpu(tmp_path, new_user):
         "options": {"split": False, "fp8": False, "drafts": 0},
         "engine_arguments": {},
         "torch": torch.__version__,
+        "triton": triton.__version__,
     }
     assert {tuple(sides) for sides in measures.values()} == {("stock", "indexfuse")}
     assert measures["selections by our kernels"] == {"stock": "0", "indexfuse": "1"}
