@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from indexfuse.indexer.dsa import DSAIndexer
     from indexfuse.indexer.functional import prepare, prepare_keys
+    from indexfuse.indexer.grouped import QSAIndexer, V4Indexer
     from indexfuse.indexer.spec import IndexerSpec
     from indexfuse.kernels.counters import read_counters
     from indexfuse.kernels.score import score_paged
@@ -21,6 +22,8 @@ __version__ = "0.1.0"
 __all__ = [
     "DSAIndexer",
     "IndexerSpec",
+    "QSAIndexer",
+    "V4Indexer",
     "prepare",
     "prepare_keys",
     "read_counters",
@@ -32,6 +35,8 @@ __all__ = [
 _MODULES = {
     "DSAIndexer": "indexer.dsa",
     "IndexerSpec": "indexer.spec",
+    "QSAIndexer": "indexer.grouped",
+    "V4Indexer": "indexer.grouped",
     "prepare": "indexer.functional",
     "prepare_keys": "indexer.functional",
     "read_counters": "kernels.counters",

@@ -16,7 +16,7 @@ from indexfuse.bench import cells, serving
 from indexfuse.bench.cases import SERVING, SUITES
 from indexfuse.bench.split import SplitBaseline
 from indexfuse.bench.timing import bytes_per_microsecond
-from indexfuse.indexer.spec import IndexerSpec
+from indexfuse.indexer.spec import IndexerSpec, dsa_spec
 from indexfuse.kernels.launch import INTERPRETED
 from indexfuse.patches.baseline import Baseline
 from indexfuse.patches.harness import LOOPBACK
@@ -39,7 +39,7 @@ def check_engine(wanted: str, suites: Sequence[str]) -> str:
 def run(
     engine: str, suites: Sequence[str], models: Sequence[str], engine_arguments: Mapping[str, Any]
 ) -> Iterator[Cell]:
-    specs = {model: IndexerSpec.from_config(find_config(model)) for model in models}
+    specs = {model: dsa_spec(find_config(model)) for model in models}
     if kernel_suites := [suite for suite in suites if suite != SERVING]:
         yield from _run_kernels(_load_baseline(engine), kernel_suites, specs)
         torch.cuda.empty_cache()

@@ -32,6 +32,10 @@ def read_config(config: object) -> dict[str, Any]:
     return {**values, **section(values, "text_config")}
 
 
+def is_qsa(values: Mapping[str, Any]) -> bool:
+    return values.get("indexer_budget") is not None
+
+
 def _read_file(path: Path) -> dict[str, Any]:
     try:
         if path.is_dir():

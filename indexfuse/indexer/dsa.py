@@ -1,7 +1,6 @@
 """The indexer of DeepSeek-V3.2 and GLM-5.x, as a module that needs no engine."""
 
 import os
-from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -9,7 +8,7 @@ from torch import nn
 
 from indexfuse.indexer.front import Front, linear_fp32
 from indexfuse.indexer.spec import IndexerSpec, check_spec
-from indexfuse.indexer.weights import CheckpointError, WeightLoader
+from indexfuse.indexer.weights import CheckpointError, NamedTensors, WeightLoader
 from indexfuse.kernels import reference
 from indexfuse.kernels.checks import INTEGERS, check_cache, check_keys, check_tensor
 from indexfuse.kernels.launch import has_kernels
@@ -115,9 +114,7 @@ class DSAIndexer(nn.Module):
         unwrapped = self._is_plain("wk") and self._is_plain("weights_proj")
         return self.fused and unwrapped and self._weights_are_joined() and has_kernels(self.cos_sin.device)
 
-    def load_weights(
-        self, tensors: Mapping[str, torch.Tensor] | Iterable[tuple[str, torch.Tensor]]
-    ) -> set[str]:
+    def load_weights(self, tensors: NamedTensors) -> set[str]:
         """Copy checkpoint tensors in, in place. Returns the parameters that were completed.
 
         Names may carry a prefix that ends in `indexer.`. Nothing changes if a tensor is refused.
@@ -126,7 +123,7 @@ class DSAIndexer(nn.Module):
             **{f"{name}.weight": linear.weight for name, linear in self._projections.items()},
             **dict(self.k_norm.named_parameters(prefix="k_norm")),
         }
-        return self._loader.load(tensors.items() if isinstance(tensors, Mapping) else tensors, destinations)
+        return self._loader.load(tensors, destinations)
 
     def forward(
         self,
@@ -186,11 +183,7 @@ class DSAIndexer(nn.Module):
     def _key_arguments(
         self, hidden: torch.Tensor, positions: torch.Tensor, slots: torch.Tensor, cache: torch.Tensor
     ) -> dict[str, torch.Tensor]:
-        if self._loader.waiting:
-            raise CheckpointError(
-                f"{', '.join(self._loader.waiting)} arrived alone. "
-                "An FP8 matrix needs its scales, and the reverse."
-            )
+        self._loader.require_complete()
         self._check_hidden(hidden)
         check_tensor("positions", positions, (len(hidden),), INTEGERS, hidden.device)
         check_tensor("slots", slots, (len(hidden),), INTEGERS, hidden.device)

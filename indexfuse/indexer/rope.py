@@ -29,8 +29,7 @@ class Rope:
     @classmethod
     def from_config(cls, values: Mapping[str, Any]) -> "Rope":
         current, older = section(values, "rope_parameters"), section(values, "rope_scaling")
-        # People extend a context by adding rope_scaling to a saved config, so it wins, as in transformers.
-        parameters = {**current, **older}
+        parameters = rope_parameters(values)
         if any(isinstance(value, Mapping) for value in parameters.values()):
             raise UnsupportedModelError("config: rope_parameters that differ between layers are not supported.")
         theta = number(parameters, "rope_theta", number(values, "rope_theta", 10000.0))
@@ -80,6 +79,11 @@ class Rope:
         last = min(math.ceil(pair_that_turns(self.beta_slow)), dim - 1)
         stretched = ((pairs - first) / max(last - first, 1e-3)).clamp(0, 1)
         return plain / self.factor * stretched + plain * (1 - stretched)
+
+
+def rope_parameters(values: Mapping[str, Any]) -> Mapping[str, Any]:
+    # People extend a context by adding rope_scaling to a saved config, so it wins, as in transformers.
+    return {**section(values, "rope_parameters"), **section(values, "rope_scaling")}
 
 
 def _kind(parameters: Mapping[str, Any], default: str) -> str:

@@ -1,18 +1,28 @@
 """What a model's config says about its indexer."""
 
+import enum
 import reprlib
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
-from indexfuse.indexer.config import UnsupportedModelError, boolean, number, positive_integer, read_config, text
-from indexfuse.indexer.rope import Rope, cos_sin_table
+from indexfuse.indexer.config import (
+    UnsupportedModelError,
+    boolean,
+    is_qsa,
+    number,
+    positive_integer,
+    read_config,
+    section,
+    text,
+)
+from indexfuse.indexer.rope import Rope, cos_sin_table, rope_parameters
 from indexfuse.kernels.checks import check_flags
-from indexfuse.kernels.layout import HEAD_DIM, MAX_HEADS, MAX_TOP_K, Encoding
+from indexfuse.kernels.layout import GROUP_ROPE_DIM, GROUP_SIZE, HEAD_DIM, MAX_HEADS, MAX_TOP_K, Encoding
 
-__all__ = ["IndexerSpec", "UnsupportedModelError", "check_spec"]
+__all__ = ["Family", "IndexerSpec", "UnsupportedModelError", "check_spec"]
 
 # Relatives of V3.2 share its config keys but compute something else. Each of these keys marks
 # one, unless it is absent, null or has the value given here.
@@ -27,17 +37,29 @@ _PLAIN_DSA: dict[str, tuple[object, str]] = {
     "index_local_tokens": (0, "always-selected recent tokens"),
 }
 # No config key gives these away.
-_OTHER_MODEL_TYPES = {"deepseek_v4": "compressed keys", "hy_v4": "RoPE on the last dims"}
+_OTHER_MODEL_TYPES = {
+    "deepseek_v41": "keys shared between layers and selected in two levels",
+    "hy_v4": "RoPE on the last dims",
+}
+
+
+class Family(enum.Enum):
+    DSA = "DeepSeek-V3.2 or GLM-5.x"
+    V4 = "DeepSeek-V4"
+    QSA = "Qwen's QSA"
 
 
 @dataclass(frozen=True)
 class IndexerSpec:
+    """For V4 and QSA, `top_k` counts groups of four tokens. QSA has no query latent."""
+
     hidden_size: int
     q_lora_rank: int
     heads: int
     top_k: int
     rope: Rope
     encoding: Encoding
+    family: Family = Family.DSA
 
     def __post_init__(self) -> None:
         if not 1 <= self.heads <= MAX_HEADS:
@@ -63,35 +85,134 @@ class IndexerSpec:
 
         The keywords are the host's conventions for its cache, which a config does not record.
         """
-        check_flags(hadamard=hadamard, pow2_query_scales=pow2_query_scales, pow2_key_scales=pow2_key_scales)
+        conventions: dict[str, Any] = {
+            "hadamard": hadamard,
+            "pow2_query_scales": pow2_query_scales,
+            "pow2_key_scales": pow2_key_scales,
+        }
+        check_flags(**conventions)
         values = read_config(config)
-        _refuse_other_indexers(values)
-        rope_dim_key = "qk_rope_head_dim" if values.get("index_rope_dim") is None else "index_rope_dim"
-        is_glm = values.get("model_type") == "glm_moe_dsa"
-        return cls(
-            hidden_size=positive_integer(values, "hidden_size"),
-            q_lora_rank=positive_integer(values, "q_lora_rank"),
-            heads=positive_integer(values, "index_n_heads"),
-            top_k=positive_integer(values, "index_topk"),
-            rope=Rope.from_config(values),
-            encoding=Encoding(
-                rope_dim=positive_integer(values, rope_dim_key, 64),
-                rope_interleaved=boolean(values, "indexer_rope_interleave", is_glm),
-                norm_eps=number(values, "index_k_norm_eps", 1e-6),
-                hadamard=hadamard,
-                pow2_query_scales=pow2_query_scales,
-                pow2_key_scales=pow2_key_scales,
-            ),
-        )
+        if is_qsa(values):
+            if chosen := [name for name, is_on in conventions.items() if is_on]:
+                raise ValueError(f"{chosen[0]} does not apply to QSA, whose cache has no rotation or scales.")
+            return _qsa_spec(values)
+        spec = _v4_spec(values) if values.get("model_type") == "deepseek_v4" else _dsa_spec(values)
+        return replace(spec, encoding=replace(spec.encoding, **conventions))
 
     def cos_sin(self, device: torch.device | str = "cpu") -> torch.Tensor:
         """The model's RoPE table, as `prepare` takes it. Equal specs share one table."""
         return cos_sin_table(self.rope, self.encoding.rope_dim, torch.empty(0, device=device).device)
 
 
-def check_spec(spec: object) -> None:
+def check_spec(spec: object, family: Family = Family.DSA) -> None:
     if not isinstance(spec, IndexerSpec):
         raise TypeError(f"spec must be an IndexerSpec, not {type(spec).__name__}.")
+    if spec.family is not family:
+        raise UnsupportedModelError(f"The spec is for {spec.family.value}, but this needs {family.value}.")
+
+
+def dsa_spec(config: object) -> IndexerSpec:
+    spec = IndexerSpec.from_config(config)
+    check_spec(spec)
+    return spec
+
+
+def _dsa_spec(values: Mapping[str, Any]) -> IndexerSpec:
+    _refuse_other_indexers(values)
+    rope_dim_key = "qk_rope_head_dim" if values.get("index_rope_dim") is None else "index_rope_dim"
+    is_glm = values.get("model_type") == "glm_moe_dsa"
+    encoding = Encoding(
+        rope_dim=positive_integer(values, rope_dim_key, 64),
+        rope_interleaved=boolean(values, "indexer_rope_interleave", is_glm),
+        norm_eps=number(values, "index_k_norm_eps", 1e-6),
+    )
+    return _deepseek_spec(values, Rope.from_config(values), encoding, Family.DSA)
+
+
+def _deepseek_spec(values: Mapping[str, Any], rope: Rope, encoding: Encoding, family: Family) -> IndexerSpec:
+    _require(values, "index_head_dim", HEAD_DIM)
+    return IndexerSpec(
+        hidden_size=positive_integer(values, "hidden_size"),
+        q_lora_rank=positive_integer(values, "q_lora_rank"),
+        heads=positive_integer(values, "index_n_heads"),
+        top_k=positive_integer(values, "index_topk"),
+        rope=rope,
+        encoding=encoding,
+        family=family,
+    )
+
+
+def _v4_spec(values: Mapping[str, Any]) -> IndexerSpec:
+    _require(section(values, "compress_rates"), "compressed_sparse_attention", GROUP_SIZE)
+    ratios = values.get("compress_ratios")
+    if ratios is not None and (not isinstance(ratios, list | tuple) or GROUP_SIZE not in ratios):
+        raise UnsupportedModelError(
+            f"config: compress_ratios has no layer of ratio {GROUP_SIZE}, so no indexer."
+        )
+    parameters = rope_parameters(values)
+    # transformers keeps the compressed layers' RoPE apart. A released config has it at the top.
+    parameters = section(parameters, "compress") or {
+        **parameters,
+        "rope_theta": number(values, "compress_rope_theta", 160000.0),
+    }
+    _require(values, "qk_rope_head_dim", GROUP_ROPE_DIM)
+    _require_rope_share(values, parameters, default=None)
+    # Unlike V3.2's, V4's YaRN leaves the amplitude alone.
+    rope = Rope.from_config(
+        {**values, "rope_scaling": None, "rope_parameters": {"attention_factor": 1.0, **parameters}}
+    )
+    encoding = Encoding(GROUP_ROPE_DIM, rope_interleaved=True, norm_eps=number(values, "rms_norm_eps", 1e-6))
+    return _deepseek_spec(values, rope, encoding, Family.V4)
+
+
+def _qsa_spec(values: Mapping[str, Any]) -> IndexerSpec:
+    _require(values, "indexer_head_dim", HEAD_DIM)
+    _require(values, "indexer_kv_heads", 1)
+    _require(values, "indexer_compress_ratio", GROUP_SIZE)
+    budget = positive_integer(values, "indexer_budget")
+    if budget % GROUP_SIZE or budget > MAX_TOP_K * GROUP_SIZE:
+        raise UnsupportedModelError(
+            f"config: indexer_budget is {budget}, not 1 to {MAX_TOP_K} groups of {GROUP_SIZE}."
+        )
+    parameters = rope_parameters(values)
+    _require_rope_share(values, parameters, default=1.0)
+    if not boolean(parameters, "mrope_interleaved", True):
+        raise UnsupportedModelError("config: MRoPE with mrope_interleaved set to false is not supported.")
+    sections = parameters.get("mrope_section") or [11, 11, 10]
+    if not isinstance(sections, list | tuple) or [type(pairs) for pairs in sections] != [int] * 3:
+        raise ValueError(f"config: mrope_section must be three integers, not {reprlib.repr(sections)}.")
+    return IndexerSpec(
+        hidden_size=positive_integer(values, "hidden_size"),
+        q_lora_rank=0,
+        heads=positive_integer(values, "indexer_n_heads"),
+        top_k=budget // GROUP_SIZE,
+        rope=Rope.from_config(values),
+        encoding=Encoding(
+            GROUP_ROPE_DIM,
+            norm_eps=number(values, "rms_norm_eps", 1e-6),
+            mrope_pairs=(max(sections[1], 0), max(sections[2], 0)),
+        ),
+        family=Family.QSA,
+    )
+
+
+def _require(values: Mapping[str, Any], key: str, only: int) -> None:
+    if positive_integer(values, key, only) != only:
+        raise UnsupportedModelError(f"config: {key} is {values[key]}, not {only}.")
+
+
+def _require_rope_share(
+    values: Mapping[str, Any], parameters: Mapping[str, Any], default: float | None
+) -> None:
+    """The indexer shares the attention's RoPE, whose width is a share of the attention's head."""
+    stated = {**values, **{key: value for key, value in parameters.items() if value is not None}}
+    if default is None and stated.get("partial_rotary_factor") is None:
+        return
+    dims = int(positive_integer(values, "head_dim") * number(stated, "partial_rotary_factor", default))
+    if dims != GROUP_ROPE_DIM:
+        raise UnsupportedModelError(
+            f"config: head_dim and partial_rotary_factor give RoPE {dims} dims, not {GROUP_ROPE_DIM}."
+        )
 
 
 def _refuse_other_indexers(values: Mapping[str, Any]) -> None:
@@ -101,15 +222,11 @@ def _refuse_other_indexers(values: Mapping[str, Any]) -> None:
             f"config: the model ({model_type}) has no index_topk, "
             "so it has no sparse-attention indexer that indexfuse knows."
         )
+    if other := _OTHER_MODEL_TYPES.get(model_type.removesuffix("_text")):
+        raise UnsupportedModelError(f"config: {model_type} uses {other}, which indexfuse does not compute.")
     for key, (plain, feature) in _PLAIN_DSA.items():
         if values.get(key) not in (None, plain):
             raise UnsupportedModelError(
                 f"config: {key} is {reprlib.repr(values[key])}, not {plain!r}. "
                 f"That asks for {feature}, which indexfuse does not compute."
             )
-    if model_type in _OTHER_MODEL_TYPES:
-        raise UnsupportedModelError(
-            f"config: {model_type} uses {_OTHER_MODEL_TYPES[model_type]}, which indexfuse does not compute."
-        )
-    if positive_integer(values, "index_head_dim", HEAD_DIM) != HEAD_DIM:
-        raise UnsupportedModelError(f"config: index_head_dim is {values['index_head_dim']}, not {HEAD_DIM}.")

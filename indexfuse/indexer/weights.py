@@ -7,7 +7,9 @@ import torch
 from indexfuse.kernels.checks import FLOATS
 
 BLOCK = 128
-SCALE_SUFFIXES = ("weight_scale_inv", "weight_scale")
+SCALE_SUFFIXES = (".weight_scale_inv", ".weight_scale", ".scale")
+
+NamedTensors = Mapping[str, torch.Tensor] | Iterable[tuple[str, torch.Tensor]]
 
 
 class CheckpointError(ValueError):
@@ -37,19 +39,18 @@ class WeightLoader:
     def __init__(self) -> None:
         self._waiting: dict[str, tuple[str, torch.Tensor]] = {}
 
-    @property
-    def waiting(self) -> list[str]:
-        """The names of tensors whose other half has not arrived."""
-        return sorted(name for name, _ in self._waiting.values())
+    def require_complete(self) -> None:
+        if names := sorted(name for name, _ in self._waiting.values()):
+            raise CheckpointError(
+                f"{', '.join(names)} arrived alone. An FP8 matrix needs its scales, and the reverse."
+            )
 
-    def load(
-        self, tensors: Iterable[tuple[str, torch.Tensor]], destinations: Mapping[str, torch.Tensor]
-    ) -> set[str]:
+    def load(self, tensors: NamedTensors, destinations: Mapping[str, torch.Tensor]) -> set[str]:
         """Returns the destinations written. If any tensor is refused, nothing is written."""
         waiting = dict(self._waiting)
         ready: dict[str, torch.Tensor] = {}
         arrived: dict[tuple[str, bool], str] = {}
-        for name, tensor in tensors:
+        for name, tensor in tensors.items() if isinstance(tensors, Mapping) else tensors:
             target, is_scale = _resolve(name, tensor, destinations)
             if (target, is_scale) in arrived:
                 raise CheckpointError(
@@ -83,8 +84,8 @@ class WeightLoader:
 
 def _resolve(name: str, tensor: torch.Tensor, destinations: Mapping[str, torch.Tensor]) -> tuple[str, bool]:
     """The destination that a tensor belongs to, and whether it holds that destination's scales."""
-    module, _, suffix = name.rpartition("indexer.")[2].partition(".")
-    is_scale = suffix in SCALE_SUFFIXES
+    module, _, suffix = name.rpartition("indexer.")[2].rpartition(".")
+    is_scale = name.endswith(SCALE_SUFFIXES)
     target = f"{module}.{'weight' if is_scale else suffix}"
     if target not in destinations or (is_scale and destinations[target].ndim != 2):
         raise CheckpointError(

@@ -3,9 +3,10 @@
 import torch
 
 from indexfuse.kernels.launch import has_kernels
-from indexfuse.kernels.layout import MAX_HEADS, MAX_KEYS, MAX_TOP_K, PAGE_BYTES
+from indexfuse.kernels.layout import HEAD_DIM, MAX_HEADS, MAX_KEYS, MAX_TOP_K, PAGE_BYTES
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
+PLAIN_KEYS = (torch.bfloat16, torch.float8_e4m3fn)
 INTEGERS = (torch.int32, torch.int64)
 
 Shape = tuple[int | str, ...]
@@ -69,6 +70,13 @@ def check_cache(cache: object, device: torch.device) -> torch.Tensor:
         raise ValueError("cache must have at least one page.")
     if checked.data_ptr() % 4 or checked.stride(0) % 4:
         raise ValueError("cache pages must start at multiples of 4 bytes, for their fp32 scales.")
+    return checked
+
+
+def check_plain_cache(cache: object, device: torch.device) -> torch.Tensor:
+    checked = check_tensor("cache", cache, ("pages", "keys", HEAD_DIM), PLAIN_KEYS, device)
+    if checked.numel() == 0 or not checked[0].is_contiguous():
+        raise ValueError("cache must have at least one page, and each page must be contiguous.")
     return checked
 
 

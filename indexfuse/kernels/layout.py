@@ -1,5 +1,6 @@
 """The index cache's format, which is the host's, and the sizes that the kernels accept."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 HEAD_DIM = 128
@@ -7,6 +8,10 @@ PAGE_SIZE = 64
 # A page holds 64 x 128 FP8 key bytes, then 64 fp32 scales.
 PAGE_KEY_BYTES = PAGE_SIZE * HEAD_DIM
 PAGE_BYTES = PAGE_KEY_BYTES + PAGE_SIZE * 4
+
+# V4 and QSA keep one key for each group of tokens.
+GROUP_SIZE = 4
+GROUP_ROPE_DIM = 64
 
 FP8_MAX = 448.0
 AMAX_FLOOR = 1e-4
@@ -27,6 +32,13 @@ class Encoding:
     hadamard: bool = False
     pow2_query_scales: bool = False
     pow2_key_scales: bool = False
+    # QSA's MRoPE: how many pairs follow the height, and how many the width. The rest follow time.
+    mrope_pairs: tuple[int, int] = (0, 0)
+
+
+def keys_per_page(cache_shape: Sequence[int]) -> int:
+    """QSA's cache is plain: [pages, keys, 128] in bf16 or e4m3, with no scales."""
+    return cache_shape[1] if len(cache_shape) == 3 else PAGE_SIZE
 
 
 def pages_for(keys: int) -> int:

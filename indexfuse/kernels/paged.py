@@ -11,11 +11,13 @@ from indexfuse.kernels import layout
 from indexfuse.kernels.addressing import offset_type
 from indexfuse.kernels.checks import (
     INTEGERS,
+    PLAIN_KEYS,
     check_cache,
     check_heads,
     check_input,
     check_integer,
     check_keys,
+    check_plain_cache,
     kernel_device,
 )
 
@@ -36,6 +38,8 @@ class ScoringInputs(NamedTuple):
     pool_pages: Any
     block_table: Any
     table_stride: Any
+    # None for pages of 64 keys with their scales.
+    page_keys: Any
 
 
 @dataclass(frozen=True)
@@ -68,13 +72,16 @@ class PagedRows:
     ) -> "PagedRows":
         device = kernel_device("q_fp8", q_fp8)
         q_shape = ("rows", "heads", layout.HEAD_DIM)
-        q_fp8 = check_input("q_fp8", q_fp8, q_shape, (torch.float8_e4m3fn,), device)
+        is_plain = isinstance(cache, torch.Tensor) and cache.ndim == 3 and cache.dtype in PLAIN_KEYS
+        (check_plain_cache if is_plain else check_cache)(cache, device)
+        q_fp8 = check_input(
+            "q_fp8", q_fp8, q_shape, (cache.dtype if is_plain else torch.float8_e4m3fn,), device
+        )
         rows, heads, _ = q_fp8.shape
         check_heads("q_fp8", heads)
         weights = check_input("weights", weights, (rows, heads), (torch.float32,), device)
-        check_cache(cache, device)
         block_table = check_input("block_table", block_table, ("requests", "pages"), INTEGERS, device)
-        check_keys("block_table", block_table.shape[1] * layout.PAGE_SIZE)
+        check_keys("block_table", block_table.shape[1] * layout.keys_per_page(cache.shape))
         lengths = check_input("lengths", lengths, (rows,), INTEGERS, device)
         check_integer("rows_per_request", rows_per_request, 1, layout.MAX_KEYS)
         if requests is not None:
@@ -101,7 +108,13 @@ class PagedRows:
 
     @property
     def capacity(self) -> int:
-        return self.block_table.shape[1] * layout.PAGE_SIZE if len(self.block_table) else 0
+        return (
+            self.block_table.shape[1] * layout.keys_per_page(self.cache.shape) if len(self.block_table) else 0
+        )
+
+    @property
+    def is_plain(self) -> bool:
+        return self.cache.ndim == 3
 
     def chunk(self, rows: slice) -> "PagedRows":
         if rows.start == 0 and rows.stop >= len(self):
@@ -129,20 +142,26 @@ class PagedRows:
     def scoring_arguments(self) -> dict[str, Any]:
         """The arguments of `score_pages`."""
         return {
-            "q_fp8": self.q_fp8.view(torch.uint8),
+            "q_fp8": operand_view(self.q_fp8),
             "q_row_stride": self.q_fp8.stride(0),
             "q_head_stride": self.q_fp8.stride(1),
             "weights": self.weights,
             "weights_stride": self.weights.stride(0),
-            "cache": self.cache,
+            "cache": operand_view(self.cache),
             "page_stride": self.cache.stride(0),
             "pool_pages": len(self.cache),
             "block_table": self.block_table,
             "table_stride": self.block_table.stride(0),
+            "page_keys": self.cache.shape[1] if self.is_plain else None,
             "HEADS": self.heads,
             "PADDED_HEADS": padded_heads(self.heads),
             "OFFSET": offset_type(self.q_fp8, self.weights, self.cache, self.block_table),
         }
+
+
+def operand_view(tensor: torch.Tensor) -> torch.Tensor:
+    """FP8 travels as bytes, because Triton refuses the type on older GPUs."""
+    return tensor.view(torch.uint8) if tensor.itemsize == 1 else tensor
 
 
 def padded_heads(heads: int) -> int:

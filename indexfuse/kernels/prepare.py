@@ -51,6 +51,46 @@ def queries_per_program(tokens: int) -> int:
     return 128 if INTERPRETED else 16 if tokens <= FEW_TOKENS else 32
 
 
+@triton.jit
+def store_keys(keys, pages, in_page, mask, POW2_SCALES: tl.constexpr, ARCH: tl.constexpr):
+    scales = store_fp8(keys, (pages + in_page * HEAD_DIM)[:, None], mask[:, None], POW2_SCALES, ARCH)
+    tl.store((pages + PAGE_KEY_BYTES).to(tl.pointer_type(tl.float32)) + in_page, scales, mask=mask)
+
+
+@triton.jit
+def encode_queries(
+    program, q, q_token_stride, q_head_stride, q_split_stride, gates, gates_stride, gates_split_stride,
+    gate_scale, q_fp8, weights, cos_sin, cos_sin_stride, max_positions, positions,
+    HEADS: tl.constexpr, ROPE_DIM: tl.constexpr, INTERLEAVED: tl.constexpr, ROPE_LAST: tl.constexpr,
+    HADAMARD: tl.constexpr, POW2_QUERY_SCALES: tl.constexpr, AFTER_PROJECT: tl.constexpr,
+    QUERY_SPLITS: tl.constexpr, GATE_SPLITS: tl.constexpr, QUERIES: tl.constexpr,
+    OFFSET: tl.constexpr, ARCH: tl.constexpr,
+):  # fmt: skip
+    """One program's share of the queries: up to QUERIES heads of one token."""
+    PROGRAMS_PER_TOKEN: tl.constexpr = (HEADS + QUERIES - 1) // QUERIES
+    token = (program // PROGRAMS_PER_TOKEN).to(OFFSET)
+    heads = program % PROGRAMS_PER_TOKEN * QUERIES + tl.arange(0, QUERIES)
+    real = heads < HEADS
+    position = tl.load(positions + token)
+    source = q + token * q_token_stride + heads.to(OFFSET)[:, None] * q_head_stride
+    if not AFTER_PROJECT:
+        queries = load_quarters(source, real[:, None], 0, 1, ARCH)
+    position = tl.where((position >= 0) & (position < max_positions), position, 0)
+    angles = load_angles(cos_sin + position.to(OFFSET) * cos_sin_stride, ROPE_DIM, INTERLEAVED)
+    if AFTER_PROJECT:
+        await_inputs(ARCH)
+        release_next_kernel(ARCH)
+    head_gates = load_splits(gates + token * gates_stride + heads, real, gates_split_stride, GATE_SPLITS)
+    if AFTER_PROJECT:
+        queries = load_quarters(source, real[:, None], q_split_stride, QUERY_SPLITS, ARCH)
+    queries = rope(queries, angles, ROPE_DIM, INTERLEAVED, ROPE_LAST)
+    if HADAMARD:
+        queries = hadamard(queries)
+    vectors = token * HEADS + heads
+    scales = store_fp8(queries, q_fp8 + vectors[:, None] * HEAD_DIM, real[:, None], POW2_QUERY_SCALES, ARCH)
+    tl.store(weights + vectors, add_splits(head_gates) * gate_scale * scales, mask=real)
+
+
 @kernel(
     aligned=(
         *("q", "q_token_stride", "q_head_stride", "q_split_stride", "q_fp8"),
@@ -97,36 +137,17 @@ def _prepare_kernel(
         in_pool = (row_slots >= 0) & (row_slots // PAGE_SIZE < pool_pages)
         pages = cache + (row_slots // PAGE_SIZE).to(OFFSET) * page_stride
         in_page = (row_slots % PAGE_SIZE).to(tl.int32)
-        key_scales = store_fp8(
-            keys, (pages + in_page * HEAD_DIM)[:, None], in_pool[:, None], POW2_KEY_SCALES, ARCH
-        )
-        tl.store((pages + PAGE_KEY_BYTES).to(tl.pointer_type(tl.float32)) + in_page, key_scales, mask=in_pool)
+        store_keys(keys, pages, in_page, in_pool, POW2_KEY_SCALES, ARCH)
         count_each(counters, BAD_SLOTS, ~in_pool & (row_slots != -1))
         count_each(counters, BAD_POSITIONS, ~in_table & (row_slots != -1))
         count_launch(counters, PREPARE_LAUNCHES)
     elif HEADS > 0:
-        PROGRAMS_PER_TOKEN: tl.constexpr = (HEADS + QUERIES - 1) // QUERIES
-        token = ((program - key_programs) // PROGRAMS_PER_TOKEN).to(OFFSET)
-        heads = (program - key_programs) % PROGRAMS_PER_TOKEN * QUERIES + tl.arange(0, QUERIES)
-        real = heads < HEADS
-        position = tl.load(positions + token)
-        source = q + token * q_token_stride + heads.to(OFFSET)[:, None] * q_head_stride
-        if not AFTER_PROJECT:
-            queries = load_quarters(source, real[:, None], 0, 1, ARCH)
-        position = tl.where((position >= 0) & (position < max_positions), position, 0)
-        angles = load_angles(cos_sin + position.to(OFFSET) * cos_sin_stride, ROPE_DIM, INTERLEAVED)
-        if AFTER_PROJECT:
-            await_inputs(ARCH)
-            release_next_kernel(ARCH)
-        head_gates = load_splits(gates + token * gates_stride + heads, real, key_split_stride, KEY_SPLITS)
-        if AFTER_PROJECT:
-            queries = load_quarters(source, real[:, None], q_split_stride, QUERY_SPLITS, ARCH)
-        queries = rope(queries, angles, ROPE_DIM, INTERLEAVED)
-        if HADAMARD:
-            queries = hadamard(queries)
-        vectors = token * HEADS + heads
-        scales = store_fp8(queries, q_fp8 + vectors[:, None] * HEAD_DIM, real[:, None], POW2_QUERY_SCALES, ARCH)
-        tl.store(weights + vectors, add_splits(head_gates) * gate_scale * scales, mask=real)
+        encode_queries(
+            program - key_programs, q, q_token_stride, q_head_stride, q_split_stride, gates, gates_stride,
+            key_split_stride, gate_scale, q_fp8, weights, cos_sin, cos_sin_stride, max_positions, positions,
+            HEADS, ROPE_DIM, INTERLEAVED, False, HADAMARD, POW2_QUERY_SCALES, AFTER_PROJECT, QUERY_SPLITS,
+            KEY_SPLITS, QUERIES, OFFSET, ARCH,
+        )  # fmt: skip
 
 
 def prepare(

@@ -74,6 +74,12 @@ def load_fp8(base, offsets, ARCH: tl.constexpr):
 
 
 @triton.jit
+def load_operand(base, offsets, ARCH: tl.constexpr):
+    """`load_fp8` for bytes, and a plain load for bf16."""
+    return load_fp8(base, offsets, ARCH) if base.dtype.element_ty == tl.uint8 else tl.load(base + offsets)
+
+
+@triton.jit
 def load_in_place(pointers, mask, other, ARCH: tl.constexpr):
     """`tl.load` of 32-bit values that leaves each with the thread that holds its pointer.
 

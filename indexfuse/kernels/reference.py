@@ -5,7 +5,15 @@ import functools
 import torch
 import torch.nn.functional as F
 
-from indexfuse.kernels.layout import AMAX_FLOOR, FP8_MAX, HEAD_DIM, PAGE_KEY_BYTES, PAGE_SIZE, Encoding
+from indexfuse.kernels.layout import (
+    AMAX_FLOOR,
+    FP8_MAX,
+    HEAD_DIM,
+    PAGE_KEY_BYTES,
+    PAGE_SIZE,
+    Encoding,
+    keys_per_page,
+)
 
 
 def rope(vectors: torch.Tensor, cos_sin: torch.Tensor, interleaved: bool) -> torch.Tensor:
@@ -113,8 +121,11 @@ def score(queries: torch.Tensor, weights: torch.Tensor, keys: torch.Tensor) -> t
 
 
 def read_keys(cache: torch.Tensor, pages: torch.Tensor, length: int) -> tuple[torch.Tensor, torch.Tensor]:
-    """The first `length` FP8 keys and scales of the request that owns `pages`."""
-    used = pages[: -(-length // PAGE_SIZE)].long()
+    """The first `length` keys and scales of the request that owns `pages`."""
+    used = pages[: -(-length // keys_per_page(cache.shape))].long()
+    if cache.ndim == 3:
+        keys = cache.view(torch.uint8)[used].view(cache.dtype).flatten(0, 1)[:length]
+        return keys, torch.ones(length, device=cache.device)
     codes, scales = (view[used].flatten(0, 1)[:length] for view in cache_views(cache))
     return codes.view(torch.float8_e4m3fn), scales
 
@@ -128,7 +139,7 @@ def score_paged(
     *,
     requests: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    capacity = block_table.shape[1] * PAGE_SIZE
+    capacity = block_table.shape[1] * keys_per_page(cache.shape)
     scores = torch.full((len(q_fp8), capacity), -torch.inf, dtype=torch.float32, device=cache.device)
     owners = range(len(q_fp8)) if requests is None else requests.tolist()
     for row, (request, length) in enumerate(zip(owners, lengths.clamp(0, capacity).tolist(), strict=True)):

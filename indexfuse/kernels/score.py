@@ -19,6 +19,7 @@ from indexfuse.kernels.primitives import (
     device_range,
     dot,
     load_fp8,
+    load_operand,
     load_unstaged,
     release_next_kernel,
     store_in_place,
@@ -48,6 +49,9 @@ MANY_NARROW_ROWS = Tiling(stages=3, programs_per_multiprocessor=7, registers=72)
 # Wide groups need over 200 registers a thread.
 WIDE_GROUPS = Tiling(stages=6, programs_per_multiprocessor=2, registers=None)
 
+# Sized to fit bf16 keys in shared memory, and not tuned.
+PLAIN_KEYS = Tiling(stages=3, programs_per_multiprocessor=3, registers=None)
+
 MAX_FEW_ROWS = 2
 MAX_GROUP_ROWS = 8
 # In MMA columns: a group's rows times their padded heads.
@@ -69,11 +73,38 @@ def rows_per_launch(rows: PagedRows) -> int:
 
 
 def _tiling_for(rows: PagedRows, group_rows: int) -> Tiling:
+    if rows.is_plain:
+        return PLAIN_KEYS
     if group_rows * padded_heads(rows.heads) >= MIN_WIDE_COLUMNS:
         return WIDE_GROUPS
     if len(rows) <= MAX_FEW_ROWS:
         return FEW_ROWS
     return MANY_ROWS if group_rows * padded_heads(rows.heads) > 32 else MANY_NARROW_ROWS
+
+
+@triton.jit
+def _load_page(inputs, table_row, pool_pages, index, last_page, OFFSET: tl.constexpr, ARCH: tl.constexpr):
+    """64 keys, their scales, whether they are in the pool, and how many pages are not."""
+    in_page, dims = tl.arange(0, PAGE_SIZE), tl.arange(0, HEAD_DIM)
+    # The pipeline runs this line for iterations past the end too.
+    page = load_unstaged(table_row + tl.maximum(tl.minimum(index, last_page), 0), ARCH)
+    in_pool = (page >= 0) & (page < pool_pages)
+    base = inputs.cache + tl.where(in_pool, page, 0).to(OFFSET) * inputs.page_stride
+    keys = load_fp8(base, in_page[:, None] * HEAD_DIM + dims[None, :], ARCH)
+    scales = tl.load((base + PAGE_KEY_BYTES).to(tl.pointer_type(tl.float32)) + in_page)
+    return keys, scales[:, None], in_pool, 1 - in_pool.to(tl.int32)
+
+
+@triton.jit
+def _load_plain(inputs, table_row, pool_pages, index, longest, OFFSET: tl.constexpr, ARCH: tl.constexpr):
+    """`_load_page` for a plain cache, where 64 keys may span pages of any size."""
+    positions = index * PAGE_SIZE + tl.arange(0, PAGE_SIZE)
+    visible, in_page = positions < longest, positions % inputs.page_keys
+    pages = tl.load(table_row + positions // inputs.page_keys, mask=visible, other=-1)
+    in_pool = (pages >= 0) & (pages < pool_pages)
+    starts = tl.where(in_pool, pages, 0).to(OFFSET) * inputs.page_stride + in_page * HEAD_DIM
+    keys = load_operand(inputs.cache, starts[:, None] + tl.arange(0, HEAD_DIM)[None, :], ARCH)
+    return keys, 1.0, in_pool[:, None], tl.sum((visible & ~in_pool & (in_page == 0)).to(tl.int32))
 
 
 @triton.jit
@@ -87,10 +118,10 @@ def score_pages(
     With WHOLE_PAGES, each row whose limit is not zero may write to the end of `end_page`.
     """
     ROWS: tl.constexpr = members.shape[0]
-    cache, page_stride = inputs.cache, inputs.page_stride
     table_row = inputs.block_table + tl.maximum(request, 0).to(OFFSET) * inputs.table_stride
     pool_pages = tl.where(request >= 0, inputs.pool_pages, 0)
     last_page = end_page - 1
+    longest = tl.max(limits, axis=0)
     await_inputs(ARCH)
     release_next_kernel(ARCH)
 
@@ -101,31 +132,33 @@ def score_pages(
     row = tl.minimum(first_row + columns // PADDED_HEADS, last_row).to(OFFSET)
     head = tl.minimum(columns % PADDED_HEADS, HEADS - 1).to(OFFSET)
     q_offsets = (row * inputs.q_row_stride + head * inputs.q_head_stride)[None, :] + dims[:, None]
-    queries = load_fp8(inputs.q_fp8, q_offsets, ARCH)
+    queries = load_operand(inputs.q_fp8, q_offsets, ARCH)
     head_weights = tl.load(inputs.weights + row * inputs.weights_stride + head)
     half_weights = tl.where(columns % PADDED_HEADS < HEADS, 0.5 * head_weights, 0.0)
 
     bad_pages = 0
     for index in device_range(first_page, end_page, num_stages=STAGES):
-        # The pipeline runs this line for iterations past the end too.
-        page = load_unstaged(table_row + tl.maximum(tl.minimum(index, last_page), 0), ARCH)
-        in_pool = (page >= 0) & (page < pool_pages)
-        base = cache + tl.where(in_pool, page, 0).to(OFFSET) * page_stride
-        keys = load_fp8(base, in_page[:, None] * HEAD_DIM + dims[None, :], ARCH)
-        scales = tl.load((base + PAGE_KEY_BYTES).to(tl.pointer_type(tl.float32)) + in_page)
+        if inputs.page_keys is None:
+            keys, scales, in_pool, missing = _load_page(
+                inputs, table_row, pool_pages, index, last_page, OFFSET, ARCH
+            )
+        else:
+            keys, scales, in_pool, missing = _load_plain(
+                inputs, table_row, pool_pages, index, longest, OFFSET, ARCH
+            )
         sums = add_shares(lane_shares(dot(keys, queries), half_weights, PADDED_HEADS))
-        page_scores = tl.where(in_pool, sums * scales[:, None], float("-inf"))
+        page_scores = tl.where(in_pool, sums * scales, float("-inf"))
         positions = (index * PAGE_SIZE + in_page)[:, None]
         wanted = limits[None, :] > (0 if WHOLE_PAGES else positions)
         store_in_place(destination + members[None, :] * row_stride + positions, page_scores, wanted, ARCH)
-        bad_pages += 1 - in_pool.to(tl.int32)
+        bad_pages += missing
     count(counters, BAD_PAGES, bad_pages)
 
 
 @kernel(aligned=ALIGNED)
 def _score_kernel(
     q_fp8, q_row_stride, q_head_stride, weights, weights_stride,
-    cache, page_stride, pool_pages, block_table, table_stride,
+    cache, page_stride, pool_pages, block_table, table_stride, page_keys,
     lengths, capacity, requests, first_row, rows_per_request, table_rows, row_count, skip_up_to, settled,
     scores, scores_stride, scratch_pages, row_starts, counters,
     HEADS: tl.constexpr, PADDED_HEADS: tl.constexpr, GROUP_ROWS: tl.constexpr,
@@ -133,7 +166,7 @@ def _score_kernel(
 ):  # fmt: skip
     inputs = ScoringInputs(
         q_fp8, q_row_stride, q_head_stride, weights, weights_stride,
-        cache, page_stride, pool_pages, block_table, table_stride,
+        cache, page_stride, pool_pages, block_table, table_stride, page_keys,
     )  # fmt: skip
     score_share(
         tl.arange(0, MAX_GROUPS), tl.arange(0, GROUP_ROWS), inputs, lengths, capacity, requests, first_row,
@@ -148,6 +181,7 @@ def _suits_hopper_scorer(rows: PagedRows, group_rows: int) -> bool:
     return (
         target_of(rows.device).arch == 90
         and KNOWN_GLUON
+        and not rows.is_plain
         and group_rows > 1
         and group_rows * padded_heads(rows.heads) >= MIN_WIDE_COLUMNS
         and not any(step % 16 for step in steps)
@@ -171,7 +205,7 @@ def launch_scoring(
     group_rows = group_rows_of(rows)
     tiling = _tiling_for(rows, group_rows)
     target = target_of(rows.device)
-    most_work = triton.cdiv(len(rows), group_rows) * rows.block_table.shape[1]
+    most_work = triton.cdiv(len(rows), group_rows) * layout.pages_for(rows.capacity)
     row_arguments = rows.row_arguments()
     if row_starts is None:
         row_arguments["capacity"] = min(rows.capacity, scores.shape[1])

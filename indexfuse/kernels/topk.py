@@ -79,7 +79,7 @@ def _select_packed_kernel(
 @kernel(aligned=ALIGNED)
 def _overflow_kernel(
     q_fp8, q_row_stride, q_head_stride, weights, weights_stride,
-    cache, page_stride, pool_pages, block_table, table_stride,
+    cache, page_stride, pool_pages, block_table, table_stride, page_keys,
     scores, row_starts, row_count, lengths, capacity, requests, first_row, rows_per_request, table_rows,
     k, slot_table, slot_table_stride, offsets, out, out_stride, workspaces, counters,
     HEADS: tl.constexpr, PADDED_HEADS: tl.constexpr, STAGES: tl.constexpr, OFFSET: tl.constexpr,
@@ -88,12 +88,12 @@ def _overflow_kernel(
     await_inputs(ARCH)
     release_next_kernel(ARCH)
     workspace = open_workspace(workspaces)
-    row_scores = scores + tl.program_id(0) * (capacity // PAGE_SIZE) * PAGE_SIZE
+    row_scores = scores + tl.program_id(0) * tl.cdiv(capacity, PAGE_SIZE) * PAGE_SIZE
     places = tl.arange(0, BINS)
     one_row = tl.arange(0, 1)
     inputs = ScoringInputs(
         q_fp8, q_row_stride, q_head_stride, weights, weights_stride,
-        cache, page_stride, pool_pages, block_table, table_stride,
+        cache, page_stride, pool_pages, block_table, table_stride, page_keys,
     )  # fmt: skip
     row = row_count - 1 - tl.program_id(0)
     while tl.load(row_starts + row, mask=row >= 0, other=0) == NO_ROOM:
@@ -139,6 +139,8 @@ class Selection:
         out = indices_output(out, len(rows), k, device)
         if slot_table is not None and offsets is not None:
             raise ValueError("Pass slot_table or offsets, not both.")
+        if slot_table is not None and layout.keys_per_page(rows.cache.shape) != layout.PAGE_SIZE:
+            raise ValueError(f"slot_table needs pages of {layout.PAGE_SIZE} keys, not {rows.cache.shape[1]}.")
         if slot_table is not None:
             slot_table = check_input("slot_table", slot_table, tuple(rows.block_table.shape), INTEGERS, device)
         if offsets is not None:
@@ -209,7 +211,7 @@ def topk_paged(
     check_flags(after_prepare=after_prepare)
     # A strided argument has just been copied.
     after_prepare &= rows.lengths is lengths and rows.requests is requests and rows.block_table is block_table
-    row_bytes = max(rows.block_table.shape[1], 1) * SCRATCH_PAGE_BYTES
+    row_bytes = max(layout.pages_for(rows.capacity), 1) * SCRATCH_PAGE_BYTES
     check_integer("scratch_bytes", scratch_bytes, row_bytes, MAX_SCRATCH_BYTES)
 
     group_rows = group_rows_of(rows)
@@ -244,6 +246,6 @@ def _launch_overflow(rows: PagedRows, rows_that_fit: int, selection_arguments: d
         **selection_arguments,
         # Triton does not know of our shared memory, and would not ask for room beside its pipeline's.
         workspaces=global_workspaces(programs, rows.device),
-        STAGES=score.FEW_ROWS.stages,
+        STAGES=(score.PLAIN_KEYS if rows.is_plain else score.FEW_ROWS).stages,
         num_warps=score.WARPS,
     )

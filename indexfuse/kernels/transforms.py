@@ -62,6 +62,13 @@ def layer_norm(vectors, weight, bias, eps):
 
 
 @triton.jit
+def rms_norm(vectors, weight, eps):
+    a, b, c, d = vectors
+    scale = tl.rsqrt(tl.sum((a * a + b * b) + (c * c + d * d), axis=1, keep_dims=True) / HEAD_DIM + eps)
+    return [vectors[index] * scale * weight[index] for index in (0, 1, 2, 3)]
+
+
+@triton.jit
 def _quarter_angles(table_rows, INDEX: tl.constexpr, ROPE_DIM: tl.constexpr, INTERLEAVED: tl.constexpr):
     PAIRS: tl.constexpr = QUARTER // 2 if INTERLEAVED else QUARTER
     cosines = table_rows + (INDEX * PAIRS + tl.arange(0, PAIRS)[None, :]) % (ROPE_DIM // 2)
@@ -93,9 +100,12 @@ def _rotate(vectors, angles, INDEX: tl.constexpr, ROPE_DIM: tl.constexpr, INTERL
 
 
 @triton.jit
-def rope(vectors, angles, ROPE_DIM: tl.constexpr, INTERLEAVED: tl.constexpr):
-    """Rotate the first ROPE_DIM dims."""
-    return [_rotate(vectors, angles, index, ROPE_DIM, INTERLEAVED) for index in (0, 1, 2, 3)]
+def rope(vectors, angles, ROPE_DIM: tl.constexpr, INTERLEAVED: tl.constexpr, LAST: tl.constexpr = False):
+    """Rotate the first ROPE_DIM dims, or the last."""
+    tl.static_assert(not LAST or ROPE_DIM == 2 * QUARTER)
+    SHIFT: tl.constexpr = 2 if LAST else 0
+    shifted = [vectors[index ^ SHIFT] for index in (0, 1, 2, 3)]
+    return [_rotate(shifted, angles, index ^ SHIFT, ROPE_DIM, INTERLEAVED) for index in (0, 1, 2, 3)]
 
 
 @triton.jit

@@ -20,7 +20,7 @@ from rich.table import Table
 from indexfuse import patches
 from indexfuse.hooks.specs import collect_patches, plugin_manager
 from indexfuse.indexer.config import positive_integer, read_config
-from indexfuse.indexer.spec import IndexerSpec
+from indexfuse.indexer.spec import dsa_spec
 from indexfuse.patches import ENGINES
 from indexfuse.patches.harness import LOOPBACK
 from indexfuse.settings import Settings, SettingsError, nearest
@@ -73,7 +73,7 @@ def check_request(request: Request) -> None:
         raise ValueError("--drafts and --engine-arg need an engine.")
     source = models.find_config(request.model)
     config = read_config(source)
-    spec = IndexerSpec.from_config(config)
+    spec = dsa_spec(config)
     if models.has_weights(source):
         if request.fp8:
             raise ValueError(f"--fp8 shapes random weights, but {source} has its own.")
@@ -94,7 +94,7 @@ def verify(request: Request, console: Console) -> dict[str, Any]:
     settings = Settings.from_environment(os.environ)
     engine = choose_engine(request.engine)
     source = models.find_config(request.model)
-    top_k = IndexerSpec.from_config(source).top_k
+    top_k = dsa_spec(source).top_k
     interpreted = torch.cuda.device_count() == 0
     if interpreted:
         console.print("No GPU: the kernels run in Triton's interpreter, at 4K only and without graphs.")

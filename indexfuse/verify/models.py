@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from safetensors.torch import save_file
 
 from indexfuse.indexer.config import expand_home, positive_integer, read_config
-from indexfuse.indexer.spec import IndexerSpec
+from indexfuse.indexer.spec import dsa_spec
 from indexfuse.indexer.weights import BLOCK
 from indexfuse.kernels.layout import FP8_MAX, HEAD_DIM
 from indexfuse.patches.harness import CONTEXT_LENGTH
@@ -75,7 +75,7 @@ def has_weights(path: Path) -> bool:
 
 
 def small_config(source: Path, *, fp8: bool = False, draft_layer: bool = False) -> dict[str, Any]:
-    IndexerSpec.from_config(source)
+    dsa_spec(source)
     full = read_config(source)
     config = {key: value for key, value in full.items() if key not in (*_DROPPED, *_SHARING_KEYS)} | _SMALL
     config |= {"num_nextn_predict_layers": int(draft_layer), "first_k_dense_replace": LAYERS + 1}

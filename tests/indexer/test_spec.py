@@ -11,6 +11,7 @@ from indexfuse.indexer.config import MAX_CONFIG_BYTES
 from indexfuse.indexer.rope import Rope
 from indexfuse.indexer.spec import UnsupportedModelError
 from indexfuse.kernels.layout import Encoding
+from tests.indexer.grouped_support import QSA, V4
 from tests.indexer.support import GLM5, SMALL, V32, YARN
 from tests.support import DEVICE
 
@@ -114,7 +115,6 @@ def test_other_indexers_are_refused_with_the_cause(change, cause):
     ("model_type", "cause"),
     [
         ("llama", "llama.*no index_topk"),
-        ("deepseek_v4", "compressed keys"),
         ("glm5_next", "pooled keys"),
         ("hy_v4", "RoPE on the last dims"),
     ],
@@ -181,3 +181,29 @@ def test_equal_specs_share_one_rope_table_while_it_is_in_use():
 def test_a_convention_that_is_no_boolean_is_refused():
     with pytest.raises(TypeError, match="hadamard"):
         IndexerSpec.from_config(V32, hadamard="no")
+
+
+@pytest.mark.parametrize(
+    ("config", "cause"),
+    [
+        (V4 | {"model_type": "deepseek_v41_text"}, "two levels"),
+        (V4 | {"compress_ratios": [0, 128]}, "no layer of ratio 4"),
+        (V4 | {"compress_rates": {"compressed_sparse_attention": 2}}, "is 2, not 4"),
+        (V4 | {"qk_rope_head_dim": 32}, "qk_rope_head_dim is 32"),
+        (V4 | {"partial_rotary_factor": 0.25}, "128 dims"),
+        (QSA | {"indexer_kv_heads": 2}, "indexer_kv_heads is 2"),
+        (QSA | {"indexer_compress_ratio": 8}, "indexer_compress_ratio is 8"),
+        (QSA | {"indexer_budget": 2050}, "indexer_budget is 2050"),
+        (QSA | {"head_dim": 128}, "32 dims"),
+        (QSA | {"rope_scaling": {"mrope_interleaved": False}}, "mrope_interleaved"),
+        (QSA | {"rope_scaling": {"mrope_section": [16, "16"]}}, "mrope_section"),
+    ],
+)
+def test_variants_of_v4_and_qsa_are_refused_with_the_cause(config, cause):
+    with pytest.raises(ValueError, match=cause):
+        IndexerSpec.from_config(config)
+
+
+def test_qsa_has_no_hadamard_basis():
+    with pytest.raises(ValueError, match="hadamard does not apply"):
+        IndexerSpec.from_config(QSA, hadamard=True)

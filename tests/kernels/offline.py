@@ -97,6 +97,25 @@ def serve(front, cache, rows, table_width, misalign=0):
         topk_fastest(zero_scores, *queries, cache, table, lengths, 2048, slot_table=table, **options)
 
 
+def serve_groups(dtype):
+    from indexfuse import QSAIndexer, V4Indexer
+    from indexfuse.kernels.layout import PAGE_BYTES
+    from tests.indexer.grouped_support import SMALL_QSA, SMALL_V4
+
+    zeros, hidden = torch.zeros(5, dtype=torch.int32), torch.zeros(5, 256, dtype=torch.bfloat16)
+    for indexer, inputs, cache in [
+        (V4Indexer.from_config(SMALL_V4), [hidden[:, :128]], torch.zeros(1, PAGE_BYTES, dtype=torch.uint8)),
+        (QSAIndexer.from_config(SMALL_QSA), [], torch.zeros(1, 16, 128, dtype=dtype)),
+    ]:
+        step = {
+            "positions": zeros,
+            "requests": zeros,
+            "state": indexer.new_state(1),
+            "block_table": zeros[None],
+        }
+        indexer(hidden, *inputs, cache=cache, **step)
+
+
 def main(target):
     compiled = compile_instead_of_launching(target)
     from indexfuse.kernels.layout import PAGE_BYTES
@@ -113,6 +132,8 @@ def main(target):
         late = len(compiled) - warm
     serve(make_front(32) if target == "sm90" else front, cache, 5, 40)
     serve(front, cache, 264, 512)
+    serve_groups(torch.bfloat16)
+    serve_groups(torch.float8_e4m3fn)
     select_topk(torch.zeros(5, 40), torch.zeros(5, dtype=torch.int32), 5)
     shared = [
         (binary.name, binary.metadata.shared, "cells[" in binary.asm.get("ptx", ""))

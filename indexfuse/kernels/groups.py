@@ -1,0 +1,242 @@
+"""What V4 and QSA share: each key is pooled from a window of tokens that ends a group of four.
+
+A window can begin before the step does. Its earlier tokens come from a ring that each request
+keeps, indexed by position, so a rejected draft token is simply overwritten by its successor.
+"""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from indexfuse.kernels import layout
+from indexfuse.kernels.addressing import offset_type
+from indexfuse.kernels.checks import INTEGERS, check_input, check_keys, check_tensor
+from indexfuse.kernels.counters import BAD_POSITIONS, BAD_SLOTS, count_each, counter_storage
+from indexfuse.kernels.launch import INTERPRETED, kernel, launch
+from indexfuse.kernels.primitives import await_inputs, release_next_kernel
+
+GROUP_SIZE = tl.constexpr(layout.GROUP_SIZE)
+# A ring entry's position in its request, then its three RoPE coordinates.
+TAGS = tl.constexpr(4)
+# A norm is summed in an order that depends on the tile, so the tile never changes.
+TOKENS_PER_PROGRAM = tl.constexpr(256 if INTERPRETED else 8)
+
+
+@dataclass(frozen=True)
+class GroupState:
+    """Each request's latest tokens: `rows` [requests, ring, width] and int32 `tags` [requests, ring, 4]."""
+
+    rows: torch.Tensor
+    tags: torch.Tensor
+
+    @classmethod
+    def empty(
+        cls, requests: int, ring: int, width: int, dtype: torch.dtype, device: torch.device
+    ) -> "GroupState":
+        return cls(
+            torch.zeros(requests, ring, width, dtype=dtype, device=device),
+            torch.full((requests, ring, TAGS.value), -1, dtype=torch.int32, device=device),
+        )
+
+
+class StepInputs(NamedTuple):
+    """A `GroupStep`'s pointers and strides, as a kernel's helpers pass them on."""
+
+    rows: Any
+    rows_stride: Any
+    tokens: Any
+    positions: Any
+    requests: Any
+    coordinates: Any
+    state_rows: Any
+    state_tags: Any
+    state_requests: Any
+    ring: Any
+
+
+@dataclass(frozen=True)
+class GroupStep:
+    """A request's tokens are consecutive rows with consecutive positions. Request -1 is padding."""
+
+    rows: torch.Tensor
+    positions: torch.Tensor
+    requests: torch.Tensor
+    # [3, tokens]: the rows of the RoPE table for each MRoPE axis.
+    coordinates: torch.Tensor
+    state: GroupState
+    block_table: torch.Tensor
+
+    @classmethod
+    def checked(
+        cls,
+        rows: torch.Tensor,
+        positions: torch.Tensor,
+        requests: torch.Tensor,
+        coordinates: torch.Tensor | None,
+        state: GroupState,
+        block_table: torch.Tensor,
+        cache: torch.Tensor,
+    ) -> "GroupStep":
+        device, (tokens, width) = rows.device, rows.shape
+        positions = check_input("positions", positions, (tokens,), INTEGERS, device)
+        requests = check_input("requests", requests, (tokens,), INTEGERS, device)
+        coordinates = positions.expand(3, -1) if coordinates is None else coordinates
+        check_tensor("rope_positions", coordinates, (3, tokens), INTEGERS, device)
+        block_table = check_input("block_table", block_table, ("requests", "pages"), INTEGERS, device)
+        check_keys("block_table", block_table.shape[1] * layout.keys_per_page(cache.shape))
+        if not isinstance(state, GroupState):
+            raise TypeError(f"state must come from new_state, not be a {type(state).__name__}.")
+        check_tensor("state.rows", state.rows, (len(block_table), "ring", width), (rows.dtype,), device)
+        check_tensor("state.tags", state.tags, (*state.rows.shape[:2], TAGS.value), (torch.int32,), device)
+        if not (state.rows.is_contiguous() and state.tags.is_contiguous() and state.rows.numel()):
+            raise ValueError("state must be contiguous, and hold at least one request.")
+        return cls(rows, positions, requests, coordinates.long().contiguous(), state, block_table)
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    @property
+    def programs(self) -> int:
+        return int(triton.cdiv(len(self), TOKENS_PER_PROGRAM.value))
+
+    def is_live(self) -> torch.Tensor:
+        return (self.requests >= 0) & (self.requests < len(self.block_table)) & (self.positions >= 0)
+
+    def visible_tokens(self) -> torch.Tensor:
+        return torch.where(self.is_live(), self.positions + 1, 0)
+
+    def ring_arguments(self) -> dict[str, Any]:
+        """The fields of `StepInputs`."""
+        return {
+            "rows": self.rows,
+            "rows_stride": self.rows.stride(0),
+            "tokens": len(self),
+            "positions": self.positions,
+            "requests": self.requests,
+            "coordinates": self.coordinates,
+            "state_rows": self.state.rows,
+            "state_tags": self.state.tags,
+            "state_requests": len(self.state.rows),
+            "ring": self.state.rows.shape[1],
+        }
+
+    def arguments(self, cos_sin: torch.Tensor, cache: torch.Tensor) -> dict[str, Any]:
+        """What both families' kernels take."""
+        return {
+            **self.ring_arguments(),
+            "cos_sin": cos_sin,
+            "cos_sin_stride": cos_sin.stride(0),
+            "max_positions": len(cos_sin),
+            "block_table": self.block_table,
+            "table_stride": self.block_table.stride(0),
+            "table_width": self.block_table.shape[1],
+            "cache": cache,
+            "page_stride": cache.stride(0),
+            "pool_pages": len(cache),
+            "counters": counter_storage(cache.device),
+        }
+
+    def offset_type(self, *others: torch.Tensor) -> tl.dtype:
+        return offset_type(self.rows, self.coordinates, self.state.rows, self.block_table, *others)
+
+
+@triton.jit
+def program_tokens(step, OFFSET: tl.constexpr):
+    """This program's tokens with their positions and requests, and which of them are no padding."""
+    token = (tl.program_id(0) * TOKENS_PER_PROGRAM + tl.arange(0, TOKENS_PER_PROGRAM)).to(OFFSET)
+    position = tl.load(step.positions + token, mask=token < step.tokens, other=-1)
+    request = tl.load(step.requests + token, mask=token < step.tokens, other=-1)
+    live = (position >= 0) & (request >= 0) & (request < step.state_requests)
+    return token, position, tl.where(live, request, 0).to(OFFSET), live
+
+
+@triton.jit
+def _locate(step, token, position, request, wanted, BACK: tl.constexpr):
+    """Whether the token BACK places earlier is in this step or in the ring, and its cell there."""
+    # The mask keeps every load inside the rows that this step has.
+    has_row = wanted & (token >= BACK)
+    in_step = has_row & (tl.load(step.requests + token - BACK, mask=has_row, other=-1) == request)
+    in_step &= tl.load(step.positions + token - BACK, mask=has_row, other=-1) == position - BACK
+    cell = request * step.ring + (tl.maximum(position - BACK, 0) % step.ring).to(request.dtype)
+    in_ring = wanted & ~in_step
+    in_ring &= tl.load(step.state_tags + cell * TAGS, mask=in_ring, other=-1) == position - BACK
+    return in_step, in_ring, cell
+
+
+@triton.jit
+def find_member(step, token, position, request, ends_group, counters, BACK: tl.constexpr, WIDTH: tl.constexpr):
+    """The row of the token BACK places before a group's end, and whether there is one."""
+    wanted = ends_group & (position >= BACK)
+    in_step, in_ring, cell = _locate(step, token, position, request, wanted, BACK)
+    count_each(counters, BAD_POSITIONS, wanted & ~in_step & ~in_ring)
+    row = tl.where(in_step, step.rows + (token - BACK) * step.rows_stride, step.state_rows + cell * WIDTH)
+    return row[:, None], (in_step | in_ring)[:, None]
+
+
+@triton.jit
+def first_coordinate(step, token, position, request, ends_group, AXIS: tl.constexpr):
+    """One RoPE coordinate of a group's first token."""
+    BACK: tl.constexpr = GROUP_SIZE - 1
+    in_step, in_ring, cell = _locate(step, token, position, request, ends_group, BACK)
+    fresh = tl.load(step.coordinates + AXIS * step.tokens + token - BACK, mask=in_step, other=0)
+    return fresh + tl.load(step.state_tags + cell * TAGS + 1 + AXIS, mask=in_ring, other=0)
+
+
+@triton.jit
+def rope_rows(coordinate, wanted, max_positions, counters):
+    """A coordinate outside the RoPE table is counted, and treated as 0."""
+    in_table = (coordinate >= 0) & (coordinate < max_positions)
+    count_each(counters, BAD_POSITIONS, wanted & ~in_table)
+    return tl.where(in_table, coordinate, 0)
+
+
+@triton.jit
+def find_page(
+    position, request, ends_group, block_table, table_stride, table_width, pool_pages, page_keys, counters
+):
+    """Where each group's key belongs: its page, its place there, and whether to store it."""
+    group = position // GROUP_SIZE
+    listed = ends_group & (group // page_keys < table_width)
+    page = tl.load(block_table + request * table_stride + group // page_keys, mask=listed, other=-1)
+    in_pool = (page >= 0) & (page < pool_pages)
+    count_each(counters, BAD_SLOTS, ends_group & ~in_pool)
+    return page.to(request.dtype), (group % page_keys).to(tl.int32), in_pool
+
+
+@kernel(aligned=("rows", "rows_stride", "state_rows"))
+def _remember_kernel(
+    rows, rows_stride, tokens, positions, requests, coordinates, state_rows, state_tags, state_requests, ring,
+    WIDTH: tl.constexpr, OFFSET: tl.constexpr, ARCH: tl.constexpr,
+):  # fmt: skip
+    await_inputs(ARCH)
+    release_next_kernel(ARCH)
+    step = StepInputs(
+        rows, rows_stride, tokens, positions, requests, coordinates, state_rows, state_tags, state_requests,
+        ring,
+    )  # fmt: skip
+    token, position, request, live = program_tokens(step, OFFSET)
+    # Of the tokens that share a cell, only the last may write it.
+    kept = live & (tl.load(requests + token + ring, mask=token + ring < tokens, other=-1) != request)
+    cell = request * ring + (position % ring).to(OFFSET)
+    columns = tl.arange(0, WIDTH)[None, :]
+    values = tl.load(rows + token[:, None] * rows_stride + columns, mask=kept[:, None])
+    tl.store(state_rows + cell[:, None] * WIDTH + columns, values, mask=kept[:, None])
+    tl.store(state_tags + cell * TAGS, position, mask=kept)
+    for axis in tl.static_range(3):
+        coordinate = tl.load(coordinates + axis * tokens + token, mask=kept)
+        tl.store(state_tags + cell * TAGS + 1 + axis, coordinate, mask=kept)
+
+
+def remember(step: GroupStep) -> None:
+    """Put the step's tokens in the rings. It follows the pooling, whose reads a long step would overwrite."""
+    launch(
+        _remember_kernel,
+        step.programs,
+        step.rows.device,
+        **step.ring_arguments(),
+        WIDTH=step.rows.shape[1],
+        OFFSET=step.offset_type(),
+    )

@@ -1,0 +1,184 @@
+"""QSA's query and key paths in one launch, and the step from selected groups to token positions."""
+
+import torch
+import triton
+import triton.language as tl
+
+from indexfuse.kernels import layout
+from indexfuse.kernels.counters import PREPARE_LAUNCHES, count_launch
+from indexfuse.kernels.groups import (
+    GROUP_SIZE,
+    TOKENS_PER_PROGRAM,
+    GroupStep,
+    StepInputs,
+    find_member,
+    find_page,
+    first_coordinate,
+    program_tokens,
+    remember,
+    rope_rows,
+)
+from indexfuse.kernels.launch import kernel, launch
+from indexfuse.kernels.paged import operand_view
+from indexfuse.kernels.primitives import await_inputs, encode_fp8, release_next_kernel
+from indexfuse.kernels.transforms import HEAD_DIM, QUARTER, load_angles, load_quarters, rms_norm, rope
+
+ROPE_DIM = tl.constexpr(layout.GROUP_ROPE_DIM)
+PLACES_PER_PROGRAM = tl.constexpr(1024)
+
+
+@triton.jit
+def _load_member(member, ARCH: tl.constexpr):
+    row, present = member
+    return [tl.where(present, quarter, 0.0) for quarter in load_quarters(row, present, 0, 1, ARCH)]
+
+
+@triton.jit
+def _encode(
+    vectors, norm_weight, norm_eps, axes, cos_sin, cos_sin_stride, destination, mask,
+    HEIGHT_PAIRS: tl.constexpr, WIDTH_PAIRS: tl.constexpr, OFFSET: tl.constexpr, ARCH: tl.constexpr,
+):  # fmt: skip
+    """Normalise, rotate and store. `axes` holds each vector's time, height and width coordinates."""
+    gains = [1.0 + quarter for quarter in load_quarters(norm_weight, True, 0, 1, ARCH)]
+    # With 64 half-split dims, a quarter's column is its pair. Pairs take the axes in turn.
+    pair = tl.arange(0, QUARTER)[None, :]
+    coordinate = tl.where((pair % 3 == 1) & (pair < 3 * HEIGHT_PAIRS), axes[1][:, None], axes[0][:, None])
+    coordinate = tl.where((pair % 3 == 2) & (pair < 3 * WIDTH_PAIRS), axes[2][:, None], coordinate)
+    angles = load_angles(cos_sin + coordinate.to(OFFSET) * cos_sin_stride, ROPE_DIM, False)
+    vectors = rope(rms_norm(vectors, gains, norm_eps), angles, ROPE_DIM, False)
+    for index in tl.static_range(4):
+        values = (
+            encode_fp8(vectors[index], ARCH) if destination.dtype.element_ty == tl.uint8 else vectors[index]
+        )
+        tl.store(destination[:, None] + index * QUARTER + pair, values, mask=mask[:, None])
+
+
+@kernel(
+    aligned=(
+        *("q", "q_token_stride", "q_head_stride", "queries", "rows", "rows_stride", "state_rows"),
+        *("q_norm_weight", "k_norm_weight", "cos_sin", "cos_sin_stride", "cache", "page_stride"),
+    )
+)
+def _prepare_qsa_kernel(
+    q, q_token_stride, q_head_stride, queries, q_norm_weight, k_norm_weight, norm_eps,
+    rows, rows_stride, tokens, positions, requests, coordinates, state_rows, state_tags, state_requests, ring,
+    cos_sin, cos_sin_stride, max_positions,
+    block_table, table_stride, table_width, cache, page_stride, pool_pages, page_keys, counters,
+    HEADS: tl.constexpr, HEIGHT_PAIRS: tl.constexpr, WIDTH_PAIRS: tl.constexpr,
+    OFFSET: tl.constexpr, ARCH: tl.constexpr,
+):  # fmt: skip
+    await_inputs(ARCH)
+    release_next_kernel(ARCH)
+    key_programs = tl.cdiv(tokens, TOKENS_PER_PROGRAM)
+    if tl.program_id(0) < key_programs:
+        step = StepInputs(
+            rows, rows_stride, tokens, positions, requests, coordinates, state_rows, state_tags, state_requests,
+            ring,
+        )  # fmt: skip
+        token, position, request, live = program_tokens(step, OFFSET)
+        ends_group = live & (position % GROUP_SIZE == GROUP_SIZE - 1)
+        a, b, c, d = [
+            _load_member(
+                find_member(step, token, position, request, ends_group, counters, back, HEAD_DIM), ARCH
+            )
+            for back in (0, 1, 2, 3)
+        ]
+        means = [((a[index] + b[index]) + (c[index] + d[index])) / GROUP_SIZE for index in (0, 1, 2, 3)]
+        first = [first_coordinate(step, token, position, request, ends_group, axis) for axis in (0, 1, 2)]
+        page, in_page, in_pool = find_page(
+            position, request, ends_group, block_table, table_stride, table_width, pool_pages, page_keys,
+            counters,
+        )  # fmt: skip
+        _encode(
+            means, k_norm_weight, norm_eps,
+            [rope_rows(coordinate, ends_group, max_positions, counters) for coordinate in first],
+            cos_sin, cos_sin_stride, cache + page * page_stride + in_page * HEAD_DIM, in_pool,
+            HEIGHT_PAIRS, WIDTH_PAIRS, OFFSET, ARCH,
+        )  # fmt: skip
+        count_launch(counters, PREPARE_LAUNCHES)
+    else:
+        vector = (tl.program_id(0) - key_programs).to(OFFSET) * TOKENS_PER_PROGRAM
+        vector += tl.arange(0, TOKENS_PER_PROGRAM)
+        owner = vector // HEADS
+        real = owner < tokens
+        source = q + owner * q_token_stride + vector % HEADS * q_head_stride
+        own = [tl.load(coordinates + axis * tokens + owner, mask=real, other=0) for axis in (0, 1, 2)]
+        _encode(
+            load_quarters(source[:, None], real[:, None], 0, 1, ARCH), q_norm_weight, norm_eps,
+            [tl.where((coordinate >= 0) & (coordinate < max_positions), coordinate, 0) for coordinate in own],
+            cos_sin, cos_sin_stride, queries + vector * HEAD_DIM, real, HEIGHT_PAIRS, WIDTH_PAIRS, OFFSET, ARCH,
+        )  # fmt: skip
+
+
+def prepare_qsa(
+    encoding: layout.Encoding,
+    q: torch.Tensor,
+    step: GroupStep,
+    *,
+    q_norm_weight: torch.Tensor,
+    k_norm_weight: torch.Tensor,
+    cos_sin: torch.Tensor,
+    cache: torch.Tensor,
+) -> torch.Tensor:
+    """Cache the key of each group that ends in `step`; return queries of the cache's dtype.
+
+    The caller has checked the tensors, whose last dimensions are contiguous.
+    """
+    tokens, heads, _ = q.shape
+    queries = torch.empty(q.shape, dtype=cache.dtype, device=q.device)
+    if tokens:
+        launch(
+            _prepare_qsa_kernel,
+            step.programs + triton.cdiv(tokens * heads, TOKENS_PER_PROGRAM.value),
+            q.device,
+            q=q,
+            q_token_stride=q.stride(0),
+            q_head_stride=q.stride(1),
+            queries=operand_view(queries),
+            q_norm_weight=q_norm_weight,
+            k_norm_weight=k_norm_weight,
+            norm_eps=encoding.norm_eps,
+            **step.arguments(cos_sin, operand_view(cache)),
+            page_keys=cache.shape[1],
+            HEADS=heads,
+            HEIGHT_PAIRS=encoding.mrope_pairs[0],
+            WIDTH_PAIRS=encoding.mrope_pairs[1],
+            OFFSET=step.offset_type(q, queries, cos_sin, cache),
+        )
+        remember(step)
+    return queries
+
+
+@kernel()
+def _expand_kernel(groups, k, lengths, out, width, ARCH: tl.constexpr):
+    await_inputs(ARCH)
+    release_next_kernel(ARCH)
+    parts = tl.cdiv(width, PLACES_PER_PROGRAM)
+    row = (tl.program_id(0) // parts).to(tl.int64)
+    places = tl.program_id(0) % parts * PLACES_PER_PROGRAM + tl.arange(0, PLACES_PER_PROGRAM)
+    length = tl.load(lengths + row).to(tl.int32)
+    listed = tl.load(groups + row * k + places // GROUP_SIZE, mask=places // GROUP_SIZE < k, other=-1)
+    in_tail = places - tl.minimum(length // GROUP_SIZE, k) * GROUP_SIZE
+    tail = tl.where(
+        (in_tail >= 0) & (in_tail < length % GROUP_SIZE), length - length % GROUP_SIZE + in_tail, -1
+    )
+    chosen = tl.where(listed >= 0, listed * GROUP_SIZE + places % GROUP_SIZE, tail)
+    tl.store(out + row * width + places, chosen, mask=places < width)
+
+
+def expand_groups(groups: torch.Tensor, lengths: torch.Tensor) -> torch.Tensor:
+    """The selected groups' tokens, then those of the open group, then -1. `lengths` counts tokens."""
+    rows, k = groups.shape
+    out = groups.new_empty(rows, (k + 1) * layout.GROUP_SIZE - 1)
+    if rows:
+        launch(
+            _expand_kernel,
+            rows * triton.cdiv(out.shape[1], PLACES_PER_PROGRAM.value),
+            groups.device,
+            groups=groups.contiguous(),
+            k=k,
+            lengths=lengths.contiguous(),
+            out=out,
+            width=out.shape[1],
+        )
+    return out

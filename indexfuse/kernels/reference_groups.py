@@ -1,0 +1,138 @@
+"""Plain-torch twins of V4's and QSA's kernels. They are the specification, and the split path runs them."""
+
+import torch
+import torch.nn.functional as F
+
+from indexfuse.kernels import reference
+from indexfuse.kernels.groups import GroupStep
+from indexfuse.kernels.layout import GROUP_SIZE, HEAD_DIM, PAGE_SIZE, Encoding
+
+
+def _table_rows(cos_sin: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
+    return cos_sin[positions.where((positions >= 0) & (positions < len(cos_sin)), 0)]
+
+
+def exact_v4(encoding: Encoding, vectors: torch.Tensor, cos_sin_rows: torch.Tensor) -> torch.Tensor:
+    """Queries or normalised keys, just before quantisation."""
+    plain, rotary = vectors.float().tensor_split([HEAD_DIM - encoding.rope_dim], dim=-1)
+    vectors = torch.cat([plain, reference.rope(rotary, cos_sin_rows, interleaved=True)], dim=-1)
+    return reference.hadamard(vectors) if encoding.hadamard else vectors
+
+
+def pool_v4(
+    encoding: Encoding,
+    windows: torch.Tensor,
+    present: torch.Tensor,
+    bias: torch.Tensor,
+    norm_weight: torch.Tensor,
+) -> torch.Tensor:
+    """Normalised keys from windows [groups, 8, 512]: the previous group's tokens, then the group's own."""
+    values, logits = windows.float().chunk(2, dim=-1)
+    values, logits = (
+        torch.cat([part[:, :GROUP_SIZE, :HEAD_DIM], part[:, GROUP_SIZE:, HEAD_DIM:]], dim=1)
+        for part in (values, logits + bias.repeat(2, 1))
+    )
+    pooled = (values * logits.where(present[..., None], -torch.inf).softmax(dim=1)).sum(dim=1)
+    return F.rms_norm(pooled, (HEAD_DIM,), norm_weight.float(), encoding.norm_eps)
+
+
+def exact_qsa(
+    encoding: Encoding,
+    vectors: torch.Tensor,
+    norm_weight: torch.Tensor,
+    cos_sin: torch.Tensor,
+    coordinates: torch.Tensor,
+) -> torch.Tensor:
+    """Queries or pooled keys [tokens, heads, 128], just before rounding. `coordinates` is [3, tokens]."""
+    rows = _table_rows(cos_sin, coordinates).unflatten(2, (2, -1))
+    mixed = rows[0].clone()
+    for axis, pairs in enumerate(encoding.mrope_pairs, start=1):
+        mixed[..., axis : 3 * pairs : 3] = rows[axis, ..., axis : 3 * pairs : 3]
+    normalised = F.rms_norm(vectors.float(), (HEAD_DIM,), 1 + norm_weight.float(), encoding.norm_eps)
+    return reference.rope(normalised, mixed.flatten(1)[:, None], interleaved=False)
+
+
+def _ended_groups(
+    step: GroupStep, window: int, page_keys: int, pool_pages: int
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]:
+    """For each group to store: its window's rows, which of them exist, their tags, and its slot."""
+    ends = step.is_live() & (step.positions % GROUP_SIZE == GROUP_SIZE - 1)
+    (tokens,) = (ends & (step.positions // GROUP_SIZE < step.block_table.shape[1] * page_keys)).nonzero().T
+    requests, groups = step.requests[tokens, None].long(), step.positions[tokens].long() // GROUP_SIZE
+    back = torch.arange(window - 1, -1, -1, device=tokens.device)
+    wanted, rows = step.positions[tokens, None].long() - back, (tokens[:, None] - back).clamp(min=0)
+    in_step = ((step.requests[rows] == requests) & (step.positions[rows] == wanted))[..., None]
+    cells = requests, wanted % step.state.rows.shape[1]
+    tags = torch.where(in_step, _tags(step)[rows], step.state.tags[cells])
+    present = (tags[..., :1] == wanted[..., None]) & (wanted[..., None] >= 0)
+    windows = torch.where(in_step, step.rows[rows], step.state.rows[cells]).where(present, 0)
+    pages = step.block_table[requests[:, 0], groups // page_keys].long()
+    kept = (pages >= 0) & (pages < pool_pages)
+    slots = pages * page_keys + groups % page_keys
+    return windows[kept], present[kept, :, 0], tags.where(present, 0)[kept], slots[kept]
+
+
+def _tags(step: GroupStep) -> torch.Tensor:
+    return torch.cat([step.positions[None], step.coordinates]).T.int()
+
+
+def remember(step: GroupStep) -> None:
+    ring = step.state.rows.shape[1]
+    kept = step.is_live() & (F.pad(step.requests, (0, ring), value=-1)[ring:] != step.requests)
+    cells = step.requests[kept].long(), step.positions[kept].long() % ring
+    step.state.rows[cells], step.state.tags[cells] = step.rows[kept], _tags(step)[kept]
+
+
+def prepare_v4(
+    encoding: Encoding,
+    q: torch.Tensor,
+    gates: torch.Tensor,
+    step: GroupStep,
+    *,
+    bias: torch.Tensor,
+    norm_weight: torch.Tensor,
+    cos_sin: torch.Tensor,
+    cache: torch.Tensor,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    windows, present, tags, slots = _ended_groups(step, 2 * GROUP_SIZE, PAGE_SIZE, len(cache))
+    if len(slots):
+        pooled = pool_v4(encoding, windows, present, bias, norm_weight)
+        keys = exact_v4(encoding, pooled, _table_rows(cos_sin, tags[:, -1, 0] + 1 - GROUP_SIZE))
+        reference.write_cache(cache, slots, *reference.quantize(keys, encoding.pow2_key_scales))
+    remember(step)
+    queries = exact_v4(encoding, q, _table_rows(cos_sin, step.positions)[:, None])
+    q_fp8, scales = reference.quantize(queries, encoding.pow2_query_scales)
+    return q_fp8, gates.float() * (max(q.shape[1], 1) * HEAD_DIM) ** -0.5 * scales
+
+
+def _rounded(vectors: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    largest = torch.finfo(dtype).max
+    return vectors.clamp(-largest, largest).to(dtype)
+
+
+def prepare_qsa(
+    encoding: Encoding,
+    q: torch.Tensor,
+    step: GroupStep,
+    *,
+    q_norm_weight: torch.Tensor,
+    k_norm_weight: torch.Tensor,
+    cos_sin: torch.Tensor,
+    cache: torch.Tensor,
+) -> torch.Tensor:
+    page_keys = cache.shape[1]
+    windows, _, tags, slots = _ended_groups(step, GROUP_SIZE, page_keys, len(cache))
+    means = windows.float().mean(dim=1, keepdim=True)
+    keys = _rounded(exact_qsa(encoding, means, k_norm_weight, cos_sin, tags[:, 0, 1:].T)[:, 0], cache.dtype)
+    cache.view(torch.uint8)[slots // page_keys, slots % page_keys] = keys.view(torch.uint8)
+    remember(step)
+    return _rounded(exact_qsa(encoding, q, q_norm_weight, cos_sin, step.coordinates), cache.dtype)
+
+
+def expand_groups(groups: torch.Tensor, lengths: torch.Tensor) -> torch.Tensor:
+    out = groups.new_full((len(groups), (groups.shape[1] + 1) * GROUP_SIZE - 1), -1)
+    for row, (chosen, length) in enumerate(zip(groups.tolist(), lengths.tolist(), strict=True)):
+        tokens = [group * GROUP_SIZE + place for group in chosen if group >= 0 for place in range(GROUP_SIZE)]
+        tokens += range(length - length % GROUP_SIZE, length)
+        out[row, : len(tokens)] = torch.tensor(tokens, dtype=out.dtype)
+    return out
