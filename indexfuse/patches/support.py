@@ -3,6 +3,7 @@
 from collections.abc import Collection, Mapping
 
 from indexfuse.hooks import Host, NotNeeded, Unsupported
+from indexfuse.indexer.config import is_qsa
 from indexfuse.settings import Settings, SettingsError
 
 DSA_ARCHITECTURES = ("DeepseekV32ForCausalLM", "DeepseekV3ForCausalLM", "GlmMoeDsaForCausalLM")
@@ -10,21 +11,23 @@ DSA_ARCHITECTURES = ("DeepseekV32ForCausalLM", "DeepseekV3ForCausalLM", "GlmMoeD
 
 def require_dsa(host: Host) -> None:
     """Raises unless this is a DSA model that indexfuse can serve on this GPU."""
-    if host.model_config.get("index_topk") is None:
+    if host.model_config.get("index_topk") is None and not is_qsa(host.model_config):
         raise NotNeeded("the model has no DSA indexer")
-    architectures = host.model_config.get("architectures") or ["an unnamed architecture"]
-    if architectures[0] not in DSA_ARCHITECTURES:
-        raise Unsupported(f"the indexer of {architectures[0]} is not handled")
 
     import torch
 
-    from indexfuse.indexer.spec import IndexerSpec
+    from indexfuse.indexer.spec import Family, IndexerSpec
     from indexfuse.kernels.launch import INTERPRETED, target_of
 
+    architecture = (host.model_config.get("architectures") or ["an unnamed architecture"])[0]
     try:
-        IndexerSpec.from_config(host.model_config)
+        family = IndexerSpec.from_config(host.model_config).family
     except ValueError as error:
-        raise Unsupported(str(error).rstrip(".")) from error
+        raise Unsupported(f"{architecture}: {str(error).removeprefix('config: ').rstrip('.')}") from error
+    if family is not Family.DSA or architecture not in DSA_ARCHITECTURES:
+        raise Unsupported(
+            f"the indexer of {architecture if family is Family.DSA else family.value} is not handled"
+        )
     if not INTERPRETED:
         if not torch.cuda.is_available():
             raise Unsupported("there is no GPU")

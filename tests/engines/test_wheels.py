@@ -7,7 +7,9 @@ import pytest
 from tests.support import run_python
 
 
-@pytest.mark.parametrize(("engine", "subject"), [("sglang", "sglang"), ("vllm", "vllm"), ("vllm", "capture")])
+@pytest.mark.parametrize(
+    ("engine", "subject"), [("sglang", "sglang"), ("sglang", "qsa"), ("vllm", "vllm"), ("vllm", "capture")]
+)
 def test_against_the_real_wheel(engine, subject):
     if importlib.util.find_spec(engine) is None:
         pytest.skip(f"{engine} is not installed")
