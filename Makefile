@@ -7,17 +7,26 @@ VENV := .venv
 # The tests' engines lack their GPU dependencies and cannot start, so `make run` must not find them.
 # They go into a second environment, which sees the packages of the first.
 TEST_VENV := $(VENV)/tests
+NEW_TRITON := $(VENV)/triton-3.9.0
 CONSTRAINTS := requirements/constraints.txt
 INSTALL := -m pip install --quiet --constraint $(CONSTRAINTS)
 SITE_PACKAGES := -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
 
-.PHONY: run test lint docs
+.PHONY: run test test-new-triton lint docs
 
 run: $(VENV)/.runtime
 	$(VENV)/bin/indexfuse verify $(ARGS)
 
 test: $(TEST_VENV)/.engines
 	$(TEST_VENV)/bin/python -m pytest --numprocesses auto --maxprocesses 8 --dist worksteal $(ARGS)
+
+# Engines pin a newer Triton than development does, and its interpreter is stricter.
+test-new-triton: $(VENV)/.dev $(NEW_TRITON)
+	PYTHONPATH=$(abspath $(NEW_TRITON)) $(VENV)/bin/python -m pytest --numprocesses auto --maxprocesses 8 \
+		--dist worksteal -k "sm90 or topk or gathered or paths_agree or many_programs" tests/kernels tests/indexer
+
+$(NEW_TRITON): | $(VENV)/.runtime
+	$(VENV)/bin/python -m pip install --quiet --no-deps --no-compile --target $@ $(subst -,==,$(notdir $@))
 
 lint: $(VENV)/.dev
 	$(VENV)/bin/ruff check .
