@@ -18,7 +18,7 @@ from indexfuse.indexer.config import (
     section,
     text,
 )
-from indexfuse.indexer.rope import Rope, cos_sin_table, rope_parameters
+from indexfuse.indexer.rope import MAX_POSITIONS, Rope, cos_sin_table, rope_parameters
 from indexfuse.kernels.checks import check_flags
 from indexfuse.kernels.layout import GROUP_ROPE_DIM, GROUP_SIZE, HEAD_DIM, MAX_HEADS, MAX_TOP_K, Encoding
 
@@ -29,6 +29,7 @@ __all__ = ["Family", "IndexerSpec", "UnsupportedModelError", "check_spec"]
 _PLAIN_DSA: dict[str, tuple[object, str]] = {
     "compress_ratios": ([], "compressed keys"),
     "compress_rates": ({}, "compressed keys"),
+    "use_compressed_indexer": (False, "compressed keys"),
     "index_kpool": (1, "pooled keys"),
     "index_k_norm_type": ("layer", "another key norm"),
     "index_bf16_head_gate": (False, "bf16 head gates"),
@@ -40,6 +41,7 @@ _PLAIN_DSA: dict[str, tuple[object, str]] = {
 _OTHER_MODEL_TYPES = {
     "deepseek_v41": "keys shared between layers and selected in two levels",
     "hy_v4": "RoPE on the last dims",
+    "hy_v4_vl": "RoPE on the last dims",
 }
 
 
@@ -144,19 +146,20 @@ def _deepseek_spec(values: Mapping[str, Any], rope: Rope, encoding: Encoding, fa
 
 def _v4_spec(values: Mapping[str, Any]) -> IndexerSpec:
     _require(section(values, "compress_rates"), "compressed_sparse_attention", GROUP_SIZE)
+    _require(values, "compress_rate_csa", GROUP_SIZE)
     ratios = values.get("compress_ratios")
     if ratios is not None and (not isinstance(ratios, list | tuple) or GROUP_SIZE not in ratios):
         raise UnsupportedModelError(
             f"config: compress_ratios has no layer of ratio {GROUP_SIZE}, so no indexer."
         )
-    parameters = rope_parameters(values)
+    parameters = section(values, "rope_scaling") or section(values, "rope_parameters")
     # transformers keeps the compressed layers' RoPE apart. A released config has it at the top.
     parameters = section(parameters, "compress") or {
         **parameters,
         "rope_theta": number(values, "compress_rope_theta", 160000.0),
     }
     _require(values, "qk_rope_head_dim", GROUP_ROPE_DIM)
-    _require_rope_share(values, parameters, default=None)
+    _require_rope_share(values, parameters)
     # Unlike V3.2's, V4's YaRN leaves the amplitude alone.
     rope = Rope.from_config(
         {**values, "rope_scaling": None, "rope_parameters": {"attention_factor": 1.0, **parameters}}
@@ -175,18 +178,21 @@ def _qsa_spec(values: Mapping[str, Any]) -> IndexerSpec:
             f"config: indexer_budget is {budget}, not 1 to {MAX_TOP_K} groups of {GROUP_SIZE}."
         )
     parameters = rope_parameters(values)
-    _require_rope_share(values, parameters, default=1.0)
+    _require_rope_share(values, parameters)
     if not boolean(parameters, "mrope_interleaved", True):
         raise UnsupportedModelError("config: MRoPE with mrope_interleaved set to false is not supported.")
     sections = parameters.get("mrope_section") or [11, 11, 10]
     if not isinstance(sections, list | tuple) or [type(pairs) for pairs in sections] != [int] * 3:
         raise ValueError(f"config: mrope_section must be three integers, not {reprlib.repr(sections)}.")
+    rope = Rope.from_config(values)
+    # Qwen's users add YaRN and leave max_position_embeddings as it is.
+    extended = min(int(rope.original_positions * rope.factor), MAX_POSITIONS)
     return IndexerSpec(
         hidden_size=positive_integer(values, "hidden_size"),
         q_lora_rank=0,
         heads=positive_integer(values, "indexer_n_heads"),
         top_k=budget // GROUP_SIZE,
-        rope=Rope.from_config(values),
+        rope=replace(rope, max_positions=max(rope.max_positions, extended)),
         encoding=Encoding(
             GROUP_ROPE_DIM,
             norm_eps=number(values, "rms_norm_eps", 1e-6),
@@ -201,14 +207,12 @@ def _require(values: Mapping[str, Any], key: str, only: int) -> None:
         raise UnsupportedModelError(f"config: {key} is {values[key]}, not {only}.")
 
 
-def _require_rope_share(
-    values: Mapping[str, Any], parameters: Mapping[str, Any], default: float | None
-) -> None:
+def _require_rope_share(values: Mapping[str, Any], parameters: Mapping[str, Any]) -> None:
     """The indexer shares the attention's RoPE, whose width is a share of the attention's head."""
     stated = {**values, **{key: value for key, value in parameters.items() if value is not None}}
-    if default is None and stated.get("partial_rotary_factor") is None:
+    if stated.get("partial_rotary_factor") is None:
         return
-    dims = int(positive_integer(values, "head_dim") * number(stated, "partial_rotary_factor", default))
+    dims = int(positive_integer(values, "head_dim") * number(stated, "partial_rotary_factor"))
     if dims != GROUP_ROPE_DIM:
         raise UnsupportedModelError(
             f"config: head_dim and partial_rotary_factor give RoPE {dims} dims, not {GROUP_ROPE_DIM}."

@@ -41,6 +41,10 @@ class GroupState:
             torch.full((requests, ring, TAGS.value), -1, dtype=torch.int32, device=device),
         )
 
+    def forget(self, requests: int | torch.Tensor) -> None:
+        """Call before a row passes to another request: entries are told apart by position alone."""
+        self.tags[requests] = -1
+
 
 class StepInputs(NamedTuple):
     """A `GroupStep`'s pointers and strides, as a kernel's helpers pass them on."""
@@ -186,11 +190,18 @@ def first_coordinate(step, token, position, request, ends_group, AXIS: tl.conste
 
 
 @triton.jit
-def rope_rows(coordinate, wanted, max_positions, counters):
-    """A coordinate outside the RoPE table is counted, and treated as 0."""
-    in_table = (coordinate >= 0) & (coordinate < max_positions)
-    count_each(counters, BAD_POSITIONS, wanted & ~in_table)
-    return tl.where(in_table, coordinate, 0)
+def rope_rows(coordinate, max_positions):
+    """A coordinate outside the RoPE table is treated as 0."""
+    return tl.where((coordinate >= 0) & (coordinate < max_positions), coordinate, 0)
+
+
+@triton.jit
+def count_bad_coordinates(step, token, live, max_positions, counters):
+    outside = token < 0
+    for axis in tl.static_range(3):
+        coordinate = tl.load(step.coordinates + axis * step.tokens + token, mask=live, other=0)
+        outside |= rope_rows(coordinate, max_positions) != coordinate
+    count_each(counters, BAD_POSITIONS, outside)
 
 
 @triton.jit
@@ -219,7 +230,10 @@ def _remember_kernel(
     )  # fmt: skip
     token, position, request, live = program_tokens(step, OFFSET)
     # Of the tokens that share a cell, only the last may write it.
-    kept = live & (tl.load(requests + token + ring, mask=token + ring < tokens, other=-1) != request)
+    has_later = token + ring < tokens
+    replaced = tl.load(requests + token + ring, mask=has_later, other=-1) == request
+    replaced &= tl.load(positions + token + ring, mask=has_later, other=-1) == position + ring
+    kept = live & ~replaced
     cell = request * ring + (position % ring).to(OFFSET)
     columns = tl.arange(0, WIDTH)[None, :]
     values = tl.load(rows + token[:, None] * rows_stride + columns, mask=kept[:, None])

@@ -11,6 +11,7 @@ from indexfuse.kernels.groups import (
     TOKENS_PER_PROGRAM,
     GroupStep,
     StepInputs,
+    count_bad_coordinates,
     find_member,
     find_page,
     first_coordinate,
@@ -24,6 +25,7 @@ from indexfuse.kernels.primitives import await_inputs, encode_fp8, release_next_
 from indexfuse.kernels.transforms import HEAD_DIM, QUARTER, load_angles, load_quarters, rms_norm, rope
 
 ROPE_DIM = tl.constexpr(layout.GROUP_ROPE_DIM)
+MAX_TOP_K = tl.constexpr(layout.MAX_TOP_K)
 PLACES_PER_PROGRAM = tl.constexpr(1024)
 
 
@@ -91,10 +93,11 @@ def _prepare_qsa_kernel(
         )  # fmt: skip
         _encode(
             means, k_norm_weight, norm_eps,
-            [rope_rows(coordinate, ends_group, max_positions, counters) for coordinate in first],
+            [rope_rows(coordinate, max_positions) for coordinate in first],
             cos_sin, cos_sin_stride, cache + page * page_stride + in_page * HEAD_DIM, in_pool,
             HEIGHT_PAIRS, WIDTH_PAIRS, OFFSET, ARCH,
         )  # fmt: skip
+        count_bad_coordinates(step, token, live, max_positions, counters)
         count_launch(counters, PREPARE_LAUNCHES)
     else:
         vector = (tl.program_id(0) - key_programs).to(OFFSET) * TOKENS_PER_PROGRAM
@@ -105,7 +108,7 @@ def _prepare_qsa_kernel(
         own = [tl.load(coordinates + axis * tokens + owner, mask=real, other=0) for axis in (0, 1, 2)]
         _encode(
             load_quarters(source[:, None], real[:, None], 0, 1, ARCH), q_norm_weight, norm_eps,
-            [tl.where((coordinate >= 0) & (coordinate < max_positions), coordinate, 0) for coordinate in own],
+            [rope_rows(coordinate, max_positions) for coordinate in own],
             cos_sin, cos_sin_stride, queries + vector * HEAD_DIM, real, HEIGHT_PAIRS, WIDTH_PAIRS, OFFSET, ARCH,
         )  # fmt: skip
 
@@ -158,7 +161,9 @@ def _expand_kernel(groups, k, lengths, out, width, ARCH: tl.constexpr):
     places = tl.program_id(0) % parts * PLACES_PER_PROGRAM + tl.arange(0, PLACES_PER_PROGRAM)
     length = tl.load(lengths + row).to(tl.int32)
     listed = tl.load(groups + row * k + places // GROUP_SIZE, mask=places // GROUP_SIZE < k, other=-1)
-    in_tail = places - tl.minimum(length // GROUP_SIZE, k) * GROUP_SIZE
+    everywhere = tl.arange(0, MAX_TOP_K)
+    selected = tl.load(groups + row * k + everywhere, mask=everywhere < k, other=-1) >= 0
+    in_tail = places - tl.sum(selected.to(tl.int32)) * GROUP_SIZE
     tail = tl.where(
         (in_tail >= 0) & (in_tail < length % GROUP_SIZE), length - length % GROUP_SIZE + in_tail, -1
     )

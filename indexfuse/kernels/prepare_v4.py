@@ -11,6 +11,7 @@ from indexfuse.kernels.groups import (
     TOKENS_PER_PROGRAM,
     GroupStep,
     StepInputs,
+    count_bad_coordinates,
     find_member,
     find_page,
     program_tokens,
@@ -82,7 +83,7 @@ def _prepare_v4_kernel(
         ]
         keys = [_pool_quarter(members, bias, index) for index in (0, 1, 2, 3)]
         keys = rms_norm(keys, load_quarters(norm_weight, True, 0, 1, ARCH), norm_eps)
-        first = rope_rows(position + 1 - GROUP_SIZE, ends_group, max_positions, counters)
+        first = rope_rows(position + 1 - GROUP_SIZE, max_positions)
         angles = load_angles((cos_sin + first.to(OFFSET) * cos_sin_stride)[:, None], ROPE_DIM, True)
         keys = rope(keys, angles, ROPE_DIM, True, LAST=True)
         if HADAMARD:
@@ -92,6 +93,7 @@ def _prepare_v4_kernel(
             counters,
         )  # fmt: skip
         store_keys(keys, cache + page * page_stride, in_page, in_pool, POW2_KEY_SCALES, ARCH)
+        count_bad_coordinates(step, token, live, max_positions, counters)
         count_launch(counters, PREPARE_LAUNCHES)
     elif HEADS > 0:
         encode_queries(

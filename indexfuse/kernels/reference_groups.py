@@ -78,7 +78,10 @@ def _tags(step: GroupStep) -> torch.Tensor:
 
 def remember(step: GroupStep) -> None:
     ring = step.state.rows.shape[1]
-    kept = step.is_live() & (F.pad(step.requests, (0, ring), value=-1)[ring:] != step.requests)
+    later_request, later_position = (
+        F.pad(values, (0, ring), value=-1)[ring:] for values in (step.requests, step.positions)
+    )
+    kept = step.is_live() & ((later_request != step.requests) | (later_position != step.positions + ring))
     cells = step.requests[kept].long(), step.positions[kept].long() % ring
     step.state.rows[cells], step.state.tags[cells] = step.rows[kept], _tags(step)[kept]
 

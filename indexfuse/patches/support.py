@@ -11,23 +11,25 @@ DSA_ARCHITECTURES = ("DeepseekV32ForCausalLM", "DeepseekV3ForCausalLM", "GlmMoeD
 
 def require_dsa(host: Host) -> None:
     """Raises unless this is a DSA model that indexfuse can serve on this GPU."""
-    if host.model_config.get("index_topk") is None and not is_qsa(host.model_config):
+    if is_qsa(host.model_config):
+        raise NotNeeded("the model has a QSA indexer, which runs stock")
+    if host.model_config.get("model_type") == "deepseek_v4":
+        raise NotNeeded("the model has a DeepSeek-V4 indexer, which runs stock")
+    if host.model_config.get("index_topk") is None:
         raise NotNeeded("the model has no DSA indexer")
 
     import torch
 
-    from indexfuse.indexer.spec import Family, IndexerSpec
+    from indexfuse.indexer.spec import IndexerSpec
     from indexfuse.kernels.launch import INTERPRETED, target_of
 
     architecture = (host.model_config.get("architectures") or ["an unnamed architecture"])[0]
     try:
-        family = IndexerSpec.from_config(host.model_config).family
+        IndexerSpec.from_config(host.model_config)
     except ValueError as error:
         raise Unsupported(f"{architecture}: {str(error).removeprefix('config: ').rstrip('.')}") from error
-    if family is not Family.DSA or architecture not in DSA_ARCHITECTURES:
-        raise Unsupported(
-            f"the indexer of {architecture if family is Family.DSA else family.value} is not handled"
-        )
+    if architecture not in DSA_ARCHITECTURES:
+        raise Unsupported(f"the indexer of {architecture} is not handled")
     if not INTERPRETED:
         if not torch.cuda.is_available():
             raise Unsupported("there is no GPU")

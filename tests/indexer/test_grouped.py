@@ -118,6 +118,42 @@ def test_a_token_that_the_state_has_lost_is_counted(config):
     assert counted.bad_positions == 3
 
 
+def test_a_forgotten_requests_tokens_are_not_pooled():
+    indexer = loaded(SMALL_V4)
+    run = Sequence(indexer.spec, 12).start(indexer)
+    run.step(range(8), select=False)
+    run.state.forget(0)
+    with counting() as counted:
+        run.step(range(8, 12), select=False)
+    assert counted.bad_positions == 4
+
+
+def test_a_query_outside_the_rope_table_is_counted():
+    indexer = loaded(SMALL_QSA)
+    sequence = Sequence(indexer.spec, 3)
+    sequence.rope_positions[1, 1:] = 10**6
+    with counting() as counted:
+        sequence.start(indexer).step(range(3))
+    assert counted.bad_positions == 2
+
+
+@both_paths
+def test_the_tail_follows_the_groups_that_a_short_table_holds(fused):
+    indexer = loaded(SMALL_QSA, fused=fused)
+    sequence = Sequence(indexer.spec, 14, page_keys=2)
+    run = sequence.start(indexer)
+    sequence.table = sequence.table[:, :1]
+    assert run.step(range(14))[-1, :11].tolist() == [*range(8), 12, 13, -1]
+
+
+@both_paths
+def test_padding_by_position_leaves_the_tokens_before_it_in_the_state(fused):
+    indexer = loaded(SMALL_QSA, fused=fused)
+    run = Sequence(indexer.spec, 4).start(indexer)
+    run.step([0, 1, 2, -1, -1, -1], select=False)
+    assert run.state.tags[0, :, 0].tolist() == [0, 1, 2]
+
+
 @families
 @both_paths
 def test_padding_and_pages_outside_the_pool_write_nothing(config, fused):

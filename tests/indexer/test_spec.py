@@ -189,6 +189,9 @@ def test_a_convention_that_is_no_boolean_is_refused():
         (V4 | {"model_type": "deepseek_v41_text"}, "two levels"),
         (V4 | {"compress_ratios": [0, 128]}, "no layer of ratio 4"),
         (V4 | {"compress_rates": {"compressed_sparse_attention": 2}}, "is 2, not 4"),
+        (V4 | {"compress_rate_csa": 8}, "compress_rate_csa is 8"),
+        (V32 | {"use_compressed_indexer": True}, "compressed keys"),
+        (V32 | {"model_type": "hy_v4_vl"}, "last dims"),
         (V4 | {"qk_rope_head_dim": 32}, "qk_rope_head_dim is 32"),
         (V4 | {"partial_rotary_factor": 0.25}, "128 dims"),
         (QSA | {"indexer_kv_heads": 2}, "indexer_kv_heads is 2"),
@@ -207,3 +210,13 @@ def test_variants_of_v4_and_qsa_are_refused_with_the_cause(config, cause):
 def test_qsa_has_no_hadamard_basis():
     with pytest.raises(ValueError, match="hadamard does not apply"):
         IndexerSpec.from_config(QSA, hadamard=True)
+
+
+def test_yarn_extends_qsas_table_as_in_the_engines():
+    yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 16384}
+    assert IndexerSpec.from_config(QSA | {"rope_scaling": yarn}).rope.max_positions == 65536
+
+
+def test_rope_scaling_added_to_a_saved_v4_config_wins():
+    saved = {"main": {"rope_theta": 1e4}, "compress": {"rope_theta": 160000.0}}
+    assert IndexerSpec.from_config(V4 | {"rope_parameters": saved}) == IndexerSpec.from_config(V4)
