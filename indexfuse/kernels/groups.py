@@ -176,7 +176,9 @@ def find_member(step, token, position, request, ends_group, counters, BACK: tl.c
     wanted = ends_group & (position >= BACK)
     in_step, in_ring, cell = _locate(step, token, position, request, wanted, BACK)
     count_each(counters, BAD_POSITIONS, wanted & ~in_step & ~in_ring)
-    row = tl.where(in_step, step.rows + (token - BACK) * step.rows_stride, step.state_rows + cell * WIDTH)
+    fresh, kept = step.rows + (token - BACK) * step.rows_stride, step.state_rows + cell * WIDTH
+    # Chosen as integers: Triton's AMD back end aborts on a choice between pointers to two tensors.
+    row = tl.where(in_step, fresh.to(tl.int64), kept.to(tl.int64)).to(fresh.dtype)
     return row[:, None], (in_step | in_ring)[:, None]
 
 
