@@ -3,6 +3,8 @@
 import enum
 from dataclasses import dataclass, replace
 
+from indexfuse.indexer.config import Family
+
 K = 1024
 
 
@@ -10,6 +12,7 @@ class Part(enum.Enum):
     ENCODE = "the query and key kernels"
     FRONT = "both projections and those kernels"
     WHOLE = "hidden states to indices"
+    SELECT = "queries to indices"
 
 
 @dataclass(frozen=True)
@@ -32,12 +35,13 @@ class Case:
 
     @property
     def name(self) -> str:
-        if self.part is not Part.WHOLE:
+        if self.part in (Part.ENCODE, Part.FRONT):
             weights = ", block-FP8" if self.fp8 else ", bf16" if self.part is Part.FRONT else ""
             return f"{self.rows} token{'s' * (self.rows > 1)}{weights}"
         name = f"{self.rows if self.is_prefill else self.requests}x{_size(self.keys)}"
         name += f" in a {_size(self.capacity)} graph" if self.capacity else ""
         name += f" against {_size(self.against.keys)}" if self.against else ""
+        name += ", FP8 keys" if self.fp8 else ""
         return name + (f", {self.scores}" if self.scores != "normal" else "")
 
 
@@ -53,6 +57,14 @@ def _prefill(keys: int, rows: int = 4096) -> Case:
     return Case(Part.WHOLE, 1, rows, keys, is_prefill=True)
 
 
+def _groups(*decode_shapes: tuple[int, int]) -> list[Case]:
+    cases = [_decode(rows, keys * K) for rows, keys in decode_shapes] + [
+        _prefill(keys * K) for keys in (2, 16, 64)
+    ]
+    return [replace(case, part=Part.SELECT) for case in cases]
+
+
+_GROUP_DECODES = ((1, 2), (1, 32), (16, 8), (64, 2), (64, 32))
 # The suite that runs whole engines. The others time one layer's kernels.
 SERVING = "serving"
 SUITES: dict[str, list[Case]] = {
@@ -73,4 +85,9 @@ SUITES: dict[str, list[Case]] = {
         replace(_decode(16, K**2), against=_decode(16, 100 * K)),
         replace(_prefill(K**2, 1024), against=_prefill(100 * K, 1024)),
     ],
+    "v4": _groups(*_GROUP_DECODES),
+    "qsa": [*_groups(*_GROUP_DECODES, (64, 64)), *(replace(case, fp8=True) for case in _groups((64, 64))[::2])],
 }
+# The other suites are DSA's.
+FAMILIES = {"v4": Family.V4, "qsa": Family.QSA}
+DEFAULT_MODELS = {Family.DSA: ["deepseek-v3.2", "glm-5"], Family.V4: ["deepseek-v4"], Family.QSA: ["qwen-qsa"]}

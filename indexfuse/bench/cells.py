@@ -1,6 +1,6 @@
 """Checks and times one case."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,13 +18,15 @@ from indexfuse.kernels.counters import read_counters
 from indexfuse.kernels.gathered import HostScorer, topk_fastest
 from indexfuse.kernels.layout import HEAD_DIM, PAGE_BYTES, PAGE_SIZE
 from indexfuse.kernels.score import score_paged
-from indexfuse.patches.baseline import Baseline, Layer, Queries
+from indexfuse.patches.baseline import Baseline, Keys, Layer, Queries
 
 # The dense peak of an H100 or H200 SXM. bf16 runs at half of it.
 FP8_FLOPS_PER_MICROSECOND = 1.979e9
 # Different FP8 rounding alone changes a few picks in a hundred.
 MIN_SHARED_PICKS = 0.85
 MAX_QUERY_ERROR = 0.08
+
+Calls = Sequence[Callable[[], Any]]
 
 
 class WrongResultError(RuntimeError):
@@ -92,32 +94,36 @@ def _check_queries(mine: Queries, theirs: Queries) -> None:
         raise WrongResultError(f"our weighted queries are {error:.0%} away from stock's")
 
 
-def _host_parts(case: Case, call: Callable[[], Any]) -> list[str]:
+def host_parts(case: Case, call: Callable[[], Any]) -> list[str]:
     before = read_counters()
     call()
     launches = read_counters().since(before)
     borrowed = {
-        "GEMMs": case.part is not Part.ENCODE and not launches.project_launches,
-        "scorer": case.part is Part.WHOLE and not launches.score_launches,
+        "GEMMs": case.part in (Part.FRONT, Part.WHOLE) and not launches.project_launches,
+        "scorer": case.part in (Part.WHOLE, Part.SELECT) and not launches.score_launches,
     }
     return [part for part, is_borrowed in borrowed.items() if is_borrowed]
 
 
-def _check_selection(
-    layer: Layer, case: Case, baseline: Baseline, host_scorer: HostScorer | None, theirs: torch.Tensor | None
+def check_selection(
+    layer: Keys,
+    queries: Queries,
+    mine: torch.Tensor,
+    theirs: torch.Tensor | None,
+    as_slots: bool,
+    host_scorer: HostScorer | None,
 ) -> None:
-    q_fp8, weights = our_front(layer, case, baseline)()
-    mine = ours(layer, case, baseline)()
-    for row in {0, case.rows // 2, case.rows - 1}:
-        one, table = slice(row, row + 1), layer.block_table[row // case.rows_per_request][None]
+    q_fp8, weights = queries
+    for row in {0, len(mine) // 2, len(mine) - 1}:
+        one, table = slice(row, row + 1), layer.block_table[row // layer.rows_per_request][None]
         length = layer.lengths[one].clone()
         if host_scorer is None:
             scores = score_paged(q_fp8[one], weights[one], layer.cache, table, length)
         else:
-            keys = reference.read_keys(layer.cache, table[0], case.keys)
+            keys = reference.read_keys(layer.cache, table[0], layer.keys)
             scores = host_scorer(q_fp8[one], keys, weights[one], torch.zeros_like(length), length)
         exact = reference.select_topk(scores, length, layer.top_k)[0]
-        if baseline.selects_slots:
+        if as_slots:
             exact = torch.where(exact < 0, -1, table[0, exact // PAGE_SIZE] * PAGE_SIZE + exact % PAGE_SIZE)
         if not torch.equal(mine[row], exact):
             raise WrongResultError(f"row {row} is not the exact top-k of its scores, in order")
@@ -148,18 +154,19 @@ def measure(spec: IndexerSpec, case: Case, baseline: Baseline, bandwidth: float)
     else:
         theirs = [ours(layer, case.against, baseline) for layer in make_layers(spec, case.against, baseline)]
         scale = case.keys / case.against.keys
-    host_parts = _host_parts(case, mine[0])
+    borrowed = host_parts(case, mine[0])
     if case.part is Part.WHOLE:
-        scorer = baseline.host_scorer if "scorer" in host_parts else None
-        _check_selection(layers[0], case, baseline, scorer, None if case.against else theirs[0]())
+        scorer = baseline.host_scorer if "scorer" in borrowed else None
+        queries, stock_picks = our_front(layers[0], case, baseline)(), None if case.against else theirs[0]()
+        check_selection(layers[0], queries, mine[0](), stock_picks, baseline.selects_slots, scorer)
     else:
         _check_queries(mine[0](), theirs[0]())
+    return time_sides(theirs, mine, borrowed, _floor(spec, case, bandwidth), scale)
+
+
+def time_sides(
+    theirs: Calls, mine: Calls, borrowed: list[str], floor: float, stock_scale: float = 1.0
+) -> Timing:
     stock_us, ours_us = median_microseconds(theirs, mine)
     scratch = [round(peak_bytes(calls[0]) / 2**20, 1) for calls in (theirs, mine)]
-    return Timing(
-        host_parts,
-        round(stock_us * scale, 2),
-        round(ours_us, 2),
-        round(_floor(spec, case, bandwidth), 2),
-        *scratch,
-    )
+    return Timing(borrowed, round(stock_us * stock_scale, 2), round(ours_us, 2), round(floor, 2), *scratch)

@@ -1,5 +1,6 @@
 """Runs suites against the installed engine, and reports."""
 
+import functools
 import importlib
 import importlib.metadata
 import os
@@ -12,13 +13,12 @@ import torch
 import triton
 from rich.table import Table
 
-from indexfuse.bench import cells, serving
-from indexfuse.bench.cases import SERVING, SUITES
+from indexfuse.bench import cells, groups, serving
+from indexfuse.bench.cases import DEFAULT_MODELS, FAMILIES, SERVING, SUITES
 from indexfuse.bench.split import SplitBaseline
 from indexfuse.bench.timing import bytes_per_microsecond
-from indexfuse.indexer.spec import IndexerSpec, dsa_spec
+from indexfuse.indexer.spec import Family, IndexerSpec
 from indexfuse.kernels.launch import INTERPRETED
-from indexfuse.patches.baseline import Baseline
 from indexfuse.patches.harness import LOOPBACK
 from indexfuse.verify.command import choose_engine
 from indexfuse.verify.models import find_config
@@ -36,32 +36,51 @@ def check_engine(wanted: str, suites: Sequence[str]) -> str:
     return engine
 
 
+def plan(suites: Sequence[str], models: Sequence[str]) -> dict[str, dict[str, IndexerSpec]]:
+    """Each suite's models. With models given and no suites, the suites of their families run."""
+    specs = {model: IndexerSpec.from_config(find_config(model)) for model in models}
+    planned = {}
+    for suite in suites or SUITES:
+        family = FAMILIES.get(suite, Family.DSA)
+        members = {model: spec for model, spec in specs.items() if spec.family is family}
+        if members or not models:
+            planned[suite] = members or {
+                name: IndexerSpec.from_config(find_config(name)) for name in DEFAULT_MODELS[family]
+            }
+        elif suites:
+            raise ValueError(f"The suite {suite} times {family.value}, and no --model is one.")
+    if unused := [model for model in specs if not any(model in members for members in planned.values())]:
+        raise ValueError(f"No --suite times {unused[0]}, which is {specs[unused[0]].family.value}.")
+    return planned
+
+
 def run(
-    engine: str, suites: Sequence[str], models: Sequence[str], engine_arguments: Mapping[str, Any]
+    engine: str, planned: Mapping[str, Mapping[str, IndexerSpec]], engine_arguments: Mapping[str, Any]
 ) -> Iterator[Cell]:
-    specs = {model: dsa_spec(find_config(model)) for model in models}
-    if kernel_suites := [suite for suite in suites if suite != SERVING]:
-        yield from _run_kernels(_load_baseline(engine), kernel_suites, specs)
+    if kernel_suites := {suite: specs for suite, specs in planned.items() if suite != SERVING}:
+        yield from _run_kernels(engine, kernel_suites)
         torch.cuda.empty_cache()
-    if SERVING in suites:
-        yield from _run_serving(engine, models, engine_arguments)
+    if SERVING in planned:
+        yield from _run_serving(engine, [*planned[SERVING]], engine_arguments)
 
 
-def _load_baseline(engine: str) -> Baseline:
+@functools.cache
+def _load_baseline(engine: str, module: str) -> Any:
     if engine == "none":
         return SplitBaseline()
     os.environ.update(LOOPBACK)
-    baseline: Baseline = importlib.import_module(f"indexfuse.patches.{engine}.baseline").Baseline()
-    return baseline
+    return importlib.import_module(f"indexfuse.patches.{engine}.{module}").Baseline()
 
 
-def _run_kernels(baseline: Baseline, suites: Sequence[str], specs: Mapping[str, IndexerSpec]) -> Iterator[Cell]:
+def _run_kernels(engine: str, planned: Mapping[str, Mapping[str, IndexerSpec]]) -> Iterator[Cell]:
     bandwidth = bytes_per_microsecond()
-    for suite in suites:
+    for suite, specs in planned.items():
+        baseline = _load_baseline(engine, "qsa_baseline" if FAMILIES.get(suite) is Family.QSA else "baseline")
+        measure = groups.measure if suite in FAMILIES else cells.measure
         for model, spec in specs.items():
             for case in SUITES[suite]:
                 try:
-                    timing = cells.measure(spec, case, baseline, bandwidth)
+                    timing = measure(spec, case, baseline, bandwidth)
                 except cells.WrongResultError as error:
                     raise cells.WrongResultError(f"{suite}, {model}, {case.name}: {error}.") from error
                 yield _cell(

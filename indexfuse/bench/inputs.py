@@ -18,7 +18,7 @@ ROTATED_LAYERS = 16
 ROTATED_BYTES = 512 << 20
 
 
-def _randn(*shape: int) -> torch.Tensor:
+def randn(*shape: int) -> torch.Tensor:
     return torch.randn(shape, device=DEVICE)
 
 
@@ -27,27 +27,34 @@ def moved_bytes(spec: IndexerSpec, case: Case) -> int:
     return weights + (HEAD_DIM + spec.heads) * spec.hidden_size * 2
 
 
+def rotated_count(case: Case, bytes_each: int) -> int:
+    heavy = case.is_prefill and case.rows * case.keys > 2**26
+    return 1 if heavy else max(1, min(ROTATED_LAYERS, ROTATED_BYTES // bytes_each))
+
+
+def shuffled_table(requests: int, pages: int) -> torch.Tensor:
+    return torch.randperm(requests * pages, device=DEVICE, dtype=torch.int32).view(requests, pages)
+
+
 def make_layers(spec: IndexerSpec, case: Case, baseline: Baseline) -> list[Layer]:
     torch.manual_seed(0)
     activations = case.rows * (spec.hidden_size + spec.heads * HEAD_DIM) * 2
     each = moved_bytes(spec, case) + activations + case.requests * pages_for(case.keys) * PAGE_BYTES
-    heavy = case.is_prefill and case.rows * case.keys > 2**26
-    count = 1 if heavy else max(1, min(ROTATED_LAYERS, ROTATED_BYTES // each))
     cos_sin = spec.cos_sin(DEVICE)
-    return [_layer(spec, case, baseline, cos_sin) for _ in range(count)]
+    return [_layer(spec, case, baseline, cos_sin) for _ in range(rotated_count(case, each))]
 
 
 def _layer(spec: IndexerSpec, case: Case, baseline: Baseline, cos_sin: torch.Tensor) -> Layer:
-    weight = _randn(spec.heads * HEAD_DIM, spec.q_lora_rank) * spec.q_lora_rank**-0.5
+    weight = randn(spec.heads * HEAD_DIM, spec.q_lora_rank) * spec.q_lora_rank**-0.5
     queries = Matrix(*quantize_blocks(weight)) if case.fp8 else Matrix(weight.bfloat16())
-    hidden = _randn(case.rows, spec.hidden_size)
-    key_gates = _randn(HEAD_DIM + spec.heads, spec.hidden_size) * spec.hidden_size**-0.5
+    hidden = randn(case.rows, spec.hidden_size)
+    key_gates = randn(HEAD_DIM + spec.heads, spec.hidden_size) * spec.hidden_size**-0.5
     if case.scores != "normal":
         # Positive gates keep the order that the keys' scales set.
         hidden, key_gates[HEAD_DIM:] = hidden.abs(), key_gates[HEAD_DIM:].abs()
 
     pages = pages_for(case.keys)
-    table = torch.randperm(case.requests * pages, device=DEVICE, dtype=torch.int32).view(case.requests, pages)
+    table = shuffled_table(case.requests, pages)
     requests = torch.arange(case.rows, device=DEVICE) // case.rows_per_request
     positions = torch.arange(case.keys - case.rows_per_request, case.keys, device=DEVICE).repeat(case.requests)
     return Layer(
@@ -56,19 +63,19 @@ def _layer(spec: IndexerSpec, case: Case, baseline: Baseline, cos_sin: torch.Ten
             key_gates=key_gates.bfloat16(),
             wq_b=baseline.wq_b(queries),
             query_matrix=queries,
-            norm_weight=1 + 0.1 * _randn(HEAD_DIM),
-            norm_bias=0.1 * _randn(HEAD_DIM),
+            norm_weight=1 + 0.1 * randn(HEAD_DIM),
+            norm_bias=0.1 * randn(HEAD_DIM),
             cos_sin=cos_sin,
             own_gemm_tokens=own_gemm_tokens(queries if baseline.side_stream else None),
             settled_step=True,
         ),
         queries=queries,
         hidden=hidden.bfloat16(),
-        latent=F.rms_norm(_randn(case.rows, spec.q_lora_rank), (spec.q_lora_rank,)).bfloat16(),
+        latent=F.rms_norm(randn(case.rows, spec.q_lora_rank), (spec.q_lora_rank,)).bfloat16(),
         # Some cases are longer than the model's RoPE table.
         positions=positions % len(cos_sin),
         slots=table[requests, positions // PAGE_SIZE].long() * PAGE_SIZE + positions % PAGE_SIZE,
-        cache=_cache(case, table),
+        cache=paged_keys(case, table),
         block_table=F.pad(table, (0, max(pages_for(case.capacity) - pages, 0))),
         lengths=(positions + 1).int(),
         keys=case.keys,
@@ -77,16 +84,16 @@ def _layer(spec: IndexerSpec, case: Case, baseline: Baseline, cos_sin: torch.Ten
     )
 
 
-def _cache(case: Case, table: torch.Tensor) -> torch.Tensor:
+def paged_keys(case: Case, table: torch.Tensor) -> torch.Tensor:
     cache = torch.empty(table.numel(), PAGE_BYTES, dtype=torch.uint8, device=DEVICE)
     codes, scales = reference.cache_views(cache)
     shape = (table.shape[1], PAGE_SIZE)
     for pages in table.long():
         keys, key_scales = reference.quantize(
-            _randn(*(shape if case.scores == "normal" else (1, 1)), HEAD_DIM), False
+            randn(*(shape if case.scores == "normal" else (1, 1)), HEAD_DIM), False
         )
         if case.scores == "crowded":
-            key_scales = key_scales * (1 + _randn(*shape) / 80)
+            key_scales = key_scales * (1 + randn(*shape) / 80)
         elif case.scores == "rising":
             key_scales = key_scales * torch.linspace(1, 2, shape[0] * PAGE_SIZE, device=DEVICE).view(shape)
         codes[pages], scales[pages] = keys.view(torch.uint8), key_scales

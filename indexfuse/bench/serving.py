@@ -81,7 +81,7 @@ def measure(engine: str, source: Path, arguments: Mapping[str, Any]) -> dict[str
             "first_k_dense_replace": LAYERS,
             "indexer_types": ["full"] * LAYERS,
         }
-        models.write_model(Path(folder), models.small_config(source) | layers)
+        models.write_model(Path(folder), models.small_config(source) | layers, engine)
         sides = [
             stack.enter_context(_started(engine, Path(folder), arguments, enable)) for enable in (False, True)
         ]

@@ -14,14 +14,14 @@ from indexfuse.kernels.layout import HEAD_DIM, Encoding
 from indexfuse.kernels.project import Matrix
 from indexfuse.kernels.score import score_paged
 from indexfuse.kernels.select import select_topk
-from indexfuse.patches.baseline import Layer, Queries
+from indexfuse.patches.baseline import Keys, Layer, Queries, Select
 
 
 def cache_arguments(layer: Layer) -> dict[str, torch.Tensor]:
     return layer.front.cache_arguments(layer.positions, layer.slots, layer.cache)
 
 
-def row_arguments(layer: Layer) -> dict[str, Any]:
+def row_arguments(layer: Keys) -> dict[str, Any]:
     if layer.is_prefill:
         return {"requests": torch.zeros_like(layer.lengths)}
     return {"rows_per_request": layer.rows_per_request}
@@ -30,6 +30,8 @@ def row_arguments(layer: Layer) -> dict[str, Any]:
 class SplitBaseline:
     name = "split path"
     selects_slots = False
+    # For QSA.
+    page_keys = 16
     side_stream: torch.cuda.Stream | None = None
     host_scorer: HostScorer | None = None
 
@@ -52,7 +54,7 @@ class SplitBaseline:
             layer.hidden, layer.latent, layer.positions, layer.slots, layer.cache
         )
 
-    def select(self, layer: Layer) -> Callable[[torch.Tensor, torch.Tensor], torch.Tensor]:
+    def select(self, layer: Keys) -> Select:
         options = row_arguments(layer)
 
         def run(q_fp8: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:

@@ -1,5 +1,6 @@
 """Reading a model's config from the forms in which people have it."""
 
+import enum
 import json
 import os
 import sys
@@ -12,6 +13,12 @@ MAX_CONFIG_BYTES = 16 << 20
 
 class UnsupportedModelError(ValueError):
     """The config is valid, but its indexer is not one that indexfuse computes."""
+
+
+class Family(enum.Enum):
+    DSA = "DeepSeek-V3.2 or GLM-5.x"
+    V4 = "DeepSeek-V4"
+    QSA = "Qwen's QSA"
 
 
 def expand_home(path: str | os.PathLike[str]) -> Path:
@@ -32,8 +39,13 @@ def read_config(config: object) -> dict[str, Any]:
     return {**values, **section(values, "text_config")}
 
 
-def is_qsa(values: Mapping[str, Any]) -> bool:
-    return values.get("indexer_budget") is not None
+def family_of(values: Mapping[str, Any]) -> Family | None:
+    """Whose keys the config has. Only its spec tells a member from a relative."""
+    if values.get("indexer_budget") is not None:
+        return Family.QSA
+    if values.get("model_type") == "deepseek_v4":
+        return Family.V4
+    return None if values.get("index_topk") is None else Family.DSA
 
 
 def _read_file(path: Path) -> dict[str, Any]:

@@ -119,11 +119,14 @@ class DSAIndexer(nn.Module):
 
         Names may carry a prefix that ends in `indexer.`. Nothing changes if a tensor is refused.
         """
-        destinations: dict[str, torch.Tensor] = {
+        return self._loader.load(tensors, self.checkpoint_tensors())
+
+    def checkpoint_tensors(self) -> dict[str, torch.Tensor]:
+        """Where each checkpoint tensor goes."""
+        return {
             **{f"{name}.weight": linear.weight for name, linear in self._projections.items()},
             **dict(self.k_norm.named_parameters(prefix="k_norm")),
         }
-        return self._loader.load(tensors, destinations)
 
     def forward(
         self,

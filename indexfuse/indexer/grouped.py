@@ -47,7 +47,7 @@ class _GroupedIndexer(nn.Module):
     def _add_parameters(self) -> None:
         raise NotImplementedError
 
-    def _destinations(self) -> dict[str, torch.Tensor]:
+    def checkpoint_tensors(self) -> dict[str, torch.Tensor]:
         """Where each checkpoint tensor goes."""
         raise NotImplementedError
 
@@ -65,7 +65,7 @@ class _GroupedIndexer(nn.Module):
 
     def load_weights(self, tensors: NamedTensors) -> set[str]:
         """Copy checkpoint tensors in, in place. Returns the names of those that were completed."""
-        return self._loader.load(tensors, self._destinations())
+        return self._loader.load(tensors, self.checkpoint_tensors())
 
     def new_state(self, requests: int, *, drafts: int = 0) -> GroupState:
         """Room for each request's open groups. Up to `drafts` tokens of a step may be rejected."""
@@ -101,7 +101,7 @@ class V4Indexer(_GroupedIndexer):
         self.ape = self._zeros(GROUP_SIZE, 2 * HEAD_DIM, dtype=torch.float32)
         self.norm = self._zeros(HEAD_DIM, dtype=torch.float32)
 
-    def _destinations(self) -> dict[str, torch.Tensor]:
+    def checkpoint_tensors(self) -> dict[str, torch.Tensor]:
         wkv, wgate, weights_proj = self.rows_and_gates.tensor_split([self.ROW_WIDTH // 2, self.ROW_WIDTH])
         return {
             "wq_b.weight": self.wq_b,
@@ -125,11 +125,25 @@ class V4Indexer(_GroupedIndexer):
         block_table: torch.Tensor,
     ) -> torch.Tensor:
         """Write the keys of the groups that end here, then return int32 [tokens, top_k] groups."""
-        self._check_hidden(hidden, self.wq_b)
-        check_tensor("q_latent", q_latent, (len(hidden), self.spec.q_lora_rank), (hidden.dtype,), hidden.device)
-        q = F.linear(q_latent, self.wq_b).unflatten(1, (-1, HEAD_DIM))
+        q = self._project_queries(hidden, q_latent)
         step, queries = self._prepare(hidden, q, positions, requests, state, cache, block_table)
         return self._select(*queries, cache, step)
+
+    @torch.no_grad()
+    def prepare(
+        self,
+        hidden: torch.Tensor,
+        q_latent: torch.Tensor,
+        *,
+        positions: torch.Tensor,
+        requests: torch.Tensor,
+        state: GroupState,
+        cache: torch.Tensor,
+        block_table: torch.Tensor,
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """Write the keys, and return the queries and head weights that `topk_paged` takes."""
+        q = self._project_queries(hidden, q_latent)
+        return self._prepare(hidden, q, positions, requests, state, cache, block_table)[1]
 
     @torch.no_grad()
     def write_keys(
@@ -146,6 +160,11 @@ class V4Indexer(_GroupedIndexer):
         self._check_hidden(hidden, self.wq_b)
         no_heads = hidden.new_empty(len(hidden), 0, HEAD_DIM)
         self._prepare(hidden, no_heads, positions, requests, state, cache, block_table)
+
+    def _project_queries(self, hidden: torch.Tensor, q_latent: torch.Tensor) -> torch.Tensor:
+        self._check_hidden(hidden, self.wq_b)
+        check_tensor("q_latent", q_latent, (len(hidden), self.spec.q_lora_rank), (hidden.dtype,), hidden.device)
+        return F.linear(q_latent, self.wq_b).view(len(hidden), self.spec.heads, HEAD_DIM)
 
     def _prepare(
         self,
@@ -165,6 +184,10 @@ class V4Indexer(_GroupedIndexer):
         return step, prepare(self.spec.encoding, q, gates[:, : q.shape[1]], step, **tensors)
 
 
+def qsa_weights(queries: torch.Tensor) -> torch.Tensor:
+    return torch.full(queries.shape[:2], HEAD_DIM**-0.5, dtype=torch.float32, device=queries.device)
+
+
 class QSAIndexer(_GroupedIndexer):
     """Hidden states to the tokens of the top-k groups and of the open one. A key is its group's mean."""
 
@@ -177,7 +200,7 @@ class QSAIndexer(_GroupedIndexer):
         self.q_layernorm = self._zeros(HEAD_DIM, dtype=torch.float32)
         self.k_layernorm = self._zeros(HEAD_DIM, dtype=torch.float32)
 
-    def _destinations(self) -> dict[str, torch.Tensor]:
+    def checkpoint_tensors(self) -> dict[str, torch.Tensor]:
         return {f"{name}.weight": parameter for name, parameter in self.named_parameters()}
 
     @torch.no_grad()
@@ -194,9 +217,24 @@ class QSAIndexer(_GroupedIndexer):
     ) -> torch.Tensor:
         """Write the keys of the groups that end here, then return int32 [tokens, 4 * top_k + 3] positions."""
         step, queries = self._prepare(hidden, positions, requests, state, cache, block_table, rope_positions)
-        weights = torch.full(queries.shape[:2], HEAD_DIM**-0.5, dtype=torch.float32, device=hidden.device)
         expand = prepare_qsa.expand_groups if self.runs_fused else reference_groups.expand_groups
-        return expand(self._select(queries, weights, cache, step), step.visible_tokens())
+        return expand(self._select(queries, qsa_weights(queries), cache, step), step.visible_tokens())
+
+    @torch.no_grad()
+    def prepare(
+        self,
+        hidden: torch.Tensor,
+        *,
+        positions: torch.Tensor,
+        requests: torch.Tensor,
+        state: GroupState,
+        cache: torch.Tensor,
+        block_table: torch.Tensor,
+        rope_positions: torch.Tensor | None = None,
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """Write the keys, and return the queries and head weights that `topk_paged` takes."""
+        _, queries = self._prepare(hidden, positions, requests, state, cache, block_table, rope_positions)
+        return queries, qsa_weights(queries)
 
     @torch.no_grad()
     def write_keys(
@@ -210,8 +248,8 @@ class QSAIndexer(_GroupedIndexer):
         block_table: torch.Tensor,
         rope_positions: torch.Tensor | None = None,
     ) -> None:
-        """For steps that need no selection. One GEMM serves both sides, so this drops the queries."""
-        self._prepare(hidden, positions, requests, state, cache, block_table, rope_positions)
+        """The key-only form, for steps that need no selection."""
+        self._prepare(hidden, positions, requests, state, cache, block_table, rope_positions, heads=0)
 
     def _prepare(
         self,
@@ -222,6 +260,7 @@ class QSAIndexer(_GroupedIndexer):
         cache: torch.Tensor,
         block_table: torch.Tensor,
         rope_positions: torch.Tensor | None,
+        heads: int | None = None,
     ) -> tuple[GroupStep, torch.Tensor]:
         self._check_hidden(hidden, self.index_qk_proj)
         check_plain_cache(cache, hidden.device)
@@ -229,5 +268,5 @@ class QSAIndexer(_GroupedIndexer):
         step = GroupStep.checked(rows, positions, requests, rope_positions, state, block_table, cache)
         prepare = prepare_qsa.prepare_qsa if self.runs_fused else reference_groups.prepare_qsa
         norms = {"q_norm_weight": self.q_layernorm, "k_norm_weight": self.k_layernorm}
-        q = q.unflatten(1, (-1, HEAD_DIM))
+        q = q.unflatten(1, (-1, HEAD_DIM))[:, :heads]
         return step, prepare(self.spec.encoding, q, step, **norms, cos_sin=self.cos_sin, cache=cache)

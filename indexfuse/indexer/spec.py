@@ -1,6 +1,5 @@
 """What a model's config says about its indexer."""
 
-import enum
 import reprlib
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -9,9 +8,10 @@ from typing import Any
 import torch
 
 from indexfuse.indexer.config import (
+    Family,
     UnsupportedModelError,
     boolean,
-    is_qsa,
+    family_of,
     number,
     positive_integer,
     read_config,
@@ -43,12 +43,6 @@ _OTHER_MODEL_TYPES = {
     "hy_v4": "RoPE on the last dims",
     "hy_v4_vl": "RoPE on the last dims",
 }
-
-
-class Family(enum.Enum):
-    DSA = "DeepSeek-V3.2 or GLM-5.x"
-    V4 = "DeepSeek-V4"
-    QSA = "Qwen's QSA"
 
 
 @dataclass(frozen=True)
@@ -94,12 +88,16 @@ class IndexerSpec:
         }
         check_flags(**conventions)
         values = read_config(config)
-        if is_qsa(values):
+        if family_of(values) is Family.QSA:
             if chosen := [name for name, is_on in conventions.items() if is_on]:
                 raise ValueError(f"{chosen[0]} does not apply to QSA, whose cache has no rotation or scales.")
             return _qsa_spec(values)
-        spec = _v4_spec(values) if values.get("model_type") == "deepseek_v4" else _dsa_spec(values)
+        spec = _v4_spec(values) if family_of(values) is Family.V4 else _dsa_spec(values)
         return replace(spec, encoding=replace(spec.encoding, **conventions))
+
+    @property
+    def tokens_per_key(self) -> int:
+        return 1 if self.family is Family.DSA else GROUP_SIZE
 
     def cos_sin(self, device: torch.device | str = "cpu") -> torch.Tensor:
         """The model's RoPE table, as `prepare` takes it. Equal specs share one table."""

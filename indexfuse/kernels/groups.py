@@ -21,8 +21,10 @@ from indexfuse.kernels.primitives import await_inputs, release_next_kernel
 GROUP_SIZE = tl.constexpr(layout.GROUP_SIZE)
 # A ring entry's position in its request, then its three RoPE coordinates.
 TAGS = tl.constexpr(4)
-# A norm is summed in an order that depends on the tile, so the tile never changes.
-TOKENS_PER_PROGRAM = tl.constexpr(256 if INTERPRETED else 8)
+# A norm is summed in an order that depends on the tile, so on a GPU the tile never changes.
+TOKENS_PER_PROGRAM = 8
+# The interpreter pays by the program.
+INTERPRETED_TILES = (128, 2048)
 
 
 @dataclass(frozen=True)
@@ -103,8 +105,12 @@ class GroupStep:
         return len(self.rows)
 
     @property
+    def tile(self) -> int:
+        return INTERPRETED_TILES[len(self) > INTERPRETED_TILES[1]] if INTERPRETED else TOKENS_PER_PROGRAM
+
+    @property
     def programs(self) -> int:
-        return int(triton.cdiv(len(self), TOKENS_PER_PROGRAM.value))
+        return int(triton.cdiv(len(self), self.tile))
 
     def is_live(self) -> torch.Tensor:
         return (self.requests >= 0) & (self.requests < len(self.block_table)) & (self.positions >= 0)
@@ -113,8 +119,9 @@ class GroupStep:
         return torch.where(self.is_live(), self.positions + 1, 0)
 
     def ring_arguments(self) -> dict[str, Any]:
-        """The fields of `StepInputs`."""
+        """The fields of `StepInputs`, and the tile."""
         return {
+            "TILE": self.tile,
             "rows": self.rows,
             "rows_stride": self.rows.stride(0),
             "tokens": len(self),
@@ -148,9 +155,9 @@ class GroupStep:
 
 
 @triton.jit
-def program_tokens(step, OFFSET: tl.constexpr):
+def program_tokens(step, TILE: tl.constexpr, OFFSET: tl.constexpr):
     """This program's tokens with their positions and requests, and which of them are no padding."""
-    token = (tl.program_id(0) * TOKENS_PER_PROGRAM + tl.arange(0, TOKENS_PER_PROGRAM)).to(OFFSET)
+    token = (tl.program_id(0) * TILE + tl.arange(0, TILE)).to(OFFSET)
     position = tl.load(step.positions + token, mask=token < step.tokens, other=-1)
     request = tl.load(step.requests + token, mask=token < step.tokens, other=-1)
     live = (position >= 0) & (request >= 0) & (request < step.state_requests)
@@ -222,7 +229,7 @@ def find_page(
 @kernel(aligned=("rows", "rows_stride", "state_rows"))
 def _remember_kernel(
     rows, rows_stride, tokens, positions, requests, coordinates, state_rows, state_tags, state_requests, ring,
-    WIDTH: tl.constexpr, OFFSET: tl.constexpr, ARCH: tl.constexpr,
+    WIDTH: tl.constexpr, TILE: tl.constexpr, OFFSET: tl.constexpr, ARCH: tl.constexpr,
 ):  # fmt: skip
     await_inputs(ARCH)
     release_next_kernel(ARCH)
@@ -230,7 +237,7 @@ def _remember_kernel(
         rows, rows_stride, tokens, positions, requests, coordinates, state_rows, state_tags, state_requests,
         ring,
     )  # fmt: skip
-    token, position, request, live = program_tokens(step, OFFSET)
+    token, position, request, live = program_tokens(step, TILE, OFFSET)
     # Of the tokens that share a cell, only the last may write it.
     has_later = token + ring < tokens
     replaced = tl.load(requests + token + ring, mask=has_later, other=-1) == request

@@ -1,7 +1,7 @@
 """Adding up a score's heads, in one order that no kernel, tile or Triton release can change.
 
 An MMA leaves each key's dot products with four lanes: lane t has heads 2t and 2t + 1 of every 8.
-Each lane adds its own in a chain of FMAs, and then the four shares are added.
+Each lane adds its own in a chain of FMAs, and then the four shares are added. Four heads fill two lanes.
 """
 
 import triton
@@ -16,8 +16,9 @@ _INTERPRETED = tl.constexpr(INTERPRETED)
 def _by_lane(columns, HEADS: tl.constexpr):
     KEYS: tl.constexpr = columns.shape[0]
     ROWS: tl.constexpr = columns.shape[1] // HEADS
-    pairs = tl.reshape(columns, (KEYS, ROWS, HEADS // 8, 4, 2))
-    return tl.reshape(tl.permute(pairs, (0, 1, 3, 2, 4)), (KEYS, ROWS, 4, HEADS // 4))
+    LANES: tl.constexpr = 2 if HEADS == 4 else 4
+    pairs = tl.reshape(columns, (KEYS, ROWS, HEADS // (2 * LANES), LANES, 2))
+    return tl.reshape(tl.permute(pairs, (0, 1, 3, 2, 4)), (KEYS, ROWS, LANES, HEADS // LANES))
 
 
 @triton.jit
@@ -43,7 +44,7 @@ def _chain(values, weights, total):
 
 @triton.jit
 def lane_shares(dots, half_weights, HEADS: tl.constexpr):
-    """[keys, rows, 4] shares of the scores, from [keys, rows * HEADS] dots and half of each weight."""
+    """[keys, rows, lanes] shares of the scores, from [keys, rows * HEADS] dots and half of each weight."""
     # x + |x| is exactly 2 relu(x). Unlike a maximum, it runs at full rate and keeps NaN.
     doubled, weights = tl.broadcast(dots + tl.abs(dots), half_weights[None, :])
     if _INTERPRETED:
@@ -55,4 +56,6 @@ def lane_shares(dots, half_weights, HEADS: tl.constexpr):
 
 @triton.jit
 def add_shares(shares):
-    return tl.sum(tl.sum(tl.reshape(shares, (shares.shape[0], shares.shape[1], 2, 2)), axis=2), axis=2)
+    if shares.shape[2] == 4:
+        shares = tl.sum(tl.reshape(shares, (shares.shape[0], shares.shape[1], 2, 2)), axis=2)
+    return tl.sum(shares, axis=2)

@@ -23,6 +23,9 @@ from indexfuse.kernels.checks import (
 
 # What the scoring kernels load or store in vectors.
 ALIGNED = ("q_fp8", "q_row_stride", "q_head_stride", "cache", "page_stride", "scores")
+MIN_COLUMNS = 16
+# QSA's. Rows with so few share a tile's columns, where padding would waste three quarters of them.
+FEW_HEADS = 4
 
 
 class ScoringInputs(NamedTuple):
@@ -38,7 +41,7 @@ class ScoringInputs(NamedTuple):
     pool_pages: Any
     block_table: Any
     table_stride: Any
-    # None for pages of 64 keys with their scales.
+    # None for pages of 64 keys with their scales. A constant, or dividing by it would fill the scoring loop.
     page_keys: Any
 
 
@@ -139,7 +142,17 @@ class PagedRows:
             "table_rows": len(self.block_table),
         }
 
-    def scoring_arguments(self) -> dict[str, Any]:
+    @property
+    def has_few_heads(self) -> bool:
+        return self.is_plain and self.heads <= FEW_HEADS
+
+    def padded_heads(self, group_rows: int) -> int:
+        """Tiles have power-of-two sides, and `tl.dot` needs at least 16 columns."""
+        if self.has_few_heads and group_rows * FEW_HEADS >= MIN_COLUMNS:
+            return FEW_HEADS
+        return max(MIN_COLUMNS, int(triton.next_power_of_2(self.heads)))
+
+    def scoring_arguments(self, group_rows: int) -> dict[str, Any]:
         """The arguments of `score_pages`."""
         return {
             "q_fp8": operand_view(self.q_fp8),
@@ -152,9 +165,9 @@ class PagedRows:
             "pool_pages": len(self.cache),
             "block_table": self.block_table,
             "table_stride": self.block_table.stride(0),
-            "page_keys": self.cache.shape[1] if self.is_plain else None,
+            "PAGE_KEYS": self.cache.shape[1] if self.is_plain else None,
             "HEADS": self.heads,
-            "PADDED_HEADS": padded_heads(self.heads),
+            "PADDED_HEADS": self.padded_heads(group_rows),
             "OFFSET": offset_type(self.q_fp8, self.weights, self.cache, self.block_table),
         }
 
@@ -162,11 +175,6 @@ class PagedRows:
 def operand_view(tensor: torch.Tensor) -> torch.Tensor:
     """FP8 travels as bytes, because Triton refuses the type on older GPUs."""
     return tensor.view(torch.uint8) if tensor.itemsize == 1 else tensor
-
-
-def padded_heads(heads: int) -> int:
-    """Tiles have power-of-two sides, and `tl.dot` needs at least 16."""
-    return max(16, triton.next_power_of_2(heads))
 
 
 @triton.jit

@@ -8,7 +8,6 @@ from indexfuse.kernels import layout
 from indexfuse.kernels.counters import PREPARE_LAUNCHES, count_launch
 from indexfuse.kernels.groups import (
     GROUP_SIZE,
-    TOKENS_PER_PROGRAM,
     GroupStep,
     StepInputs,
     count_bad_coordinates,
@@ -67,17 +66,17 @@ def _prepare_qsa_kernel(
     cos_sin, cos_sin_stride, max_positions,
     block_table, table_stride, table_width, cache, page_stride, pool_pages, page_keys, counters,
     HEADS: tl.constexpr, HEIGHT_PAIRS: tl.constexpr, WIDTH_PAIRS: tl.constexpr,
-    OFFSET: tl.constexpr, ARCH: tl.constexpr,
+    TILE: tl.constexpr, OFFSET: tl.constexpr, ARCH: tl.constexpr,
 ):  # fmt: skip
     await_inputs(ARCH)
     release_next_kernel(ARCH)
-    key_programs = tl.cdiv(tokens, TOKENS_PER_PROGRAM)
+    key_programs = tl.cdiv(tokens, TILE)
     if tl.program_id(0) < key_programs:
         step = StepInputs(
             rows, rows_stride, tokens, positions, requests, coordinates, state_rows, state_tags, state_requests,
             ring,
         )  # fmt: skip
-        token, position, request, live = program_tokens(step, OFFSET)
+        token, position, request, live = program_tokens(step, TILE, OFFSET)
         ends_group = live & (position % GROUP_SIZE == GROUP_SIZE - 1)
         a, b, c, d = [
             _load_member(
@@ -99,9 +98,9 @@ def _prepare_qsa_kernel(
         )  # fmt: skip
         count_bad_coordinates(step, token, live, max_positions, counters)
         count_launch(counters, PREPARE_LAUNCHES)
-    else:
-        vector = (tl.program_id(0) - key_programs).to(OFFSET) * TOKENS_PER_PROGRAM
-        vector += tl.arange(0, TOKENS_PER_PROGRAM)
+    elif HEADS > 0:
+        vector = (tl.program_id(0) - key_programs).to(OFFSET) * TILE
+        vector += tl.arange(0, TILE)
         owner = vector // HEADS
         real = owner < tokens
         source = q + owner * q_token_stride + vector % HEADS * q_head_stride
@@ -125,14 +124,14 @@ def prepare_qsa(
 ) -> torch.Tensor:
     """Cache the key of each group that ends in `step`; return queries of the cache's dtype.
 
-    The caller has checked the tensors, whose last dimensions are contiguous.
+    The caller has checked the tensors, whose last dimensions are contiguous. `q` may have no heads.
     """
     tokens, heads, _ = q.shape
     queries = torch.empty(q.shape, dtype=cache.dtype, device=q.device)
     if tokens:
         launch(
             _prepare_qsa_kernel,
-            step.programs + triton.cdiv(tokens * heads, TOKENS_PER_PROGRAM.value),
+            step.programs + triton.cdiv(tokens * heads, step.tile),
             q.device,
             q=q,
             q_token_stride=q.stride(0),

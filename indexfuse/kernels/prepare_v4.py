@@ -8,7 +8,6 @@ from indexfuse.kernels import layout
 from indexfuse.kernels.counters import PREPARE_LAUNCHES, count_launch
 from indexfuse.kernels.groups import (
     GROUP_SIZE,
-    TOKENS_PER_PROGRAM,
     GroupStep,
     StepInputs,
     count_bad_coordinates,
@@ -65,17 +64,17 @@ def _prepare_v4_kernel(
     bias, norm_weight, norm_eps, cos_sin, cos_sin_stride, max_positions,
     block_table, table_stride, table_width, cache, page_stride, pool_pages, counters,
     HEADS: tl.constexpr, HADAMARD: tl.constexpr, POW2_QUERY_SCALES: tl.constexpr, POW2_KEY_SCALES: tl.constexpr,
-    QUERIES: tl.constexpr, OFFSET: tl.constexpr, ARCH: tl.constexpr,
+    QUERIES: tl.constexpr, TILE: tl.constexpr, OFFSET: tl.constexpr, ARCH: tl.constexpr,
 ):  # fmt: skip
     await_inputs(ARCH)
     release_next_kernel(ARCH)
-    key_programs = tl.cdiv(tokens, TOKENS_PER_PROGRAM)
+    key_programs = tl.cdiv(tokens, TILE)
     if tl.program_id(0) < key_programs:
         step = StepInputs(
             rows, rows_stride, tokens, positions, requests, coordinates, state_rows, state_tags, state_requests,
             ring,
         )  # fmt: skip
-        token, position, request, live = program_tokens(step, OFFSET)
+        token, position, request, live = program_tokens(step, TILE, OFFSET)
         ends_group = live & (position % GROUP_SIZE == GROUP_SIZE - 1)
         members = [
             find_member(step, token, position, request, ends_group, counters, back, ROW_WIDTH)

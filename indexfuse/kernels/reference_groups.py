@@ -133,9 +133,8 @@ def prepare_qsa(
 
 
 def expand_groups(groups: torch.Tensor, lengths: torch.Tensor) -> torch.Tensor:
-    out = groups.new_full((len(groups), (groups.shape[1] + 1) * GROUP_SIZE - 1), -1)
-    for row, (chosen, length) in enumerate(zip(groups.tolist(), lengths.tolist(), strict=True)):
-        tokens = [group * GROUP_SIZE + place for group in chosen if group >= 0 for place in range(GROUP_SIZE)]
-        tokens += range(length - length % GROUP_SIZE, length)
-        out[row, : len(tokens)] = torch.tensor(tokens, dtype=out.dtype)
-    return out
+    members = torch.arange(GROUP_SIZE, device=groups.device)
+    tokens = (groups[..., None] * GROUP_SIZE + members).where(groups[..., None] >= 0, -1).flatten(1)
+    tail = (lengths - lengths % GROUP_SIZE)[:, None] + members[:-1]
+    tokens = torch.cat([tokens, tail.where(tail < lengths[:, None], -1)], dim=1)
+    return tokens.gather(1, (tokens < 0).int().argsort(dim=1, stable=True)).to(groups.dtype)

@@ -13,7 +13,7 @@ from indexfuse.kernels.checks import check_output
 from indexfuse.kernels.counters import BAD_PAGES, count, counter_storage
 from indexfuse.kernels.heads import add_shares, lane_shares
 from indexfuse.kernels.launch import kernel, launch, target_of
-from indexfuse.kernels.paged import ALIGNED, PagedRows, ScoringInputs, padded_heads
+from indexfuse.kernels.paged import ALIGNED, FEW_HEADS, PagedRows, ScoringInputs
 from indexfuse.kernels.primitives import (
     await_inputs,
     device_range,
@@ -49,8 +49,9 @@ MANY_NARROW_ROWS = Tiling(stages=3, programs_per_multiprocessor=7, registers=72)
 # Wide groups need over 200 registers a thread.
 WIDE_GROUPS = Tiling(stages=6, programs_per_multiprocessor=2, registers=None)
 
-# Sized to fit bf16 keys in shared memory, and not tuned.
-PLAIN_KEYS = Tiling(stages=3, programs_per_multiprocessor=3, registers=None)
+# Sized by the registers and shared memory that they compile to, and not measured.
+PLAIN_KEYS = Tiling(stages=3, programs_per_multiprocessor=3, registers=168)
+WIDE_PLAIN_GROUPS = Tiling(stages=3, programs_per_multiprocessor=2, registers=None)
 
 MAX_FEW_ROWS = 2
 MAX_GROUP_ROWS = 8
@@ -63,7 +64,9 @@ KNOWN_GLUON = Version(triton.__version__).release[:2] <= (3, 9)
 def group_rows_of(rows: PagedRows) -> int:
     """Decode groups never straddle requests. In prefill, few do."""
     columns = MAX_HOPPER_COLUMNS if target_of(rows.device).arch in (0, 90) else MIN_WIDE_COLUMNS
-    most = min(MAX_GROUP_ROWS, columns // padded_heads(rows.heads))
+    most = min(MAX_GROUP_ROWS, columns // rows.padded_heads(1))
+    if rows.has_few_heads:
+        most = MIN_WIDE_COLUMNS // FEW_HEADS
     return math.gcd(most, rows.rows_per_request) if rows.requests is None else most
 
 
@@ -73,13 +76,14 @@ def rows_per_launch(rows: PagedRows) -> int:
 
 
 def _tiling_for(rows: PagedRows, group_rows: int) -> Tiling:
+    columns = group_rows * rows.padded_heads(group_rows)
     if rows.is_plain:
-        return PLAIN_KEYS
-    if group_rows * padded_heads(rows.heads) >= MIN_WIDE_COLUMNS:
+        return WIDE_PLAIN_GROUPS if columns >= MIN_WIDE_COLUMNS else PLAIN_KEYS
+    if columns >= MIN_WIDE_COLUMNS:
         return WIDE_GROUPS
     if len(rows) <= MAX_FEW_ROWS:
         return FEW_ROWS
-    return MANY_ROWS if group_rows * padded_heads(rows.heads) > 32 else MANY_NARROW_ROWS
+    return MANY_ROWS if columns > 32 else MANY_NARROW_ROWS
 
 
 @triton.jit
@@ -98,13 +102,15 @@ def _load_page(inputs, table_row, pool_pages, index, last_page, OFFSET: tl.const
 @triton.jit
 def _load_plain(inputs, table_row, pool_pages, index, longest, OFFSET: tl.constexpr, ARCH: tl.constexpr):
     """`_load_page` for a plain cache, where 64 keys may span pages of any size."""
-    positions = index * PAGE_SIZE + tl.arange(0, PAGE_SIZE)
-    visible, in_page = positions < longest, positions % inputs.page_keys
-    pages = tl.load(table_row + positions // inputs.page_keys, mask=visible, other=-1)
+    wanted = index * PAGE_SIZE + tl.arange(0, PAGE_SIZE)
+    # Places past the end repeat the last key, so no load needs a mask. Unsigned division is cheaper.
+    positions, page_keys = tl.minimum(wanted, longest - 1).to(tl.uint32), tl.cast(inputs.page_keys, tl.uint32)
+    in_page = (positions % page_keys).to(tl.int32)
+    pages = load_unstaged(table_row + (positions // page_keys).to(tl.int32), ARCH)
     in_pool = (pages >= 0) & (pages < pool_pages)
     starts = tl.where(in_pool, pages, 0).to(OFFSET) * inputs.page_stride + in_page * HEAD_DIM
     keys = load_operand(inputs.cache, starts[:, None] + tl.arange(0, HEAD_DIM)[None, :], ARCH)
-    return keys, 1.0, in_pool[:, None], tl.sum((visible & ~in_pool & (in_page == 0)).to(tl.int32))
+    return keys, 1.0, in_pool[:, None], ((wanted < longest) & ~in_pool & (in_page == 0)).to(tl.int32)
 
 
 @triton.jit
@@ -136,7 +142,7 @@ def score_pages(
     head_weights = tl.load(inputs.weights + row * inputs.weights_stride + head)
     half_weights = tl.where(columns % PADDED_HEADS < HEADS, 0.5 * head_weights, 0.0)
 
-    bad_pages = 0
+    bad_pages = 0 if inputs.page_keys is None else tl.zeros_like(in_page)
     for index in device_range(first_page, end_page, num_stages=STAGES):
         if inputs.page_keys is None:
             keys, scales, in_pool, missing = _load_page(
@@ -152,13 +158,13 @@ def score_pages(
         wanted = limits[None, :] > (0 if WHOLE_PAGES else positions)
         store_in_place(destination + members[None, :] * row_stride + positions, page_scores, wanted, ARCH)
         bad_pages += missing
-    count(counters, BAD_PAGES, bad_pages)
+    count(counters, BAD_PAGES, bad_pages if inputs.page_keys is None else tl.sum(bad_pages))
 
 
 @kernel(aligned=ALIGNED)
 def _score_kernel(
     q_fp8, q_row_stride, q_head_stride, weights, weights_stride,
-    cache, page_stride, pool_pages, block_table, table_stride, page_keys,
+    cache, page_stride, pool_pages, block_table, table_stride, PAGE_KEYS: tl.constexpr,
     lengths, capacity, requests, first_row, rows_per_request, table_rows, row_count, skip_up_to, settled,
     scores, scores_stride, scratch_pages, row_starts, counters,
     HEADS: tl.constexpr, PADDED_HEADS: tl.constexpr, GROUP_ROWS: tl.constexpr,
@@ -166,7 +172,7 @@ def _score_kernel(
 ):  # fmt: skip
     inputs = ScoringInputs(
         q_fp8, q_row_stride, q_head_stride, weights, weights_stride,
-        cache, page_stride, pool_pages, block_table, table_stride, page_keys,
+        cache, page_stride, pool_pages, block_table, table_stride, PAGE_KEYS,
     )  # fmt: skip
     score_share(
         tl.arange(0, MAX_GROUPS), tl.arange(0, GROUP_ROWS), inputs, lengths, capacity, requests, first_row,
@@ -183,7 +189,7 @@ def _suits_hopper_scorer(rows: PagedRows, group_rows: int) -> bool:
         and KNOWN_GLUON
         and not rows.is_plain
         and group_rows > 1
-        and group_rows * padded_heads(rows.heads) >= MIN_WIDE_COLUMNS
+        and group_rows * rows.padded_heads(group_rows) >= MIN_WIDE_COLUMNS
         and not any(step % 16 for step in steps)
     )
 
@@ -216,7 +222,7 @@ def launch_scoring(
         function,
         max(1, min(most_work, target.multiprocessors * tiling.programs_per_multiprocessor)),
         rows.device,
-        **rows.scoring_arguments(),
+        **rows.scoring_arguments(group_rows),
         **row_arguments,
         row_count=len(rows),
         skip_up_to=skip_up_to,

@@ -195,7 +195,7 @@ def _score_pages(
 @kernel(aligned=ALIGNED, jit=gluon.jit)
 def _score_groups_kernel(
     q_fp8, q_row_stride, q_head_stride, weights, weights_stride,
-    cache, page_stride, pool_pages, block_table, table_stride, page_keys,
+    cache, page_stride, pool_pages, block_table, table_stride, PAGE_KEYS: tl.constexpr,
     lengths, capacity, requests, first_row, rows_per_request, table_rows, row_count, skip_up_to, settled,
     scores, scores_stride, scratch_pages, row_starts, counters,
     HEADS: tl.constexpr, PADDED_HEADS: tl.constexpr, GROUP_ROWS: tl.constexpr,
@@ -205,7 +205,7 @@ def _score_groups_kernel(
     members = gl.arange(0, GROUP_ROWS, layout=gl.BlockedLayout([1], [32], [4], [0]))
     inputs = ScoringInputs(
         q_fp8, q_row_stride, q_head_stride, weights, weights_stride,
-        cache, page_stride, pool_pages, block_table, table_stride, page_keys,
+        cache, page_stride, pool_pages, block_table, table_stride, PAGE_KEYS,
     )  # fmt: skip
     score_share(
         groups, members, inputs, lengths, capacity, requests, first_row, rows_per_request, table_rows,

@@ -23,6 +23,7 @@ from indexfuse.kernels.counters import (
     counter_storage,
 )
 from indexfuse.kernels.launch import kernel, launch
+from indexfuse.kernels.mapping import store_selection
 from indexfuse.kernels.paged import ALIGNED, PagedRows, ScoringInputs, request_of, visible_keys
 from indexfuse.kernels.primitives import await_inputs, release_next_kernel
 from indexfuse.kernels.schedule import NO_ROOM, PAGE_SIZE
@@ -37,19 +38,6 @@ SMALL_SCRATCH_BYTES = 16 << 20
 MAX_SCRATCH_BYTES = 4 << 30
 SCRATCH_PAGE_BYTES = layout.PAGE_SIZE * 4
 MAX_OVERFLOW_PROGRAMS = 32
-
-
-@triton.jit
-def _store_selection(selection, row, request, k, slot_table, slot_table_stride, offsets, out, out_stride):
-    if slot_table is not None:
-        selection = tl.where(request >= 0, selection, -1)
-        table_row = slot_table + request.to(tl.int64) * slot_table_stride
-        pages = tl.load(table_row + selection // PAGE_SIZE, mask=selection >= 0, other=-1)
-        selection = tl.where(pages >= 0, pages * PAGE_SIZE + selection % PAGE_SIZE, -1).to(tl.int32)
-    if offsets is not None:
-        selection = tl.where(selection >= 0, selection + tl.load(offsets + row).to(tl.int32), -1)
-    places = tl.arange(0, BINS)
-    tl.store(out + row.to(tl.int64) * out_stride + places, selection, mask=places < k)
 
 
 @kernel(aligned=("scores",))
@@ -70,16 +58,14 @@ def _select_packed_kernel(
             workspaces, counters, PAGE_SIZE, ARCH,
         )  # fmt: skip
         if finishes:
-            _store_selection(
-                selection, row, request, k, slot_table, slot_table_stride, offsets, out, out_stride
-            )
+            store_selection(selection, row, request, k, slot_table, slot_table_stride, offsets, out, out_stride)
     count_launch(counters, SELECT_LAUNCHES)
 
 
 @kernel(aligned=ALIGNED)
 def _overflow_kernel(
     q_fp8, q_row_stride, q_head_stride, weights, weights_stride,
-    cache, page_stride, pool_pages, block_table, table_stride, page_keys,
+    cache, page_stride, pool_pages, block_table, table_stride, PAGE_KEYS: tl.constexpr,
     scores, row_starts, row_count, lengths, capacity, requests, first_row, rows_per_request, table_rows,
     k, slot_table, slot_table_stride, offsets, out, out_stride, workspaces, counters,
     HEADS: tl.constexpr, PADDED_HEADS: tl.constexpr, STAGES: tl.constexpr, OFFSET: tl.constexpr,
@@ -93,7 +79,7 @@ def _overflow_kernel(
     one_row = tl.arange(0, 1)
     inputs = ScoringInputs(
         q_fp8, q_row_stride, q_head_stride, weights, weights_stride,
-        cache, page_stride, pool_pages, block_table, table_stride, page_keys,
+        cache, page_stride, pool_pages, block_table, table_stride, PAGE_KEYS,
     )  # fmt: skip
     row = row_count - 1 - tl.program_id(0)
     while tl.load(row_starts + row, mask=row >= 0, other=0) == NO_ROOM:
@@ -111,7 +97,7 @@ def _overflow_kernel(
             )
             count(counters, NAN_ROWS, has_nan)
         selection = tl.where(places < tl.minimum(length, k), selection, -1)
-        _store_selection(selection, row, request, k, slot_table, slot_table_stride, offsets, out, out_stride)
+        store_selection(selection, row, request, k, slot_table, slot_table_stride, offsets, out, out_stride)
         count(counters, OVERFLOW_ROWS, length > k)
         tl.debug_barrier()
         row -= tl.num_programs(0)
@@ -242,7 +228,7 @@ def _launch_overflow(rows: PagedRows, rows_that_fit: int, selection_arguments: d
         _overflow_kernel,
         programs,
         rows.device,
-        **rows.scoring_arguments(),
+        **rows.scoring_arguments(group_rows=1),
         **selection_arguments,
         # Triton does not know of our shared memory, and would not ask for room beside its pipeline's.
         workspaces=global_workspaces(programs, rows.device),

@@ -12,18 +12,13 @@ from indexfuse.kernels.layout import Encoding
 from indexfuse.kernels.project import Matrix
 
 Queries = tuple[torch.Tensor, torch.Tensor]
+Select = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Layer:
-    """One step of one indexer. Every request brings the same number of rows."""
+class Keys:
+    """What one step's queries are scored against. Every request brings the same number of rows."""
 
-    front: Front
-    queries: Matrix
-    hidden: torch.Tensor
-    latent: torch.Tensor
-    positions: torch.Tensor
-    slots: torch.Tensor
     cache: torch.Tensor
     block_table: torch.Tensor
     lengths: torch.Tensor
@@ -33,19 +28,43 @@ class Layer:
 
     @property
     def rows_per_request(self) -> int:
-        return len(self.hidden) // len(self.block_table)
+        return len(self.lengths) // len(self.block_table)
 
 
-class Baseline(Protocol):
-    """Each method prepares what the engine prepares once for all layers, and returns the timed part."""
+@dataclass(frozen=True, kw_only=True)
+class Layer(Keys):
+    """One step of one DSA indexer."""
+
+    front: Front
+    queries: Matrix
+    hidden: torch.Tensor
+    latent: torch.Tensor
+    positions: torch.Tensor
+    slots: torch.Tensor
+
+
+class Scorer(Protocol):
+    """Scoring and selection alone, which is what the plugin replaces of V4 and QSA."""
 
     name: str
     # Whether the engine's decode selections are physical slots.
     selects_slots: bool
-    # The engine's second stream, if its indexer has one.
-    side_stream: torch.cuda.Stream | None
     # The engine's scorer, if the patch borrows it for some prefills.
     host_scorer: HostScorer | None
+
+    def select(self, layer: Keys) -> Select:
+        """Prepares what the engine prepares once for all layers, and returns the timed part."""
+
+
+class QSAScorer(Scorer, Protocol):
+    page_keys: int
+
+
+class Baseline(Scorer, Protocol):
+    """Like `select`, each method returns the timed part."""
+
+    # The engine's second stream, if its indexer has one.
+    side_stream: torch.cuda.Stream | None
 
     def encoding(self, plain: Encoding) -> Encoding:
         """A model's encoding with the engine's conventions."""
@@ -59,5 +78,3 @@ class Baseline(Protocol):
         """The query and key kernels alone, given bf16 projections."""
 
     def front(self, layer: Layer) -> Callable[[], Queries]: ...
-
-    def select(self, layer: Layer) -> Callable[[torch.Tensor, torch.Tensor], torch.Tensor]: ...

@@ -58,15 +58,15 @@ class LayerStep:
 
     layer: int
     hidden: torch.Tensor
-    q_latent: torch.Tensor
+    # None for QSA.
+    q_latent: torch.Tensor | None
     positions: torch.Tensor
-    slots: torch.Tensor
     requests: torch.Tensor
     block_table: torch.Tensor
     cache: torch.Tensor
     # FP8 queries and head weights. None if the step only wrote keys.
     queries: tuple[torch.Tensor, torch.Tensor] | None
-    # Positions within the request. None if attention was dense.
+    # Positions within the request: of keys, or of QSA's tokens. None if attention was dense.
     picked: torch.Tensor | None
     # Set if a graph replayed: runs the indexer eagerly on the copied inputs, and returns `picked`.
     recompute: Callable[[], torch.Tensor | None] | None

@@ -7,18 +7,19 @@ import torch
 
 from indexfuse.indexer.front import Front
 from indexfuse.kernels import gathered
-from indexfuse.kernels.layout import HEAD_DIM
+from indexfuse.kernels.layout import HEAD_DIM, keys_per_page, pages_for
 from indexfuse.kernels.paged import PagedRows
 from indexfuse.kernels.prepare import FEW_TOKENS
 from indexfuse.kernels.project import TOKEN_TILES
 from indexfuse.kernels.score import MAX_FEW_ROWS
+from indexfuse.kernels.select import select_topk
 from indexfuse.kernels.topk import DEFAULT_SCRATCH_BYTES, SCRATCH_PAGE_BYTES, Selection, topk_paged
 
 
-def unused_queries(rows: int, heads: int, device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
+def unused_queries(rows: int, heads: int, cache: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """Stand-ins for steps whose rows all have at most k keys, which the scorer skips unread."""
-    q_fp8 = torch.empty(1, heads, HEAD_DIM, dtype=torch.float8_e4m3fn, device=device)
-    weights = torch.empty(1, heads, dtype=torch.float32, device=device)
+    q_fp8 = cache.new_empty(1, heads, HEAD_DIM, dtype=cache.dtype if cache.ndim == 3 else torch.float8_e4m3fn)
+    weights = cache.new_empty(1, heads, dtype=torch.float32)
     return q_fp8.expand(rows, -1, -1), weights.expand(rows, -1)
 
 
@@ -41,17 +42,25 @@ def warm_up_selection(
     zeros = torch.zeros(most_rows, dtype=torch.int32, device=cache.device)
     table = zeros[:, None]
     slot_table = table if to_slots else None
+    one_row = pages_for(keys_per_page(cache.shape)) * SCRATCH_PAGE_BYTES
     for rows, count in itertools.product((MAX_FEW_ROWS, most_rows), rows_per_request):
-        inputs = (*unused_queries(rows, heads, cache.device), cache, table, zeros[:rows], k)
+        inputs = (*unused_queries(rows, heads, cache), cache, table, zeros[:rows], k)
         # With room for only one row, the overflow kernel is launched too.
-        topk_paged(*inputs, rows_per_request=count, slot_table=slot_table, scratch_bytes=SCRATCH_PAGE_BYTES)
+        topk_paged(*inputs, rows_per_request=count, slot_table=slot_table, scratch_bytes=one_row)
     topk_paged(*inputs, requests=zeros, slot_table=slot_table)
     if offsets:
         topk_paged(*inputs, requests=zeros, offsets=zeros)
 
 
+def warm_up_selector(k: int, device: torch.device) -> None:
+    """For the selection alone, on the host's scores."""
+    zero = torch.zeros(1, dtype=torch.int32, device=device)
+    for starts in (None, zero):
+        select_topk(zero[None].float(), zero, k, starts=starts)
+
+
 def warm_up_host_scorer(scorer: gathered.HostScorer, cache: torch.Tensor, *, to_slots: bool) -> None:
-    q_fp8, weights = (tensor.contiguous() for tensor in unused_queries(1, gathered.HEADS, cache.device))
+    q_fp8, weights = (tensor.contiguous() for tensor in unused_queries(1, gathered.HEADS, cache))
     zero = torch.zeros(1, dtype=torch.int32, device=cache.device)
     rows = PagedRows(q_fp8, weights, cache, zero[None], zero + 1, zero, 1)
     selection = Selection.checked(rows, 1, None, rows.block_table if to_slots else None, None)

@@ -72,7 +72,8 @@ def _add_verify(commands: Any) -> None:
         "--model",
         action="append",
         metavar="NAME|PATH",
-        help="deepseek-v3.2 (default), glm-5, glm-5.2, a config.json, or a model's folder; repeatable",
+        help="deepseek-v3.2 (default), glm-5, glm-5.2, deepseek-v4, qwen-qsa, a config.json, "
+        "or a model's folder; repeatable",
     )
     parser.add_argument("--fp8", action="store_true", help="store the random weights as block-FP8")
     parser.add_argument(
@@ -118,7 +119,7 @@ def _add_bench(commands: Any) -> None:
     )
     _add_engine_arguments(parser)
     parser.add_argument(
-        "--model", nargs="+", action="extend", metavar="NAME|PATH", help="default: deepseek-v3.2 and glm-5"
+        "--model", nargs="+", action="extend", metavar="NAME|PATH", help="default: those of each suite"
     )
     parser.add_argument("--json", type=_output_file, metavar="FILE", help="write the results here")
     parser.add_argument("--plot", type=_output_file, metavar="FILE", help="draw the ratios; needs matplotlib")
@@ -128,16 +129,15 @@ def _bench(arguments: argparse.Namespace, console: Console) -> int:
     from indexfuse.bench import chart, command
     from indexfuse.bench.cells import WrongResultError
 
-    suites = [*dict.fromkeys(arguments.suite or SUITES)]
-    engine = command.check_engine(arguments.engine, suites)
+    planned = command.plan(arguments.suite or [], arguments.model or [])
+    engine = command.check_engine(arguments.engine, [*planned])
     if arguments.plot:
         chart.check_destination(arguments.plot)
     if engine == "none":
         console.print("No engine: stock here is indexfuse's own split path.")
     cells: list[command.Cell] = []
-    models = arguments.model or ["deepseek-v3.2", "glm-5"]
     try:
-        for cell in command.run(engine, suites, models, dict(arguments.engine_arg)):
+        for cell in command.run(engine, planned, dict(arguments.engine_arg)):
             cells.append(cell)
             progress = f"{cell['suite']}, {cell['model']}, {cell['case']}: {command.ratio(cell):.2f}x"
             console.print(progress, style="dim", markup=False, highlight=False)

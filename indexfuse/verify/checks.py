@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from indexfuse.kernels.layout import MAX_TOP_K
-from indexfuse.verify.records import Row, Run
+from indexfuse.verify.records import OTHER_ORDER, Row, Run
 
 # Hopper's FP8 dot products accumulate in about 14 bits.
 MAX_SHORTFALL = 0.005
@@ -77,7 +77,7 @@ def _reference(stock: Run, ours: Run, fused: bool | None, top_k: int) -> Iterato
     )
     yield at_most("worst score error", lambda run: _worst(run, lambda r: r.score_error), ".3f", MAX_SCORE_ERROR)
     for label, lengths in CONTEXTS.items():
-        theirs, mine = ([row.recall for row in _rows(run) if row.keys in lengths] for run in (stock, ours))
+        theirs, mine = ([row.recall for row in _rows(run) if row.tokens in lengths] for run in (stock, ours))
         if theirs and mine:
             expected, recall = statistics.mean(theirs), statistics.mean(mine)
             passed = recall >= expected - max(MAX_RECALL_LOSS, PICKS_LOST_TO_ROUNDING / (len(mine) * top_k))
@@ -99,6 +99,11 @@ def _reference(stock: Run, ours: Run, fused: bool | None, top_k: int) -> Iterato
     yield both("tokens from the prefix cache", lambda run: run.answers.cached_tokens, "d", None)
 
 
+def own_scores(stock: Run, ours: Run, *, expected: bool) -> Measure:
+    theirs, mine = (_count(run, "score_launches") for run in (stock, ours))
+    return Measure("reference", "launches of our scorer", str(theirs), str(mine), (mine > 0) == expected)
+
+
 def late_compiles(stock: Run, ours: Run) -> Measure:
     """For engines, whose warm-up must leave nothing to compile on the request path."""
     theirs, mine = (_count(run, "compiles") for run in (stock, ours))
@@ -118,13 +123,14 @@ def _replays(run: Run, kind: str) -> str:
 
 
 def _first_difference(run: Run) -> str:
-    differences = (
+    """Stock's order always differs, and must not hide a graph that selects other keys."""
+    differences = [
         f"{layer.replay_difference}: layer {layer.layer}, step {step.number} ({step.kind}, {step.stage})"
         for step in run.steps
         for layer in step.layers
         if layer.replay_difference
-    )
-    return next(differences, "")
+    ]
+    return min(differences, key=lambda difference: difference.startswith(OTHER_ORDER), default="")
 
 
 def _replayed_kinds(run: Run) -> list[str]:

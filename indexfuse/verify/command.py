@@ -20,7 +20,7 @@ from rich.table import Table
 from indexfuse import patches
 from indexfuse.hooks.specs import collect_patches, plugin_manager
 from indexfuse.indexer.config import positive_integer, read_config
-from indexfuse.indexer.spec import dsa_spec
+from indexfuse.indexer.spec import Family, IndexerSpec
 from indexfuse.patches import ENGINES
 from indexfuse.patches.harness import LOOPBACK
 from indexfuse.settings import Settings, SettingsError, nearest
@@ -73,7 +73,7 @@ def check_request(request: Request) -> None:
         raise ValueError("--drafts and --engine-arg need an engine.")
     source = models.find_config(request.model)
     config = read_config(source)
-    spec = dsa_spec(config)
+    spec = IndexerSpec.from_config(config)
     if models.has_weights(source):
         if request.fp8:
             raise ValueError(f"--fp8 shapes random weights, but {source} has its own.")
@@ -85,8 +85,10 @@ def check_request(request: Request) -> None:
                 f"Name {source / 'config.json'} to use random weights and a longer context."
             )
         check_indexer_tensors(source, spec)
-    elif engine != "none":
-        models.attention_sizes(config)
+    else:
+        models.tensor_shapes(
+            models.small_config(source, fp8=request.fp8, draft_layer=request.drafts > 0), engine
+        )
 
 
 def verify(request: Request, console: Console) -> dict[str, Any]:
@@ -94,7 +96,7 @@ def verify(request: Request, console: Console) -> dict[str, Any]:
     settings = Settings.from_environment(os.environ)
     engine = choose_engine(request.engine)
     source = models.find_config(request.model)
-    top_k = dsa_spec(source).top_k
+    spec = IndexerSpec.from_config(source)
     interpreted = torch.cuda.device_count() == 0
     if interpreted:
         console.print("No GPU: the kernels run in Triton's interpreter, at 4K only and without graphs.")
@@ -109,13 +111,14 @@ def verify(request: Request, console: Console) -> dict[str, Any]:
             model = Path(scratch, "model")
             config = models.small_config(source, fp8=request.fp8, draft_layer=request.drafts > 0)
             config = models.narrowed(config) if interpreted else config
-            # SGLang always builds the draft layer with experts.
-            models.write_model(
-                model, config, indexers_only=engine == "none", expert_draft_layer=engine == "sglang"
-            )
+            models.write_model(model, config, engine)
         ours, stock = (_run(engine, model, request, Path(scratch), console, enable=on) for on in (True, False))
 
-    measures = checks.measure(stock, ours, fused=not settings.split, top_k=top_k)
+    # In an engine, V4 and QSA keep the host's front, and their split path its scorer too.
+    host_front = engine != "none" and spec.family is not Family.DSA
+    measures = checks.measure(stock, ours, fused=not settings.split and not host_front, top_k=spec.top_k)
+    if host_front:
+        measures.append(checks.own_scores(stock, ours, expected=not settings.split))
     if engine != "none":
         measures.append(checks.late_compiles(stock, ours))
     record = {

@@ -8,14 +8,14 @@ import torch
 
 from indexfuse.hooks import Patch
 from indexfuse.indexer.spec import IndexerSpec
-from indexfuse.kernels import reference
+from indexfuse.kernels import reference, reference_groups
 from indexfuse.kernels.counters import read_counters
 from indexfuse.kernels.launch import compiled_variants
-from indexfuse.kernels.layout import PAGE_SIZE, pages_for
+from indexfuse.kernels.layout import GROUP_SIZE, keys_per_page
 from indexfuse.patches import ENGINES
 from indexfuse.patches.harness import LayerStep
-from indexfuse.verify.records import Layer, Row, RunFolder, Step
-from indexfuse.verify.truth import LayerTruth, indexer_tensors
+from indexfuse.verify.records import OTHER_ORDER, Layer, Row, RunFolder, Step
+from indexfuse.verify.truth import TRUTHS, LayerTruth, indexer_tensors
 
 SAMPLED_ROWS = 24
 
@@ -46,37 +46,40 @@ class Inspector:
         self._folder.add_step(Step(self._stage.label, self._steps, kind, counters, [*map(self._layer, layers)]))
 
     def _layer(self, step: LayerStep) -> Layer:
+        spec = self._spec
         if step.layer not in self._truths:
-            self._truths[step.layer] = LayerTruth(self._spec, self._tensors.pop(step.layer), step.cache)
-        self._truths[step.layer].record_keys(step)
+            self._truths[step.layer] = TRUTHS[spec.family](spec, self._tensors.pop(step.layer), step.cache)
+        self._truths[step.layer].record_tokens(step)
         malformed, unordered, rows = 0, 0, []
         if step.picked is not None:
-            lengths = step.positions + 1
-            valid = well_formed(step.picked, lengths)
+            lengths, picked = (step.positions + 1) // spec.tokens_per_key, step.picked
+            if picked.shape[1] > spec.top_k:
+                picked = groups_of(picked, step.positions + 1)
+            valid = well_formed(picked, lengths)
             malformed = int((~valid).sum())
-            unordered = int(((step.picked.diff(dim=1) < 0) & (step.picked[:, 1:] >= 0)).any(dim=1).sum())
-            candidates = (valid & (lengths > self._spec.top_k)).nonzero().flatten().tolist()
+            unordered = int(((picked.diff(dim=1) < 0) & (picked[:, 1:] >= 0)).any(dim=1).sum())
+            candidates = (valid & (lengths > spec.top_k)).nonzero().flatten().tolist()
             stride = max(1, len(candidates) // SAMPLED_ROWS)
-            rows = [self._row(step, row) for row in candidates[::-stride]]
+            rows = [self._row(step, row, picked[row]) for row in candidates[::-stride]]
         replayed = step.recompute is not None
-        difference = _replay_difference(step) if replayed else ""
+        difference = _replay_difference(step, spec.tokens_per_key) if replayed else ""
         return Layer(step.layer, malformed, unordered, rows, step.picked is not None, replayed, difference)
 
-    def _row(self, step: LayerStep, row: int) -> Row:
-        assert step.picked is not None
-        length = int(step.positions[row]) + 1
-        pages = step.block_table[int(step.requests[row]), : pages_for(length)]
+    def _row(self, step: LayerStep, row: int, picked: torch.Tensor) -> Row:
+        tokens = int(step.positions[row]) + 1
+        length = tokens // self._spec.tokens_per_key
+        pages = step.block_table[int(step.requests[row]), : -(-length // keys_per_page(step.cache.shape))]
         exact = self._truths[step.layer].scores(step, row, pages, length)
         chosen = torch.zeros(length, dtype=torch.bool, device=exact.device)
-        chosen[step.picked[row].long()] = True
+        chosen[picked.long()] = True
         recall = chosen[exact.topk(self._spec.top_k).indices].double().mean()
         if step.queries is None:
-            return Row(length, torch.inf, torch.inf, float(recall))
+            return Row(tokens, torch.inf, torch.inf, float(recall))
         keys, scales = reference.read_keys(step.cache, pages, length)
         quantized = reference.score(step.queries[0][row], step.queries[1][row], keys) * scales
         shortfall = (quantized[~chosen].max() - quantized[chosen].min()).clamp(min=0) / quantized.std()
         error = (quantized - exact).square().mean().sqrt() / exact.std()
-        return Row(length, *torch.stack([shortfall, error, recall]).nan_to_num(torch.inf, torch.inf).tolist())
+        return Row(tokens, *torch.stack([shortfall, error, recall]).nan_to_num(torch.inf, torch.inf).tolist())
 
 
 def well_formed(picked: torch.Tensor, lengths: torch.Tensor) -> torch.Tensor:
@@ -88,23 +91,36 @@ def well_formed(picked: torch.Tensor, lengths: torch.Tensor) -> torch.Tensor:
     return torch.where(filled, visible, picked == -1).all(dim=1) & ~repeated
 
 
-def _written_keys(step: LayerStep) -> torch.Tensor:
-    page, in_page = step.slots.long() // PAGE_SIZE, step.slots.long() % PAGE_SIZE
-    codes, scales = (view[page, in_page] for view in reference.cache_views(step.cache))
+def groups_of(picked: torch.Tensor, lengths: torch.Tensor) -> torch.Tensor:
+    """QSA's groups. A row that is not their tokens, then the open group's, then -1, is marked as malformed."""
+    k = picked.shape[1] // GROUP_SIZE
+    counts = (lengths // GROUP_SIZE).clamp(max=k)[:, None]
+    groups = picked[:, : k * GROUP_SIZE : GROUP_SIZE] // GROUP_SIZE
+    groups = groups.where(torch.arange(k, device=picked.device) < counts, -1)
+    return groups.where((reference_groups.expand_groups(groups, lengths) == picked).all(dim=1)[:, None], -2)
+
+
+def _written_keys(step: LayerStep, tokens_per_key: int) -> torch.Tensor:
+    ends = step.positions % tokens_per_key == tokens_per_key - 1
+    keys, size = step.positions[ends].long() // tokens_per_key, keys_per_page(step.cache.shape)
+    place = step.block_table[step.requests[ends], keys // size].long(), keys % size
+    if step.cache.ndim == 3:
+        return step.cache.view(torch.uint8)[place]
+    codes, scales = (view[place] for view in reference.cache_views(step.cache))
     return torch.cat([codes, scales[:, None].view(torch.uint8)], dim=1)
 
 
-def _replay_difference(step: LayerStep) -> str:
+def _replay_difference(step: LayerStep, tokens_per_key: int) -> str:
     assert step.recompute is not None
-    replayed_keys = _written_keys(step)
+    replayed_keys = _written_keys(step, tokens_per_key)
     picked = step.recompute()
-    if not torch.equal(replayed_keys, _written_keys(step)):
+    if not torch.equal(replayed_keys, _written_keys(step, tokens_per_key)):
         return "cached keys"
     if picked is None or step.picked is None:
         return "" if picked is step.picked else "indices"
     if torch.equal(picked, step.picked):
         return ""
-    return "order of indices" if torch.equal(picked.sort().values, step.picked.sort().values) else "indices"
+    return OTHER_ORDER if torch.equal(picked.sort().values, step.picked.sort().values) else "indices"
 
 
 def probe_patch(engine: str, folder: str) -> Patch:

@@ -6,6 +6,8 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+OTHER_ORDER = "order of indices"
+
 
 @dataclass(frozen=True)
 class Stage:
@@ -18,7 +20,7 @@ class Stage:
 class Row:
     """One query row with more keys than top-k. Errors are in standard deviations of its scores."""
 
-    keys: int
+    tokens: int
     # How far the best key left out beats the worst key picked, from the same FP8 inputs.
     shortfall: float
     # Scores from the FP8 inputs against unquantised ones, as a root mean square.

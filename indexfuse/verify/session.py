@@ -11,6 +11,7 @@ from pathlib import Path
 import torch
 
 from indexfuse.indexer.config import positive_integer, read_config
+from indexfuse.indexer.spec import IndexerSpec
 from indexfuse.patches.harness import CONTEXT_LENGTH, Driver, Launch
 from indexfuse.verify.records import Answers, RunFolder, Stage
 
@@ -31,8 +32,8 @@ def positions_needed(*, brief: bool) -> int:
     return FIRST_PROMPT_TOKENS + BRIEF_NEW_TOKENS if brief else CONTEXT_LENGTH
 
 
-def _scenarios(vocabulary: int, top_k: int, *, brief: bool) -> list[Scenario]:
-    """The first scenario is also the one that is rerun."""
+def _scenarios(vocabulary: int, budget: int, *, brief: bool) -> list[Scenario]:
+    """`budget` is top-k in tokens. The first scenario is also the one that is rerun."""
     rng = random.Random(0)
 
     def prompt(length: int) -> list[int]:
@@ -44,7 +45,7 @@ def _scenarios(vocabulary: int, top_k: int, *, brief: bool) -> list[Scenario]:
     return [
         Scenario("4K prompt", [first], 24),
         Scenario("prefix-cache hit", [first + prompt(37)], 4),
-        Scenario("key-only prefill, decoded past top-k", [prompt(max(1, top_k - 48))], 100),
+        Scenario("key-only prefill, decoded past top-k", [prompt(max(1, budget - 48))], 100),
         Scenario("batch of 3", [prompt(length) for length in (70, 5003, 2500)], 12),
         Scenario("32K prompt", [prompt(32768)], 24),
     ]
@@ -63,7 +64,9 @@ def _start(engine: str, launch: Launch, folder: RunFolder) -> Driver:
 def run(engine: str, launch: Launch, folder: RunFolder) -> None:
     config = read_config(launch.model)
     has_gpu = torch.cuda.device_count() > 0
-    scenarios = _scenarios(positive_integer(config, "vocab_size"), config["index_topk"], brief=not has_gpu)
+    spec = IndexerSpec.from_config(config)
+    budget = spec.top_k * spec.tokens_per_key
+    scenarios = _scenarios(positive_integer(config, "vocab_size"), budget, brief=not has_gpu)
     driver = _start(engine, launch, folder)
     try:
         replies = []

@@ -7,21 +7,59 @@ import functools
 import os
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 
-from indexfuse.indexer.config import read_config
 from indexfuse.indexer.dsa import DSAIndexer
-from indexfuse.kernels import reference
+from indexfuse.indexer.grouped import QSAIndexer, V4Indexer
+from indexfuse.indexer.spec import Family, IndexerSpec
+from indexfuse.kernels import prepare_qsa, reference, reference_groups
 from indexfuse.kernels.layout import HEAD_DIM, PAGE_BYTES, PAGE_SIZE
 from indexfuse.kernels.topk import topk_paged
 from indexfuse.patches.harness import CONTEXT_LENGTH, Copies, LayerStep, Observer, Reply, Tap
 from indexfuse.settings import Settings
-from indexfuse.verify.truth import indexer_tensors
+from indexfuse.verify.truth import MODULES, indexer_tensors
 
 PAGES = CONTEXT_LENGTH // PAGE_SIZE
 EMBEDDINGS = 4096
+
+
+class _Layer:
+    """One indexer with its cache, for one request at a time."""
+
+    def __init__(self, indexer: DSAIndexer | V4Indexer | QSAIndexer, table: torch.Tensor) -> None:
+        self.indexer, self._table = indexer, table
+        self.cache = table.new_zeros(PAGES, PAGE_BYTES, dtype=torch.uint8)
+        if indexer.spec.family is Family.QSA:
+            self.cache = table.new_zeros(PAGES, PAGE_SIZE, HEAD_DIM, dtype=torch.bfloat16)
+        # With room for a draft, a decode step can be run twice.
+        self._state = None if isinstance(indexer, DSAIndexer) else indexer.new_state(1, drafts=1)
+
+    def q_latent(self, hidden: torch.Tensor) -> torch.Tensor | None:
+        rank = self.indexer.spec.q_lora_rank
+        return hidden.repeat(1, rank // hidden.shape[1] + 1)[:, :rank].flip(1) if rank else None
+
+    def write_keys(self, hidden: torch.Tensor, positions: torch.Tensor) -> None:
+        self.indexer.write_keys(hidden, **self._destination(positions))
+
+    def prepare(self, hidden: torch.Tensor, positions: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        inputs = [tensor for tensor in (hidden, self.q_latent(hidden)) if tensor is not None]
+        return self.indexer.prepare(*inputs, **self._destination(positions))
+
+    def _destination(self, positions: torch.Tensor) -> dict[str, Any]:
+        shared = {"positions": positions, "cache": self.cache}
+        if self._state is None:
+            return shared | {
+                "slots": self._table[0, positions // PAGE_SIZE] * PAGE_SIZE + positions % PAGE_SIZE
+            }
+        return {
+            **shared,
+            "requests": torch.zeros_like(positions),
+            "state": self._state,
+            "block_table": self._table,
+        }
 
 
 class Standalone:
@@ -32,21 +70,19 @@ class Standalone:
         self._device = device = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
         self._uses_kernels = Settings.from_environment(os.environ).enable
         self._scored_rows = 48 if device.type == "cuda" else 2
-        self._indexers: dict[int, DSAIndexer] = {}
-        for layer, tensors in list(indexer_tensors(model).items())[: 3 if device.type == "cuda" else 1]:
-            indexer = self._indexers[layer] = DSAIndexer.from_config(read_config(model), device=device)
-            indexer.fused &= self._uses_kernels
-            indexer.load_weights(tensors)
-
+        self._spec = spec = IndexerSpec.from_config(model)
         generator = torch.Generator().manual_seed(0)
-        spec = indexer.spec
         self._embedding = torch.randn(EMBEDDINGS, spec.hidden_size, generator=generator).to(device).bfloat16()
         self._order_weights = torch.randn(spec.top_k, generator=generator).to(device) * spec.top_k**-0.5
         self._values = torch.randn(CONTEXT_LENGTH + 1, HEAD_DIM, generator=generator).to(device)
         self._table = torch.randperm(PAGES, generator=generator)[None].to(device, torch.int32)
-        self._caches = {
-            layer: torch.zeros(PAGES, PAGE_BYTES, dtype=torch.uint8, device=device) for layer in self._indexers
-        }
+
+        self._layers: dict[int, _Layer] = {}
+        for layer, tensors in list(indexer_tensors(model).items())[: 3 if device.type == "cuda" else 1]:
+            indexer = MODULES[spec.family].from_config(model, device=device)
+            indexer.fused &= self._uses_kernels
+            indexer.load_weights(tensors)
+            self._layers[layer] = _Layer(indexer, self._table)
         self._tap = Tap()
         self._tap.prepare(device)
         self._graph = self._capture_decode() if self._uses_kernels and device.type == "cuda" else None
@@ -55,8 +91,8 @@ class Standalone:
         return [self._answer(prompt, new_tokens) for prompt in prompts]
 
     def clear_prefix_cache(self) -> None:
-        for cache in self._caches.values():
-            cache.zero_()
+        for layer in self._layers.values():
+            layer.cache.zero_()
 
     def close(self) -> None:
         self._graph = None
@@ -99,49 +135,41 @@ class Standalone:
 
     def _forward(self, inputs: torch.Tensor, *, scored: bool) -> torch.Tensor:
         tokens, positions = inputs
-        slots = self._table[0, positions // PAGE_SIZE] * PAGE_SIZE + positions % PAGE_SIZE
         hidden = self._embedding[tokens % EMBEDDINGS]
         attended = torch.zeros_like(self._values[0])
-        for layer, indexer in self._indexers.items():
+        for index, layer in self._layers.items():
             if scored:
-                picked = self._select(layer, hidden, positions, slots)
-                attended += self._order_weights @ self._values[picked[-2:].long()].sum(dim=0)
+                picked = self._select(index, hidden, positions)[-2:, : self._spec.top_k]
+                attended += self._order_weights @ self._values[picked.long()].sum(dim=0)
             else:
-                indexer.write_keys(hidden, positions=positions, slots=slots, cache=self._caches[layer])
-            self._tap.keep(layer, hidden=hidden, positions=positions, slots=slots)
+                layer.write_keys(hidden, positions)
+            self._tap.keep(index, hidden=hidden, positions=positions)
         head = self._embedding[:, :HEAD_DIM].float()
         return F.log_softmax(head @ attended[: head.shape[1]] * HEAD_DIM**-0.5, dim=0)
 
-    def _q_latent(self, layer: int, hidden: torch.Tensor) -> torch.Tensor:
-        rank = self._indexers[layer].spec.q_lora_rank
-        if rank > hidden.shape[1]:
-            hidden = hidden.repeat(1, rank // hidden.shape[1] + 1)
-        return hidden[:, :rank].flip(1)
-
-    def _select(
-        self, layer: int, hidden: torch.Tensor, positions: torch.Tensor, slots: torch.Tensor
-    ) -> torch.Tensor:
-        indexer, cache = self._indexers[layer], self._caches[layer]
-        queries = indexer.prepare(
-            hidden, self._q_latent(layer, hidden), positions=positions, slots=slots, cache=cache
-        )
+    def _select(self, index: int, hidden: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
+        spec, layer = self._spec, self._layers[index]
+        queries = layer.prepare(hidden, positions)
         select = topk_paged if self._uses_kernels else reference.topk_paged
         table = self._table.expand(len(hidden), -1)
-        picked = select(*queries, cache, table, positions + 1, indexer.spec.top_k)
-        self._tap.keep(layer, q_fp8=queries[0], weights=queries[1], picked=picked)
+        picked = select(*queries, layer.cache, table, (positions + 1) // spec.tokens_per_key, spec.top_k)
+        if spec.family is Family.QSA:
+            expand = prepare_qsa.expand_groups if self._uses_kernels else reference_groups.expand_groups
+            picked = expand(picked, positions + 1)
+        self._tap.keep(index, q_fp8=queries[0], weights=queries[1], picked=picked)
         return picked
 
-    def _layer_step(self, layer: int, copies: Copies) -> LayerStep:
-        tensors = copies.tensors
-        inputs = {name: tensors[name] for name in ("hidden", "positions", "slots")}
+    def _layer_step(self, index: int, copies: Copies) -> LayerStep:
+        tensors, layer = copies.tensors, self._layers[index]
+        inputs = {name: tensors[name] for name in ("hidden", "positions")}
         return LayerStep(
-            layer=layer,
+            layer=index,
             **inputs,
-            q_latent=self._q_latent(layer, tensors["hidden"]),
+            q_latent=layer.q_latent(tensors["hidden"]),
             requests=torch.zeros_like(tensors["positions"]),
             block_table=self._table,
-            cache=self._caches[layer],
+            cache=layer.cache,
             queries=(tensors["q_fp8"], tensors["weights"]) if "picked" in tensors else None,
             picked=tensors.get("picked"),
-            recompute=functools.partial(self._select, layer, **inputs) if copies.replayed else None,
+            recompute=functools.partial(self._select, index, **inputs) if copies.replayed else None,
         )

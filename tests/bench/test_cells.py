@@ -3,9 +3,10 @@
 import pytest
 
 from indexfuse import IndexerSpec
-from indexfuse.bench import cells, inputs
+from indexfuse.bench import cells, command, groups, inputs
 from indexfuse.bench.cases import SUITES, Case, Part
 from indexfuse.bench.split import SplitBaseline
+from tests.indexer.grouped_support import SMALL_QSA, SMALL_V4
 from tests.indexer.support import SMALL
 from tests.support import DEVICE
 
@@ -68,3 +69,34 @@ def test_a_result_unlike_stocks_is_not_timed(measure, monkeypatch, case, message
 @pytest.mark.parametrize("suite", SUITES)
 def test_a_suites_cases_have_distinct_names(suite):
     assert len({case.name for case in SUITES[suite]}) == len(SUITES[suite])
+
+
+@pytest.mark.parametrize(
+    ("config", "case"),
+    [
+        (SMALL_V4, Case(Part.SELECT, 2, 1, 100)),
+        (SMALL_QSA, Case(Part.SELECT, 2, 1, 100, fp8=True)),
+        (SMALL_QSA, Case(Part.SELECT, 1, 5, 100, is_prefill=True)),
+    ],
+)
+def test_a_case_of_groups_is_checked_and_timed(measure, monkeypatch, config, case):
+    arguments = (IndexerSpec.from_config(config), case, SplitBaseline(), 1e3)
+    timing = groups.measure(*arguments)
+    assert (timing.stock_us, timing.ours_us, timing.host_parts) == (3.0, 2.0, [])
+    monkeypatch.setattr(
+        SplitBaseline, "select", lambda self, keys: lambda *_: keys.lengths.new_zeros(case.rows, 16)
+    )
+    with pytest.raises(cells.WrongResultError, match="shares only"):
+        groups.measure(*arguments)
+
+
+def test_suites_and_models_pair_up_by_family():
+    def names(*arguments):
+        return {suite: [*models] for suite, models in command.plan(*arguments).items()}
+
+    assert names(["qsa", "front"], []) == {"qsa": ["qwen-qsa"], "front": ["deepseek-v3.2", "glm-5"]}
+    assert names([], ["deepseek-v4"]) == {"v4": ["deepseek-v4"]}
+    with pytest.raises(ValueError, match="The suite decode times DeepSeek-V3"):
+        names(["decode"], ["qwen-qsa"])
+    with pytest.raises(ValueError, match="No --suite times qwen-qsa"):
+        names(["decode"], ["glm-5", "qwen-qsa"])

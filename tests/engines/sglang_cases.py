@@ -1,5 +1,5 @@
 """The plugin against SGLang's real loader, classes and metadata, with kernels in the interpreter."""
-# ruff: noqa: E402
+# ruff: noqa: F811
 
 import argparse
 import logging
@@ -9,16 +9,10 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from tests.engines.support import TOP_K, allow_missing_torchvision, tiny_model
+from tests.engines.sglang_start import start  # noqa: F401
+from tests.engines.support import TOP_K
 
-allow_missing_torchvision()
-
-from sglang.srt.plugins import load_plugins
-
-load_plugins()
-
-from sglang.srt import runtime_context
-from sglang.srt.configs.model_config import ModelConfig
+# isort: split
 from sglang.srt.layers.attention import dsa_backend
 from sglang.srt.layers.attention.dsa import dsa_indexer
 from sglang.srt.layers.attention.dsa.dsa_topk_backend import DSATopKBackend, TopkTransformMethod
@@ -34,7 +28,7 @@ from indexfuse.hooks.patcher import State
 from indexfuse.indexer.weights import CheckpointError, dequantize_blocks
 from indexfuse.kernels import reference
 from indexfuse.patches.harness import Copies
-from indexfuse.patches.sglang import probe
+from indexfuse.patches.sglang import dsa_probe, probe
 from indexfuse.plugin.entry import startup_of
 from indexfuse.plugin.startup import StartupError
 from indexfuse.settings import SettingsError
@@ -46,44 +40,6 @@ from tests.support import counting
 
 STOCK = dict(vars(dsa_indexer.Indexer))
 PAGES = 16
-
-
-class ReachedStockLoader(Exception):
-    pass
-
-
-@pytest.fixture
-def start(tmp_path, monkeypatch):
-    """Runs the real ModelRunner.load_model up to its first statement that needs a GPU."""
-
-    def stop(*_):
-        raise ReachedStockLoader
-
-    monkeypatch.setattr("sglang.srt.model_executor.model_runner.get_available_gpu_memory", stop)
-    monkeypatch.setattr("sglang.srt.layers.rotary_embedding.rope_variant.get_device", lambda: "cpu")
-    monkeypatch.setattr(dsa_indexer, "_is_cuda", True)
-    monkeypatch.setattr(dsa_indexer, "resolve_num_sms", lambda: 132, raising=False)
-    monkeypatch.setenv("INDEXFUSE_ENABLE", "1")
-
-    def start_worker(model="deepseek-v3.2", *, config=(), fp8=False, **arguments):
-        tiny_model(tmp_path, model, fp8=fp8, **dict(config))
-        override = runtime_context.get_context().override_server_args(device="cuda", **arguments)
-        override.install()
-        restores.append(override.restore)
-        runner = object.__new__(ModelRunner)
-        vars(runner).update(
-            is_draft_worker=False, device="cpu", gpu_id=0, model_config=ModelConfig(str(tmp_path))
-        )
-        with pytest.raises(ReachedStockLoader):
-            runner.load_model()
-        return runner
-
-    restores = []
-    with runtime_context.get_parallel().override(tp_rank=0, attn_tp_rank=0):
-        yield start_worker
-    startup_of("sglang").patcher.undo()
-    for restore in reversed(restores):
-        restore()
 
 
 def outcome():
@@ -321,8 +277,8 @@ class Server:
         live = sum(map(len, spans))
         assert (tensors["indices"][live:] == -1).all()
         batch.out_cache_loc = batch.out_cache_loc[:live]
-        step = probe._Step(self.runner, batch)
-        inspector.end_step(step.kind, [step.layer(self.indexer, Copies(tensors, replayed=True))])
+        step = probe.Step(self.runner, batch)
+        inspector.end_step(step.kind, [dsa_probe.describe(step, self.indexer, Copies(tensors, replayed=True))])
 
 
 @pytest.mark.parametrize(

@@ -4,10 +4,13 @@ import importlib.abc
 import importlib.machinery
 import importlib.util
 import json
+import statistics
 import sys
 from unittest.mock import MagicMock
 
-from indexfuse.verify import models
+from indexfuse.verify import checks, models
+from indexfuse.verify.inspector import Inspector
+from indexfuse.verify.records import Answers, RunFolder, Stage
 
 TOP_K = 64
 TINY = {"hidden_size": 256, "q_lora_rank": 128, "index_topk": TOP_K, "max_position_embeddings": 8192}
@@ -39,5 +42,50 @@ def allow_missing_torchvision():
 
 def tiny_model(folder, name, *, fp8=False, **changes):
     config = models.small_config(models.find_config(name), fp8=fp8) | TINY | changes
-    models.write_model(folder, config, indexers_only=True)
+    models.write_model(folder, config, "none")
     return json.loads((folder / "config.json").read_text())
+
+
+GROUPS = 4
+TINY_GROUPED = {
+    "deepseek-v4": {
+        **{"q_lora_rank": 128, "index_topk": GROUPS, "index_n_heads": 4, "num_hidden_layers": 2},
+        **{"num_attention_heads": 8, "o_groups": 2, "o_lora_rank": 128, "compress_ratios": [4, 128]},
+    },
+    "qwen-qsa": {
+        **{"indexer_budget": 4 * GROUPS, "num_hidden_layers": 2, "num_attention_heads": 2},
+        **{"linear_num_key_heads": 2, "linear_num_value_heads": 2},
+        "layer_types": ["linear_attention", "full_attention"],
+    },
+}
+
+
+def tiny_grouped_model(folder, name, engine, **changes):
+    small = {"hidden_size": 256, "vocab_size": 128, "max_position_embeddings": 8192}
+    config = models.small_config(models.find_config(name)) | small | TINY_GROUPED[name] | changes
+    models.write_model(folder, config, engine)
+
+
+class Watched:
+    """Runs steps under verify's own probe and inspector."""
+
+    def __init__(self, model):
+        self._folder = RunFolder(model)
+        self._folder.set_stage(Stage("test", str(model)))
+        self.inspector = Inspector(self._folder)
+
+    def finish(self, max_error=checks.MAX_SCORE_ERROR):
+        """Asserts that every step selected exactly what the checkpoint's formula asks for."""
+        self._folder.finish(Answers("", "none", 0, 0, 0, False))
+        steps = self.steps = self._folder.read().steps
+        layers = [layer for step in steps for layer in step.layers]
+        rows = [row for layer in layers for row in layer.rows]
+        faults = [
+            each for each in layers if each.malformed_rows or each.unordered_rows or each.replay_difference
+        ]
+        assert not faults, faults
+        assert max(row.shortfall for row in rows) < 1e-5, rows
+        # A few keys give a noisy figure, but a wrong formula is far off in every row.
+        assert statistics.median(row.score_error for row in rows) < max_error, rows
+        assert not any(step.counters[name] for step in steps for name in checks.FAULT_COUNTERS)
+        return steps

@@ -8,11 +8,18 @@ from tests.support import run_python
 
 
 @pytest.mark.parametrize(
-    ("engine", "subject"), [("sglang", "sglang"), ("sglang", "qsa"), ("vllm", "vllm"), ("vllm", "capture")]
+    ("engine", "subjects"),
+    [
+        ("sglang", "sglang"),
+        ("sglang", "sglang_grouped qsa"),
+        ("vllm", "vllm"),
+        ("vllm", "vllm_grouped"),
+        ("vllm", "capture"),
+    ],
 )
-def test_against_the_real_wheel(engine, subject):
+def test_against_the_real_wheel(engine, subjects):
     if importlib.util.find_spec(engine) is None:
         pytest.skip(f"{engine} is not installed")
-    cases = f"tests/engines/{subject}_cases.py"
+    cases = [f"tests/engines/{subject}_cases.py" for subject in subjects.split()]
     variables = {"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "1"}
-    assert " passed" in run_python("-m", "pytest", "-q", "-p", "no:cacheprovider", cases, **variables).stdout
+    assert " passed" in run_python("-m", "pytest", "-q", "-p", "no:cacheprovider", *cases, **variables).stdout

@@ -35,7 +35,7 @@ import indexfuse
 from indexfuse.hooks.patcher import State
 from indexfuse.kernels import reference
 from indexfuse.patches.harness import Copies
-from indexfuse.patches.vllm import probe
+from indexfuse.patches.vllm import dsa_probe, probe
 from indexfuse.plugin.entry import startup_of
 from indexfuse.settings import SettingsError
 from indexfuse.verify import checks
@@ -373,8 +373,10 @@ def test_the_real_layer_selects_through_our_kernels(start, tmp_path, monkeypatch
             "positions": positions,
             "indices": layer.topk_indices_buffer.clone(),
         }
-        step = probe._Step(SimpleNamespace(vllm_config=config, execute_model_state=state))
-        inspector.end_step(step.kind, [step.layer(0, layer, Copies(tensors, replayed=len(positions) < 8))])
+        step = probe.Step(SimpleNamespace(vllm_config=config, execute_model_state=state))
+        inspector.end_step(
+            step.kind, [dsa_probe.describe(step, 0, layer, Copies(tensors, replayed=len(positions) < 8))]
+        )
     folder.finish(Answers("", "none", 0, 0, 0, False))
 
     steps = folder.read().steps

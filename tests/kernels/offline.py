@@ -116,9 +116,24 @@ def serve_groups(dtype):
         indexer(hidden, *inputs, cache=cache, **step)
 
 
+def warm_up_and_serve_qsa(compiled):
+    """How many variants the steps compiled that the warm-up had not."""
+    from indexfuse.patches.qsa import topk_groups, warm_up_groups
+
+    cache = torch.zeros(3, 196, 1, 128, dtype=torch.bfloat16)
+    warm_up_groups(4, 512, cache, [1, 4])
+    warm = len(compiled)
+    for rows, options in [(1, {}), (68, {"rows_per_request": 4}), (33, {"requests": torch.zeros(33).int()})]:
+        table = torch.zeros(rows, 400, dtype=torch.int32)
+        q = torch.zeros(rows, 8, 128, dtype=cache.dtype)[:, :4]
+        topk_groups(q, cache, table, table[:, 0], 512, scratch_bytes=16 << 20, **options)
+    return len(compiled) - warm
+
+
 def main(target):
     compiled = compile_instead_of_launching(target)
     from indexfuse.kernels.layout import PAGE_BYTES
+    from indexfuse.kernels.mapping import to_slots
     from indexfuse.kernels.select import select_topk
 
     front, cache = make_front(64), torch.zeros(5, PAGE_BYTES, dtype=torch.uint8)
@@ -130,11 +145,13 @@ def main(target):
         for shape in [(1, 1, 0), (16, 16, 1), (17, 17, 3), (100, 40, 0), (264, 512, 2), (257, 4096, 2)]:
             serve(front, cache, *shape)
         late = len(compiled) - warm
+        late += warm_up_and_serve_qsa(compiled)
     serve(make_front(32) if target == "sm90" else front, cache, 5, 40)
     serve(front, cache, 264, 512)
     serve_groups(torch.bfloat16)
     serve_groups(torch.float8_e4m3fn)
     select_topk(torch.zeros(5, 40), torch.zeros(5, dtype=torch.int32), 5)
+    to_slots(*torch.zeros(2, 5, 5, dtype=torch.int32))
     shared = [
         (binary.name, binary.metadata.shared, "cells[" in binary.asm.get("ptx", ""))
         for binary in compiled.values()

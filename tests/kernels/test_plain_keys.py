@@ -36,10 +36,13 @@ def test_scores_match_the_reference(dtype, page_keys):
 
 
 @formats
-def test_a_row_has_the_same_bytes_as_draft_and_as_prefill(dtype, page_keys):
-    inputs = plain_inputs(dtype, page_keys, rows_per_request=2)
-    as_prefill = score_paged(*inputs, requests=ints(range(len(inputs[0]))) // 2)
-    assert same_bytes(score_paged(*inputs, rows_per_request=2), as_prefill)
+@pytest.mark.parametrize("drafts", [2, 12], ids=["padded heads", "packed heads"])
+def test_a_row_has_the_same_bytes_as_draft_and_as_prefill(dtype, page_keys, drafts):
+    inputs = plain_inputs(dtype, page_keys, rows_per_request=drafts)
+    requests = ints(range(len(inputs[0]))) // drafts
+    as_prefill = score_paged(*inputs, requests=requests)
+    assert same_bytes(score_paged(*inputs, rows_per_request=drafts), as_prefill)
+    torch.testing.assert_close(as_prefill, reference.score_paged(*inputs, requests=requests), rtol=0, atol=0.05)
 
 
 @formats

@@ -40,7 +40,7 @@ def record(model, *, kernels):
 
 
 def write_tiny(folder, **changes):
-    models.write_model(folder, tiny_config() | changes, indexers_only=True)
+    models.write_model(folder, tiny_config() | changes, "none")
     return folder
 
 

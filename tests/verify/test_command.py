@@ -37,7 +37,7 @@ def refusal(capsys, monkeypatch):
 
 @pytest.fixture
 def checkpoint(tmp_path):
-    models.write_model(tmp_path, tiny_config(), indexers_only=True)
+    models.write_model(tmp_path, tiny_config(), "none")
     return tmp_path
 
 

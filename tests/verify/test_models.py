@@ -10,8 +10,8 @@ from indexfuse.verify.truth import indexer_tensors
 from tests.verify.support import tiny_config, write_config
 
 
-def written(folder, config, **options):
-    models.write_model(folder, config | {"num_attention_heads": 2, "intermediate_size": 128}, **options)
+def written(folder, config, engine="vllm"):
+    models.write_model(folder, config | {"num_attention_heads": 2, "intermediate_size": 128}, engine)
     return load_file(folder / "model.safetensors")
 
 
@@ -50,7 +50,7 @@ def test_shapes_and_scales(tmp_path):
 def test_indexers_alone_need_no_attention_sizes(tmp_path):
     config = tiny_config()
     del config["kv_lora_rank"]
-    assert {".indexer." in name for name in written(tmp_path, config, indexers_only=True)} == {True}
+    assert {".indexer." in name for name in written(tmp_path, config, "none")} == {True}
 
 
 def test_block_fp8_holds_the_same_weights(tmp_path):
@@ -70,13 +70,13 @@ def test_block_fp8_holds_the_same_weights(tmp_path):
 
 @pytest.mark.parametrize(("name", "layers"), [("glm-5", [0, 1, 2]), ("glm-5.2", [0, 2])])
 def test_shared_layers_have_no_indexer(tmp_path, name, layers):
-    written(tmp_path, tiny_config(name), indexers_only=True)
+    written(tmp_path, tiny_config(name), "none")
     assert list(indexer_tensors(tmp_path)) == layers
 
 
 @pytest.mark.parametrize("experts", [False, True])
 def test_draft_layer(tmp_path, experts):
-    tensors = written(tmp_path, tiny_config(draft_layer=True), expert_draft_layer=experts)
+    tensors = written(tmp_path, tiny_config(draft_layer=True), "sglang" if experts else "vllm")
     assert list(indexer_tensors(tmp_path)) == [0, 1, 2, 3]
     assert tensors["model.layers.3.eh_proj.weight"].shape == (256, 512)
     assert {name.split(".")[2] for name in tensors if ".experts." in name} == ({"3"} if experts else set())

@@ -22,10 +22,8 @@ from sglang.srt.runtime_context import get_context
 from indexfuse.kernels.gathered import HostScorer
 from indexfuse.kernels.layout import HEAD_DIM, PAGE_SIZE, Encoding
 from indexfuse.kernels.project import Matrix
-from indexfuse.patches.baseline import Layer, Queries
-from indexfuse.patches.sglang.dsa_plan import deep_gemm_scores
-
-Select = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
+from indexfuse.patches.baseline import Keys, Layer, Queries, Select
+from indexfuse.patches.sglang.deep_gemm import deep_gemm_scores
 
 
 class Baseline:
@@ -89,11 +87,11 @@ class Baseline:
 
         return run
 
-    def select(self, layer: Layer) -> Select:
+    def select(self, layer: Keys) -> Select:
         return _prefill(layer) if layer.is_prefill else _decode(layer)
 
 
-def _decode(layer: Layer) -> Select:
+def _decode(layer: Keys) -> Select:
     table = layer.block_table.repeat_interleave(layer.rows_per_request, dim=0)
     lengths = layer.lengths[:, None]
     schedule = deep_gemm.get_paged_mqa_logits_metadata(lengths, PAGE_SIZE, deep_gemm.get_num_sms())
@@ -118,7 +116,7 @@ def _decode(layer: Layer) -> Select:
     return run
 
 
-def _prefill(layer: Layer) -> Select:
+def _prefill(layer: Keys) -> Select:
     zeros, totals = torch.zeros_like(layer.lengths), layer.lengths[-1:].long()
 
     def run(q_fp8: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:

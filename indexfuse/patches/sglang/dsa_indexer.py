@@ -1,14 +1,15 @@
 """Replace the DSA indexer's front, scoring and selection in SGLang."""
 
 from indexfuse.hooks import Patch, PatchContext
+from indexfuse.indexer.config import Family
 from indexfuse.patches.sglang.engine import TESTED
-from indexfuse.patches.support import require_dsa
+from indexfuse.patches.support import require_indexer
 
 INDEXER = "sglang.srt.layers.attention.dsa.dsa_indexer:Indexer"
 
 
 def _apply(context: PatchContext) -> None:
-    require_dsa(context.host)
+    require_indexer(context.host, Family.DSA)
 
     from indexfuse.patches.sglang import dsa_front, dsa_plan, dsa_selection, dsa_warm_up
 

@@ -2,16 +2,15 @@
 
 from dataclasses import dataclass
 from types import SimpleNamespace
-from typing import Any
 
-import torch
-from sglang.srt.layers import deep_gemm_wrapper
 from sglang.srt.layers.attention.dsa.dsa_indexer import Indexer
 from sglang.srt.runtime_context import get_disagg, get_exec, get_lora, get_memory, get_model, get_parallel
 
 from indexfuse.hooks import PatchContext
-from indexfuse.kernels.gathered import HEADS, HostScorer
-from indexfuse.patches.support import cache_basis, refuse_modes
+from indexfuse.kernels.gathered import HostScorer
+from indexfuse.patches.sglang.deep_gemm import host_scorer
+from indexfuse.patches.sglang.start import refuse_other_modes
+from indexfuse.patches.support import cache_basis
 
 # These load parameters by the names that a stock server gave them.
 _STOCK_LAYOUT_FORMATS = ("sharded_state", "remote", "remote_instance")
@@ -30,17 +29,9 @@ class Plan:
     renames_parameters: bool
 
 
-def deep_gemm_scores(*arguments: Any) -> torch.Tensor:
-    import deep_gemm
-
-    scores: torch.Tensor = deep_gemm.fp8_mqa_logits(*arguments, clean_logits=False)
-    return scores
-
-
 def make_plan(context: PatchContext) -> Plan:
-    model = context.host.engine_config.model_config
-    _refuse_other_modes(model)
-    config = model.hf_text_config
+    refuse_other_modes(context, _other_indexers())
+    config = context.host.engine_config.model_config.hf_text_config
     half_split = not getattr(config, "indexer_rope_interleave", False)
     stock_fuses = Indexer._can_use_dsa_indexer_fusion(SimpleNamespace(skip_rope=False), config, half_split)
     stock_hadamard = half_split if stock_fuses else getattr(config, "index_apply_hadamard", True)
@@ -53,37 +44,18 @@ def make_plan(context: PatchContext) -> Plan:
         fused=not why_split,
         hadamard=hadamard,
         scratch_bytes=context.settings.scratch_bytes,
-        host_scorer=_host_scorer(context),
+        host_scorer=host_scorer(context),
         own_gemms=not context.host.deterministic,
         renames_parameters=not why_split and not stock_fuses,
     )
 
 
-def _host_scorer(context: PatchContext) -> HostScorer | None:
-    # In deterministic mode, a row's scores must not depend on its chunk. A pipeline's receive
-    # holds a multiprocessor, which would cost DeepGEMM a whole wave.
-    if context.host.deterministic or get_parallel().pp_size > 1:
-        return None
-    if context.host.model_config["index_n_heads"] != HEADS or not deep_gemm_wrapper.ENABLE_JIT_DEEPGEMM:
-        return None
-    context.note("DeepGEMM scores long prefills")
-    return deep_gemm_scores
-
-
-def _refuse_other_modes(model: Any) -> None:
-    parallel, kernel = get_parallel(), get_exec().kernel
-    refuse_modes(
-        {
-            "context parallelism": parallel.attn_cp_size > 1 or parallel.dcp_size > 1,
-            "--enable-dsa-cache-layer-split": parallel.enable_dsa_cache_layer_split,
-            "--enable-kv-cache-sharding": parallel.enable_kv_cache_sharding,
-            "--enable-fp4-indexer": kernel.enable_fp4_indexer,
-            "--enable-flashindexer": kernel.enable_flashindexer,
-            "--enable-hisparse": get_memory().enable_hisparse,
-            "--enable-torch-compile": get_exec().graph.enable_torch_compile,
-            f"{model.dtype} activations": model.dtype != torch.bfloat16,
-        }
-    )
+def _other_indexers() -> dict[str, bool]:
+    return {
+        "--enable-dsa-cache-layer-split": get_parallel().enable_dsa_cache_layer_split,
+        "--enable-fp4-indexer": get_exec().kernel.enable_fp4_indexer,
+        "--enable-flashindexer": get_exec().kernel.enable_flashindexer,
+    }
 
 
 def _page_sharing() -> list[str]:

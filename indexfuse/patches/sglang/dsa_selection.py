@@ -139,7 +139,7 @@ def declare(context: PatchContext, plan: Plan) -> None:
             call(return_indices=False)
         if not return_indices:
             return None
-        queries = unused_queries(len(metadata.get_seqlens_expanded()), self.n_heads, x.device)
+        queries = unused_queries(len(metadata.get_seqlens_expanded()), self.n_heads, cache_of(layer_id))
         rows = step_rows(forward_batch, metadata)
         indices = select(plan, self.index_topk, *queries, cache_of(layer_id), rows, topk_result)
         return indices if topk_result is None else None

@@ -5,6 +5,7 @@ from typing import Any
 
 from indexfuse.hooks import Host
 from indexfuse.hooks.engine import Engine, Worker
+from indexfuse.patches.support import text_config_of
 
 RUNNER = "sglang.srt.model_executor.model_runner:ModelRunner"
 TESTED = "==1.0.1"
@@ -17,7 +18,7 @@ def _describe_worker(runner: Any) -> Worker | None:
 
     host = Host(
         version=importlib.metadata.version("sglang"),
-        model_config=runner.model_config.hf_text_config.to_dict(),
+        model_config=text_config_of(runner.model_config),
         engine_config=runner,
         deterministic=get_exec().deterministic.enable_deterministic_inference,
     )

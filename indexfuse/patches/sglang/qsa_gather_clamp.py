@@ -5,15 +5,15 @@ from typing import Any
 
 from indexfuse.hooks import Call, NotNeeded, Patch, PatchContext
 from indexfuse.hooks.seams import resolve
-from indexfuse.indexer.config import is_qsa
+from indexfuse.indexer.config import Family
 from indexfuse.patches.sglang.engine import TESTED
+from indexfuse.patches.support import require_family
 
 COMPRESS = "sglang.srt.layers.attention.qsa.qsa_indexer:QSAIndexer.update_key_state_and_compress"
 
 
 def _apply(context: PatchContext) -> None:
-    if not is_qsa(context.host.model_config):
-        raise NotNeeded("the model has no QSA indexer")
+    require_family(context.host, Family.QSA)
     # Only development builds lack the clamp, so no version tells. A false alarm would change no result.
     if any(name.startswith("clamp") for name in inspect.unwrap(resolve(COMPRESS)).__code__.co_names):
         raise NotNeeded("this build has the clamp")

@@ -19,9 +19,8 @@ from vllm.v1.worker.workspace import init_workspace_manager
 from indexfuse.kernels.gathered import HostScorer
 from indexfuse.kernels.layout import HEAD_DIM, PAGE_SIZE, Encoding
 from indexfuse.kernels.project import Matrix
-from indexfuse.patches.baseline import Layer, Queries
+from indexfuse.patches.baseline import Keys, Layer, Queries, Select
 
-Select = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
 MLA_HEADS, MLA_RANK, MLA_ROPE = 16, 512, 64
 
 
@@ -120,11 +119,11 @@ class Baseline:
 
         return run
 
-    def select(self, layer: Layer) -> Select:
+    def select(self, layer: Keys) -> Select:
         return _prefill(layer) if layer.is_prefill else _decode(layer)
 
 
-def _decode(layer: Layer) -> Select:
+def _decode(layer: Keys) -> Select:
     native = layer.rows_per_request if deep_gemm.native_next_n_supported(layer.rows_per_request) else 1
     table = layer.block_table.repeat_interleave(layer.rows_per_request // native, dim=0)
     lengths, width = layer.lengths.view(-1, native), table.shape[1] * PAGE_SIZE
@@ -142,7 +141,7 @@ def _decode(layer: Layer) -> Select:
     return run
 
 
-def _prefill(layer: Layer) -> Select:
+def _prefill(layer: Keys) -> Select:
     zeros, bounds = torch.zeros_like(layer.lengths), layer.lengths.new_tensor([0, layer.keys])
     keys = layer.cache.new_empty(layer.keys, HEAD_DIM, dtype=torch.float8_e4m3fn)
     scales = layer.cache.new_empty(layer.keys, 4)

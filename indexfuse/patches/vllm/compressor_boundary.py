@@ -1,14 +1,14 @@
 """Keep DeepSeek-V4's ratio-128 cache store in vLLM's CUDA graphs."""
 
-from indexfuse.hooks import Call, NotNeeded, Patch, PatchContext
+from indexfuse.hooks import Call, Patch, PatchContext
+from indexfuse.indexer.config import Family
+from indexfuse.patches.support import require_family
 
 ENDS_A_GROUP = "vllm.models.deepseek_v4.compressor:_get_c128_boundary"
 
 
 def _apply(context: PatchContext) -> None:
-    # Not told by compress_ratios, which transformers' config class turns into other fields.
-    if context.host.model_config.get("model_type") != "deepseek_v4":
-        raise NotNeeded("the model is not DeepSeek-V4")
+    require_family(context.host, Family.V4)
 
     @context.replace(ENDS_A_GROUP, ignores=["metadata"])
     def unknown(call: Call) -> None:

@@ -5,16 +5,17 @@ from typing import Any
 
 from vllm import LLM, SamplingParams
 
-from indexfuse.indexer.config import read_config
+from indexfuse.indexer.config import Family, family_of, read_config
 from indexfuse.patches import harness
 from indexfuse.patches.harness import Launch, Reply
 
-# A bf16 MLA entry and an index key, rounded up.
-LAYER_BYTES_PER_TOKEN = 1300
+# For DSA, a bf16 MLA entry and an index key. The others' pools also hold compressor or recurrent states.
+LAYER_BYTES_PER_TOKEN: dict[Family | None, int] = {Family.DSA: 1300, Family.V4: 8192, Family.QSA: 8192}
 
 
 def _arguments(launch: Launch) -> dict[str, Any]:
-    layers = read_config(launch.model)["num_hidden_layers"] + 1
+    config = read_config(launch.model)
+    layers, family = config["num_hidden_layers"] + 1, family_of(config)
     arguments = {
         "model": str(launch.model),
         "skip_tokenizer_init": True,
@@ -22,7 +23,7 @@ def _arguments(launch: Launch) -> dict[str, Any]:
         "max_model_len": harness.CONTEXT_LENGTH,
         "max_num_batched_tokens": harness.CHUNK_TOKENS,
         "max_num_seqs": harness.MAX_REQUESTS,
-        "kv_cache_memory_bytes": harness.CACHE_TOKENS * layers * LAYER_BYTES_PER_TOKEN,
+        "kv_cache_memory_bytes": harness.CACHE_TOKENS * layers * LAYER_BYTES_PER_TOKEN[family],
         # With the cache's size given, this is only how much memory must be free at the start.
         "gpu_memory_utilization": 0.1,
         "enable_prefix_caching": True,
@@ -31,6 +32,8 @@ def _arguments(launch: Launch) -> dict[str, Any]:
             "prefill_cudagraph_capture_token_sizes": list(harness.PREFILL_GRAPH_TOKENS),
         },
     }
+    if family is Family.V4:
+        arguments["kv_cache_dtype"] = "fp8"
     if launch.drafts:
         arguments["speculative_config"] = {"method": "mtp", "num_speculative_tokens": launch.drafts}
     return {**arguments, **launch.engine_arguments}

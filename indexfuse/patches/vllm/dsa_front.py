@@ -16,11 +16,7 @@ from indexfuse.kernels.layout import PAGE_BYTES, Encoding
 from indexfuse.patches.linear import matrix_of
 from indexfuse.patches.vllm.dsa_indexer import ATTENTION
 from indexfuse.patches.vllm.dsa_plan import Path, Plan
-
-
-def pages_of(kv_cache: torch.Tensor) -> torch.Tensor:
-    """vLLM shapes the cache [pages, 64, 132], though a page's bytes are laid out as ours are."""
-    return kv_cache.view(len(kv_cache), PAGE_BYTES)
+from indexfuse.patches.vllm.selector import pages_of
 
 
 def front_of(plan: Plan, attention: Any) -> Front:

@@ -1,7 +1,8 @@
 """Replace the DSA indexer's front, scoring and selection in vLLM."""
 
 from indexfuse.hooks import Patch, PatchContext
-from indexfuse.patches.support import require_dsa
+from indexfuse.indexer.config import Family
+from indexfuse.patches.support import require_indexer
 from indexfuse.patches.vllm.engine import TESTED
 
 MODULE = "vllm.models.deepseek_v32.attention"
@@ -9,7 +10,7 @@ ATTENTION = f"{MODULE}:DeepseekV32Attention"
 
 
 def _apply(context: PatchContext) -> None:
-    require_dsa(context.host)
+    require_indexer(context.host, Family.DSA)
 
     from indexfuse.patches.vllm import dsa_front, dsa_plan, dsa_selection, dsa_warm_up
 

@@ -4,11 +4,11 @@ import enum
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from vllm.v1.attention.backends.mla.indexer import dsa_indexer_uses_fp4
 
 from indexfuse.hooks import PatchContext, Unsupported
-from indexfuse.patches.support import cache_basis, refuse_modes
+from indexfuse.patches.support import cache_basis
+from indexfuse.patches.vllm.start import refuse_other_modes
 
 
 class Path(enum.Enum):
@@ -29,7 +29,7 @@ class Plan:
 
 def make_plan(context: PatchContext) -> Plan:
     config, settings = context.host.engine_config, context.settings
-    _refuse_other_modes(config)
+    refuse_other_modes(config, "vllm.models.deepseek_v32.nvidia", fp4_cache=dsa_indexer_uses_fp4(config))
     hadamard = cache_basis(settings, False, ["--kv-transfer-config"] if config.kv_transfer_config else [])
     why = _why_host_front(config)
     # vLLM's front has no Hadamard, and it also serves large tensor-parallel steps.
@@ -42,25 +42,6 @@ def make_plan(context: PatchContext) -> Plan:
     context.note(f"{path.value}: {why}" if why else path.value)
     context.note("Hadamard basis" if hadamard else "plain basis")
     return Plan(path, hadamard, settings.scratch_bytes, own_gemms=not context.host.deterministic)
-
-
-def _refuse_other_modes(config: Any) -> None:
-    parallel, model = config.parallel_config, config.model_config
-    context_ranks = parallel.decode_context_parallel_size * parallel.prefill_context_parallel_size
-    refuse_modes(
-        {
-            "context parallelism": context_ranks > 1,
-            "an FP4 index cache": dsa_indexer_uses_fp4(config),
-            f"{model.dtype} activations": model.dtype != torch.bfloat16,
-            # Any other class would never reach the seams, while the log said "applied".
-            "another model implementation": not _is_patched_class(model),
-        }
-    )
-
-
-def _is_patched_class(model: Any) -> bool:
-    model_class, _ = model.registry.resolve_model_cls(model.architectures, model_config=model)
-    return any(base.__module__.startswith("vllm.models.deepseek_v32.nvidia") for base in model_class.__mro__)
 
 
 def _why_host_front(config: Any) -> str:

@@ -5,6 +5,7 @@ from typing import Any
 
 from indexfuse.hooks import Host
 from indexfuse.hooks.engine import Engine, Worker
+from indexfuse.patches.support import text_config_of
 
 WORKER = "vllm.v1.worker.gpu_worker:Worker"
 TESTED = "==0.35.0"
@@ -16,7 +17,7 @@ def _describe_worker(worker: Any) -> Worker:
     config = worker.vllm_config
     host = Host(
         version=importlib.metadata.version("vllm"),
-        model_config=config.model_config.hf_text_config.to_dict(),
+        model_config=text_config_of(config.model_config),
         engine_config=config,
         deterministic=envs.VLLM_BATCH_INVARIANT,
     )

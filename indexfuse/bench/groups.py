@@ -1,0 +1,61 @@
+"""Checks and times one case of V4 or QSA, from queries to selected groups."""
+
+import functools
+from collections.abc import Callable
+from typing import cast
+
+import torch
+
+from indexfuse.bench import cells, inputs
+from indexfuse.bench.cases import Case
+from indexfuse.bench.split import row_arguments
+from indexfuse.indexer.grouped import qsa_weights
+from indexfuse.indexer.spec import Family, IndexerSpec
+from indexfuse.kernels import reference
+from indexfuse.kernels.gathered import topk_fastest
+from indexfuse.kernels.layout import GROUP_SIZE, HEAD_DIM, PAGE_SIZE
+from indexfuse.patches.baseline import Keys, QSAScorer, Queries, Scorer
+
+
+def _step(spec: IndexerSpec, case: Case, baseline: Scorer) -> tuple[Keys, Queries]:
+    is_qsa = spec.family is Family.QSA
+    page_keys = cast(QSAScorer, baseline).page_keys if is_qsa else PAGE_SIZE
+    table = inputs.shuffled_table(case.requests, -(-case.keys // page_keys))
+    q = inputs.randn(case.rows, spec.heads, HEAD_DIM)
+    if is_qsa:
+        dtype = torch.float8_e4m3fn if case.fp8 else torch.bfloat16
+        cache, queries = (
+            inputs.randn(table.numel(), page_keys, HEAD_DIM).to(dtype),
+            (q.to(dtype), qsa_weights(q)),
+        )
+    else:
+        q_fp8, scales = reference.quantize(q, False)
+        cache, queries = inputs.paged_keys(case, table), (q_fp8, scales * inputs.randn(*scales.shape))
+    tokens = torch.arange(1 - case.rows_per_request, 1, device=table.device) + case.keys * GROUP_SIZE
+    lengths = (tokens // GROUP_SIZE).int().repeat(case.requests)
+    sizes = {"keys": case.keys, "top_k": spec.top_k}
+    return Keys(cache=cache, block_table=table, lengths=lengths, **sizes, is_prefill=case.is_prefill), queries
+
+
+def _ours(keys: Keys, queries: Queries, baseline: Scorer) -> Callable[[], torch.Tensor]:
+    options = row_arguments(keys)
+    options["slot_table"] = keys.block_table if baseline.selects_slots else None
+    arguments = (*queries, keys.cache, keys.block_table, keys.lengths, keys.top_k)
+    return lambda: topk_fastest(baseline.host_scorer, *arguments, **options)
+
+
+def measure(spec: IndexerSpec, case: Case, baseline: Scorer, bandwidth: float) -> cells.Timing:
+    torch.manual_seed(0)
+    steps = [_step(spec, case, baseline)]
+    keys, queries = steps[0]
+    count = inputs.rotated_count(case, keys.cache.nbytes + queries[0].nbytes)
+    steps += [_step(spec, case, baseline) for _ in range(count - 1)]
+    mine = [_ours(*step, baseline) for step in steps]
+    theirs = [functools.partial(baseline.select(each), *its_queries) for each, its_queries in steps]
+
+    host_parts = cells.host_parts(case, mine[0])
+    scorer = baseline.host_scorer if host_parts else None
+    cells.check_selection(keys, queries, mine[0](), theirs[0](), baseline.selects_slots, scorer)
+    flops = 2 * int(keys.lengths.sum()) * spec.heads * HEAD_DIM * keys.cache.itemsize
+    floor = max(keys.cache.nbytes / bandwidth, flops / cells.FP8_FLOPS_PER_MICROSECOND)
+    return cells.time_sides(theirs, mine, host_parts, floor)

@@ -1,0 +1,28 @@
+"""Keep the atomic sums of SGLang's hyper-connection kernel out of QSA models."""
+
+from indexfuse.hooks import Call, Patch, PatchContext
+from indexfuse.indexer.config import Family
+from indexfuse.patches.support import NOT_RUN_ON_A_GPU, require_family
+
+USES_ATOMICS = "sglang.srt.layers.hyperconnection:fused_hc_mix_supported"
+
+
+def _apply(context: PatchContext) -> None:
+    require_family(context.host, Family.QSA)
+
+    @context.wrap(USES_ATOMICS)
+    def decline(call: Call) -> bool:
+        """SGLang then mixes as it does in its deterministic mode."""
+        return False
+
+
+PATCH = Patch(
+    name="qsa-steady-mix",
+    engine="sglang",
+    target=USES_ATOMICS,
+    tested=NOT_RUN_ON_A_GPU,
+    why="In steps of up to 16 tokens, the hc_mix kernel adds with atomics, so answers do not repeat "
+    "even with an ordered top-k.",
+    until="SGLang's hc_mix sums in a fixed order on every GPU.",
+    apply=_apply,
+)

@@ -1,0 +1,63 @@
+"""What `indexfuse verify` copies out of a V4 layer."""
+
+from typing import Any
+
+import torch
+from sglang.srt.layers.attention.dsv4.indexer import C4Indexer
+
+from indexfuse.hooks import Call, PatchContext
+from indexfuse.kernels.layout import GROUP_SIZE, PAGE_SIZE
+from indexfuse.patches.harness import Copies, LayerStep
+from indexfuse.patches.sglang.probe import LayerTap, Step, positions_of_slots
+from indexfuse.patches.sglang.v4_indexer import MODULE
+
+WATCHED = C4Indexer
+
+
+def _selected_slots(backend: Any) -> torch.Tensor:
+    slots: torch.Tensor = backend.forward_metadata.core_metadata.c4_sparse_page_indices
+    return slots
+
+
+def watch(context: PatchContext, tap: LayerTap) -> None:
+    @context.wrap(f"{MODULE}:C4Indexer.forward")
+    def copy_inputs_and_indices(
+        call: Call, self: Any, x: torch.Tensor, q_lora: torch.Tensor, attn_backend: Any
+    ) -> None:
+        call()
+        tap.keep_from(self, x=x, q_lora=q_lora, indices=_selected_slots(attn_backend))
+
+    @context.wrap(f"{MODULE}:C4Indexer.compute_q")
+    def copy_queries(call: Call, self: Any) -> Any:
+        q_fp8, weights = call()
+        tap.keep_from(self, q_fp8=q_fp8, weights=weights)
+        return q_fp8, weights
+
+
+def describe(step: Step, indexer: Any, copies: Copies) -> LayerStep:
+    live, backend, table = step.live(copies), step.runner.attn_backend, step.block_table(GROUP_SIZE * PAGE_SIZE)
+
+    def as_positions(slots: torch.Tensor) -> torch.Tensor:
+        return positions_of_slots(slots[: len(step.requests)].long(), table, step.requests)
+
+    def recompute() -> torch.Tensor:
+        # A graph builds its metadata inside itself, so the eager run needs its own.
+        replayed = backend.forward_metadata
+        backend.init_forward_metadata(step.batch)
+        # A step overwrites the state that its first groups were pooled from, so its keys stay as they are.
+        indexer(live["x"], live["q_lora"], step.batch, backend, skip_compressor=True)
+        slots, backend.forward_metadata = _selected_slots(backend), replayed
+        return as_positions(slots)
+
+    return LayerStep(
+        layer=indexer.layer_id,
+        hidden=live["x"],
+        q_latent=live["q_lora"],
+        positions=step.batch.positions[: len(step.requests)],
+        requests=step.requests,
+        block_table=table,
+        cache=step.runner.token_to_kv_pool.get_index_k_with_scale_buffer(layer_id=indexer.layer_id),
+        queries=(live["q_fp8"], live["weights"].flatten(1)),
+        picked=as_positions(live["indices"]),
+        recompute=recompute if copies.replayed else None,
+    )

@@ -1,0 +1,43 @@
+"""What vLLM's indexer patches share at start-up: the modes that they refuse, and when they compile."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from indexfuse.hooks import Call, PatchContext
+from indexfuse.patches.support import refuse_modes
+from indexfuse.patches.vllm.engine import WORKER
+
+
+def refuse_other_modes(config: Any, package: str, *, fp4_cache: bool = False) -> None:
+    parallel, model = config.parallel_config, config.model_config
+    context_ranks = parallel.decode_context_parallel_size * parallel.prefill_context_parallel_size
+    model_class, _ = model.registry.resolve_model_cls(model.architectures, model_config=model)
+    refuse_modes(
+        {
+            "context parallelism": context_ranks > 1,
+            "an FP4 index cache": fp4_cache,
+            f"{model.dtype} activations": model.dtype != torch.bfloat16,
+            # Any other class would never reach the seams, while the log said "applied".
+            "another model implementation": not any(
+                base.__module__.startswith(f"{package}.") for base in model_class.__mro__
+            ),
+        }
+    )
+
+
+def warm_up_layers(context: PatchContext, kind: type, warm_up: Callable[[Any, range], None]) -> None:
+    """Calls `warm_up(attention layer, tokens per decode request)` before vLLM captures or watches its JIT."""
+
+    @context.wrap(f"{WORKER}.compile_or_warm_up_model")
+    def warm_up_then_capture(call: Call, self: Any) -> Any:
+        config = self.vllm_config
+        known = config.compilation_config.static_forward_context.values()
+        layers: list[Any] = [layer for layer in known if isinstance(layer, kind)]
+        layers = [layer for layer in layers if layer.indexer is not None]
+        with torch.inference_mode():
+            # The last may belong to the draft model, whose weights can have another format.
+            for layer in layers[:1] + layers[1:][-1:]:
+                warm_up(layer, range(1, config.num_speculative_tokens + 2))
+        return call()
