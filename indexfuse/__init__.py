@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from indexfuse.indexer.functional import prepare, prepare_keys
     from indexfuse.indexer.grouped import QSAIndexer, V4Indexer
     from indexfuse.indexer.spec import IndexerSpec
+    from indexfuse.kernels.attention import sparse_attention
     from indexfuse.kernels.counters import read_counters
     from indexfuse.kernels.score import score_paged
     from indexfuse.kernels.select import select_topk
@@ -29,6 +30,7 @@ __all__ = [
     "read_counters",
     "score_paged",
     "select_topk",
+    "sparse_attention",
     "topk_paged",
 ]
 
@@ -42,6 +44,7 @@ _MODULES = {
     "read_counters": "kernels.counters",
     "score_paged": "kernels.score",
     "select_topk": "kernels.select",
+    "sparse_attention": "kernels.attention",
     "topk_paged": "kernels.topk",
 }
 

@@ -29,6 +29,7 @@ class Settings:
     hadamard: bool | None = None
     skip: frozenset[str] = frozenset()
     scratch_mib: int = 256
+    selection_only: bool = False
 
     @classmethod
     def from_environment(cls, environment: Mapping[str, str]) -> "Settings":

@@ -58,10 +58,10 @@ def _prefill(keys: int, rows: int = 4096) -> Case:
 
 
 def _groups(*decode_shapes: tuple[int, int]) -> list[Case]:
-    cases = [_decode(rows, keys * K) for rows, keys in decode_shapes] + [
-        _prefill(keys * K) for keys in (2, 16, 64)
-    ]
-    return [replace(case, part=Part.SELECT) for case in cases]
+    # From 8192 queries on, SGLang's V4 gathers its keys, as the baseline does.
+    prefills = [_prefill(keys * K, 8192) for keys in (2, 16, 64)]
+    decodes = [_decode(rows, keys * K) for rows, keys in decode_shapes]
+    return [replace(case, part=Part.SELECT) for case in decodes + prefills]
 
 
 _GROUP_DECODES = ((1, 2), (1, 32), (16, 8), (64, 2), (64, 32))

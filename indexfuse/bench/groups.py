@@ -14,6 +14,7 @@ from indexfuse.indexer.spec import Family, IndexerSpec
 from indexfuse.kernels import reference
 from indexfuse.kernels.gathered import topk_fastest
 from indexfuse.kernels.layout import GROUP_SIZE, HEAD_DIM, PAGE_SIZE
+from indexfuse.kernels.mapping import to_slots
 from indexfuse.patches.baseline import Keys, QSAScorer, Queries, Scorer
 
 
@@ -39,9 +40,15 @@ def _step(spec: IndexerSpec, case: Case, baseline: Scorer) -> tuple[Keys, Querie
 
 def _ours(keys: Keys, queries: Queries, baseline: Scorer) -> Callable[[], torch.Tensor]:
     options = row_arguments(keys)
+    options["tokens_per_key"] = GROUP_SIZE
+    arguments = (baseline.host_scorer, *queries, keys.cache, keys.block_table, keys.lengths, keys.top_k)
+    if baseline.selects_slots and keys.is_prefill:
+        # SGLang's prefill wants the positions as well as the slots.
+        return lambda: to_slots(
+            topk_fastest(*arguments, **options), keys.block_table, requests=options["requests"]
+        )
     options["slot_table"] = keys.block_table if baseline.selects_slots else None
-    arguments = (*queries, keys.cache, keys.block_table, keys.lengths, keys.top_k)
-    return lambda: topk_fastest(baseline.host_scorer, *arguments, **options)
+    return lambda: topk_fastest(*arguments, **options)
 
 
 def measure(spec: IndexerSpec, case: Case, baseline: Scorer, bandwidth: float) -> cells.Timing:

@@ -15,19 +15,19 @@ class DisagreementError(RuntimeError):
     """The ranks of one job would not run the same indexer."""
 
 
-def agree_across_ranks(summary: str, timeout_seconds: float = TIMEOUT_SECONDS) -> None:
-    """Raise on every rank unless all ranks pass the same summary.
+def exchange(message: str, timeout_seconds: float = TIMEOUT_SECONDS) -> list[str]:
+    """Every rank's message, in the order of the ranks.
 
     It goes through the job's key-value store. A collective would pair up with some other
     collective on a rank that lacks the plugin; this way, that rank is named instead.
     """
     if not dist.is_available() or not dist.is_initialized() or dist.get_world_size() == 1:
-        return
+        return [message]
     job_store = dist.distributed_c10d._get_default_store()
     store = dist.PrefixStore(f"indexfuse/{next(_rounds)}", job_store)  # type: ignore[attr-defined]
     ranks = [str(rank) for rank in range(dist.get_world_size())]
     timeout = datetime.timedelta(seconds=timeout_seconds)
-    store.set(str(dist.get_rank()), summary)
+    store.set(str(dist.get_rank()), message)
     try:
         store.wait(ranks, timeout)
     except RuntimeError as error:
@@ -37,13 +37,19 @@ def agree_across_ranks(summary: str, timeout_seconds: float = TIMEOUT_SECONDS) -
                 "Install and enable indexfuse on every node."
             ) from error
 
-    ranks_by_summary = collections.defaultdict(list)
-    for rank in ranks:
-        ranks_by_summary[store.get(rank).decode()].append(rank)
+    messages = [store.get(rank).decode() for rank in ranks]
     # Rank 0 may host the store, so it must not exit before the others have read it.
     store.set(f"read/{dist.get_rank()}", "")
     if dist.get_rank() == 0:
         store.wait([f"read/{rank}" for rank in ranks], timeout)
+    return messages
+
+
+def agree_across_ranks(summary: str, timeout_seconds: float = TIMEOUT_SECONDS) -> None:
+    """Raise on every rank unless all ranks pass the same summary."""
+    ranks_by_summary = collections.defaultdict(list)
+    for rank, view in enumerate(exchange(summary, timeout_seconds)):
+        ranks_by_summary[view].append(str(rank))
     if len(ranks_by_summary) > 1:
         views = "; ".join(f"rank {', '.join(group)}: {view}" for view, group in ranks_by_summary.items())
         raise DisagreementError(f"indexfuse: the ranks disagree. {views}.")

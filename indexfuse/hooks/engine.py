@@ -21,6 +21,11 @@ class Worker:
 @dataclass(frozen=True, kw_only=True)
 class Engine:
     name: str
+    # The entry-point group of its plugins, and the variable that lists those it may load.
+    plugin_group: str = ""
+    allow_list: str = ""
+    # Whether that list, when empty, allows none instead of all.
+    empty_list_allows_none: bool = False
     # A logger that the engine's own logging set-up prints.
     logger: str
     # The function that fills the engine's argument parser.

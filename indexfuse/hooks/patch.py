@@ -48,6 +48,7 @@ class PatchContext:
         self.settings = settings
         self.seams: list[Seam] = []
         self.notes: list[str] = []
+        self.checks: list[Callable[[], None]] = []
 
     def wrap(self, target: str) -> Callable[[Handler], Handler]:
         """For a handler that adds to the host's function, and runs it through `call()`."""
@@ -61,6 +62,10 @@ class PatchContext:
         """Name what the handlers use later, so that its absence shows now and not in a request."""
         for target in targets:
             resolve(target)
+
+    def check(self, test: Callable[[], None]) -> None:
+        """Run `test` on this worker before anything is installed. If it raises on any rank, all keep stock."""
+        self.checks.append(test)
 
     def note(self, choice: str) -> None:
         """Record a choice for the log line. Ranks must agree on it."""
@@ -90,6 +95,8 @@ class Patch:
     until: str
     apply: Callable[[PatchContext], None]
     moment: Moment = Moment.MODEL_LOAD
+    # Whether `why` describes a fault of the engine, which `indexfuse doctor` then reports.
+    is_fix: bool = True
 
     def __post_init__(self) -> None:
         # INDEXFUSE_SKIP is split at commas, stripped and lower-cased.

@@ -25,6 +25,8 @@ class Outcome:
     state: State
     detail: str = ""
     untested: bool = False
+    # Unlike other failures, this one can differ between ranks that were set up alike.
+    failed_check: bool = False
 
     def __str__(self) -> str:
         return f"{self.patch} {self.state.value}" + (f" ({self.detail})" if self.detail else "")
@@ -38,6 +40,15 @@ def in_range(version: str, releases: str) -> bool:
         return not releases
 
 
+def _first_problem(checks: Iterable[Callable[[], None]]) -> str:
+    try:
+        for check in checks:
+            check()
+    except Exception as error:
+        return str(error) if isinstance(error, Unsupported) else f"{type(error).__name__}: {error}"
+    return ""
+
+
 class Patcher:
     def __init__(self) -> None:
         self.outcomes: dict[str, Outcome] = {}
@@ -48,6 +59,10 @@ class Patcher:
         if not self._in_place(patch):
             self.outcomes[patch.name] = self._try(patch, PatchContext(host, settings))
         return self.outcomes[patch.name]
+
+    def preview(self, patch: Patch, host: Host, settings: Settings) -> Outcome:
+        """What `apply` would return if its self-checks passed. Nothing is installed."""
+        return self._try(patch, PatchContext(host, settings), install=False)
 
     def undo(self, names: Iterable[str] | None = None) -> None:
         """Undo the named patches, by default all. Later patches may wrap theirs, so they go too."""
@@ -62,7 +77,7 @@ class Patcher:
     def _in_place(self, patch: Patch) -> bool:
         return patch.name in self.outcomes and self.outcomes[patch.name].state is State.APPLIED
 
-    def _try(self, patch: Patch, context: PatchContext) -> Outcome:
+    def _try(self, patch: Patch, context: PatchContext, *, install: bool = True) -> Outcome:
         version = context.host.version
         if not in_range(version, patch.releases):
             return Outcome(patch.name, State.NOT_NEEDED, f"only for {patch.engine} {patch.releases}")
@@ -74,7 +89,9 @@ class Patcher:
             # Those lines may have imported the target, whose import hook then applied this very patch.
             if self._in_place(patch):
                 return self.outcomes[patch.name]
-            for seam in context.seams:
+            if install and (problem := _first_problem(context.checks)):
+                return Outcome(patch.name, State.FAILED, f"self-check: {problem}", failed_check=True)
+            for seam in context.seams if install else ():
                 self._journal.append((patch.name, seam.install()))
         except SettingsError:
             raise

@@ -8,6 +8,7 @@ import pluggy
 
 from indexfuse.hooks.capture import Capture
 from indexfuse.hooks.patch import Patch, PatchContext, Unsupported
+from indexfuse.settings import Settings, SettingsError, nearest
 
 GROUP = "indexfuse"
 
@@ -81,3 +82,12 @@ def collect_patches(manager: pluggy.PluginManager, engine: str) -> list[Patch]:
     if repeated := sorted({name for name in names if names.count(name) > 1}):
         raise ValueError(f"More than one {engine} patch is called {', '.join(repeated)}.")
     return patches
+
+
+def check_skipped_names(settings: Settings, manager: pluggy.PluginManager, engines: Iterable[str]) -> None:
+    """One environment may serve several engines, so each one's names are valid."""
+    names = {patch.name for engine in engines for patch in collect_patches(manager, engine)}
+    if unknown := min(settings.skip - names, default=None):
+        raise SettingsError(
+            f"INDEXFUSE_SKIP names {unknown!r}, which is no patch. Did you mean {nearest(unknown, names)!r}?"
+        )

@@ -11,6 +11,10 @@ def largest_offset(tensor: torch.Tensor) -> int:
     return sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
 
 
+def fits_int32(*tensors: torch.Tensor) -> bool:
+    return all(largest_offset(tensor) < 2**31 for tensor in tensors)
+
+
 def offset_type(*tensors: torch.Tensor) -> tl.dtype:
     """The integer type to which a kernel casts an index before it multiplies by a stride."""
-    return tl.int32 if all(largest_offset(tensor) < 2**31 for tensor in tensors) else tl.int64
+    return tl.int32 if fits_int32(*tensors) else tl.int64

@@ -1,5 +1,7 @@
 """Argument checks. They read shapes, dtypes and devices only, so they never wait for the GPU."""
 
+import math
+
 import torch
 
 from indexfuse.kernels.launch import has_kernels
@@ -85,6 +87,13 @@ def check_integer(name: str, value: object, lowest: int, highest: int) -> None:
         raise TypeError(f"{name} must be an int, not {type(value).__name__}.")
     if not lowest <= value <= highest:
         raise ValueError(f"{name} must be between {lowest} and {highest}, not {value}.")
+
+
+def check_number(name: str, value: object) -> None:
+    if isinstance(value, bool) or not isinstance(value, int | float):
+        raise TypeError(f"{name} must be a number, not {type(value).__name__}.")
+    if not math.isfinite(value):
+        raise ValueError(f"{name} must be finite, not {value}.")
 
 
 def check_flags(**flags: object) -> None:

@@ -20,6 +20,7 @@ class Counters(NamedTuple):
     bad_pages: int = 0
     bad_slots: int = 0
     bad_positions: int = 0
+    attention_launches: int = 0
 
     def since(self, earlier: "Counters") -> "Counters":
         return Counters(*(now - then for now, then in zip(self, earlier, strict=True)))
@@ -38,6 +39,7 @@ NAN_ROWS = _index("nan_rows")
 BAD_PAGES = _index("bad_pages")
 BAD_SLOTS = _index("bad_slots")
 BAD_POSITIONS = _index("bad_positions")
+ATTENTION_LAUNCHES = _index("attention_launches")
 
 _storage: dict[torch.device, torch.Tensor] = {}
 
@@ -55,6 +57,34 @@ def read_counters() -> Counters:
     """This process's totals over all devices. It waits for the devices, so keep it off hot paths."""
     per_device = [storage.tolist() for storage in _storage.values()]
     return Counters(*map(sum, zip(*per_device, strict=True)))
+
+
+class CounterReader:
+    """Reads a worker's counters without waiting: `request` starts a copy, and `collect` returns it later."""
+
+    def __init__(self) -> None:
+        on_gpu = torch.cuda.is_available()
+        self._copy = torch.zeros(len(Counters._fields), dtype=torch.int64, device="cpu", pin_memory=on_gpu)
+        self._done = torch.cuda.Event() if on_gpu else None
+        self._pending = False
+
+    def request(self) -> None:
+        storage = next(iter(_storage.values()), None)
+        if storage is None or (storage.is_cuda and torch.cuda.is_current_stream_capturing()):
+            return
+        self._copy.copy_(storage, non_blocking=True)
+        if self._done is not None:
+            self._done.record()
+        self._pending = True
+
+    def collect(self) -> Counters | None:
+        if not self._pending:
+            return None
+        # Even a query would break a capture.
+        if self._done is not None and (torch.cuda.is_current_stream_capturing() or not self._done.query()):
+            return None
+        self._pending = False
+        return Counters(*self._copy.tolist())
 
 
 @triton.jit

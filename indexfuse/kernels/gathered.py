@@ -80,7 +80,7 @@ def _rows_that_fit(rows: PagedRows, scratch_bytes: int) -> int:
     return room // (4 * (rows.capacity + SPARE_COLUMNS)) // _wave_rows(rows) * _wave_rows(rows)
 
 
-def _host_is_faster(rows: PagedRows, k: int, scratch_bytes: int) -> bool:
+def _host_is_faster(rows: PagedRows, k: int, scratch_bytes: int, tokens_per_key: int) -> bool:
     wave = _wave_rows(rows)
     return (
         rows.heads == HEADS
@@ -88,7 +88,7 @@ def _host_is_faster(rows: PagedRows, k: int, scratch_bytes: int) -> bool:
         and rows.q_fp8.is_contiguous()
         and rows.weights.is_contiguous()
         # Ours skips the rows that have at most k keys.
-        and rows.capacity - len(rows) >= k
+        and rows.capacity - len(rows) // tokens_per_key >= k
         and len(rows) >= MIN_WAVE_FILL * max(triton.cdiv(len(rows), wave), 1) * wave
         and _rows_that_fit(rows, scratch_bytes) > 0
     )
@@ -113,6 +113,8 @@ def topk_fastest(
     block_table: torch.Tensor,
     lengths: torch.Tensor,
     k: int,
+    *,
+    tokens_per_key: int = 1,
     **options: Any,
 ) -> torch.Tensor:
     """`topk_paged`, with `scorer` in the place of ours where that is faster.
@@ -123,7 +125,7 @@ def topk_fastest(
     if scorer is not None and (requests := options.get("requests")) is not None:
         rows = PagedRows.checked(q_fp8, weights, cache, block_table, lengths, requests, 1)
         scratch_bytes = options.get("scratch_bytes", DEFAULT_SCRATCH_BYTES)
-        if _host_is_faster(rows, k, scratch_bytes):
+        if _host_is_faster(rows, k, scratch_bytes, tokens_per_key):
             selection = Selection.checked(rows, k, *map(options.get, ("out", "slot_table", "offsets")))
             topk_gathered(rows, selection, scorer, scratch_bytes)
             return selection.out

@@ -13,6 +13,12 @@ PAGE_BYTES = PAGE_KEY_BYTES + PAGE_SIZE * 4
 GROUP_SIZE = 4
 GROUP_ROPE_DIM = 64
 
+# MLA's cache holds a latent and a RoPE key for each token: in bf16, in plain e4m3, or scaled.
+LATENT_DIM, LATENT_ROPE_DIM = 512, 64
+# Scaled: 512 FP8 bytes, one fp32 scale for each 128 of them, then the RoPE key in bf16.
+SCALED_ROPE_BYTE = LATENT_DIM + 4 * 4
+SCALED_LATENT_BYTES = SCALED_ROPE_BYTE + 2 * LATENT_ROPE_DIM
+
 FP8_MAX = 448.0
 AMAX_FLOOR = 1e-4
 

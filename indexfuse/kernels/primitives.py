@@ -61,15 +61,25 @@ def encode_fp8(values, ARCH: tl.constexpr):
 
 
 @triton.jit
+def decode_fp8(codes, ARCH: tl.constexpr):
+    """e4m3 bytes as an operand of `tl.dot`: FP8 where the GPU has it, else exact fp16."""
+    if ARCH >= 89:
+        values = codes.to(tl.float8e4nv, bitcast=True)
+    else:
+        wide = codes.to(tl.uint16)
+        unsigned = wide & 0x7F
+        bits = tl.where(unsigned == 0x7F, 0x7E00, (unsigned << 7) | ((wide & 0x80) << 8))
+        values = (bits.to(tl.uint16).to(tl.float16, bitcast=True) * 256.0).to(tl.float16)
+    return values
+
+
+@triton.jit
 def load_fp8(base, offsets, ARCH: tl.constexpr):
-    """Load e4m3 bytes as an operand of `tl.dot`: FP8 where the GPU has it, else exact fp16."""
+    """Load and decode e4m3 bytes. Loaded as FP8, they can go straight to the tensor cores' shared memory."""
     if ARCH >= 89:
         values = tl.load(base.to(tl.pointer_type(tl.float8e4nv)) + offsets)
     else:
-        codes = tl.load(base + offsets).to(tl.uint16)
-        unsigned = codes & 0x7F
-        bits = tl.where(unsigned == 0x7F, 0x7E00, (unsigned << 7) | ((codes & 0x80) << 8))
-        values = (bits.to(tl.uint16).to(tl.float16, bitcast=True) * 256.0).to(tl.float16)
+        values = decode_fp8(tl.load(base + offsets), ARCH)
     return values
 
 

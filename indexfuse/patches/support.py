@@ -27,34 +27,55 @@ def require_family(host: Host, family: Family) -> None:
         raise NotNeeded(f"the model has no {family.name} indexer")
 
 
-def require_indexer(host: Host, family: Family) -> None:
-    """Raises unless this is a model of that family that indexfuse can serve on this GPU."""
-    require_family(host, family)
-
-    import torch
-
+def check_model(config: Mapping[str, Any]) -> None:
+    """Raises unless indexfuse computes this model's indexer."""
     from indexfuse.indexer.spec import IndexerSpec
-    from indexfuse.kernels.launch import INTERPRETED, target_of
 
-    architecture = (host.model_config.get("architectures") or ["an unnamed architecture"])[0]
+    architecture = (config.get("architectures") or ["an unnamed architecture"])[0]
     try:
-        IndexerSpec.from_config(host.model_config)
+        family = IndexerSpec.from_config(config).family
     except ValueError as error:
         raise Unsupported(f"{architecture}: {str(error).removeprefix('config: ').rstrip('.')}") from error
     if architecture not in ARCHITECTURES[family]:
         raise Unsupported(f"the indexer of {architecture} is not handled")
-    if not INTERPRETED:
-        if not torch.cuda.is_available():
-            raise Unsupported("there is no GPU")
-        if target_of(torch.device("cuda", torch.cuda.current_device())).arch != 90:
-            raise Unsupported(f"{torch.cuda.get_device_name()} is not a Hopper GPU")
 
 
-def scores_too(context: PatchContext) -> bool:
-    """V4 and QSA keep the host's front, so their split path keeps its scorer too."""
-    split = context.settings.split
-    context.note("selection alone: DISABLE_DSA_INDEXER_FUSION is set" if split else "scoring and selection")
-    return not split
+def require_indexer(host: Host, family: Family) -> None:
+    """Raises unless this is a model of that family that indexfuse can serve on this GPU."""
+    require_family(host, family)
+    check_model(host.model_config)
+
+    import torch
+
+    from indexfuse.kernels.counters import counter_storage
+    from indexfuse.kernels.launch import INTERPRETED
+
+    if not INTERPRETED and not torch.cuda.is_available():
+        raise Unsupported("there is no GPU")
+    if torch.version.hip:
+        raise Unsupported("the engines' ROCm paths are not handled")
+    # vLLM's memory profiling captures graphs before any warm-up, and its eager pass may skip our kernels.
+    counter_storage(torch.device("cpu") if INTERPRETED else torch.device("cuda", torch.cuda.current_device()))
+
+
+def scores_too(context: PatchContext, other_reason: str = "") -> bool:
+    """False, with a note, where only the selection is replaced. That is enough for answers to repeat."""
+    import torch
+
+    from indexfuse.kernels.launch import INTERPRETED
+
+    if context.settings.selection_only:
+        why = "INDEXFUSE_SELECTION_ONLY is set"
+    elif not INTERPRETED and torch.cuda.get_device_capability() != (9, 0):
+        why = "not a Hopper GPU, where this mode has yet to run"
+    elif context.settings.split and family_of(context.host.model_config) is not Family.DSA:
+        # V4 and QSA keep the host's front anyway, so their split path keeps its scorer too.
+        why = "DISABLE_DSA_INDEXER_FUSION is set"
+    else:
+        why = other_reason
+    if why:
+        context.note(f"selection alone: {why}")
+    return not why
 
 
 def require_stock_basis(settings: Settings, stock_hadamard: bool) -> None:

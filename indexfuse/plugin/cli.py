@@ -1,6 +1,7 @@
 """The `indexfuse` command. Exit status: 0 passed, 1 failed, 2 could not run, 130 interrupted."""
 
 import argparse
+import dataclasses
 import json
 import signal
 import sys
@@ -152,10 +153,31 @@ def _bench(arguments: argparse.Namespace, console: Console) -> int:
     return 0
 
 
+def _add_doctor(commands: Any) -> None:
+    parser = commands.add_parser("doctor", help="say whether the plugin would work here, and why not")
+    parser.set_defaults(run=_doctor)
+    parser.add_argument(
+        "--model", metavar="PATH", help="a config.json, a model's folder, or a name of verify's"
+    )
+    parser.add_argument("--json", action="store_true", help="print the report as JSON")
+
+
+def _doctor(arguments: argparse.Namespace, console: Console) -> int:
+    from indexfuse.doctor import command
+
+    report = command.examine(arguments.model)
+    if arguments.json:
+        print(json.dumps(dataclasses.asdict(report), indent=2))
+    else:
+        command.show(report, console)
+    return 1 if report.problems else 0
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="indexfuse", description="Fused, repeatable indexer kernels.")
     parser.add_argument("--version", action="version", version=f"indexfuse {indexfuse.__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    _add_doctor(commands)
     _add_verify(commands)
     _add_bench(commands)
     arguments = parser.parse_args(argv)

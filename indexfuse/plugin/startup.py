@@ -6,6 +6,7 @@ import functools
 import importlib.machinery
 import importlib.metadata
 import importlib.util
+import json
 import logging
 import os
 from collections.abc import Callable, Iterator, Mapping
@@ -21,8 +22,8 @@ from indexfuse.hooks import Call, Host, Moment, Patch
 from indexfuse.hooks.engine import Engine, Worker
 from indexfuse.hooks.patcher import Outcome, Patcher, State
 from indexfuse.hooks.seams import SeamError, make_seam
-from indexfuse.hooks.specs import collect_patches, plugin_manager
-from indexfuse.settings import Settings, SettingsError, nearest
+from indexfuse.hooks.specs import check_skipped_names, collect_patches, plugin_manager
+from indexfuse.settings import Settings, SettingsError
 
 
 class StartupError(RuntimeError):
@@ -102,7 +103,7 @@ class Startup:
             if options is not None:
                 settings = replace(settings, enable=True).with_options(options, "--additional-config indexfuse")
             if settings.enable and settings.skip:
-                self._check_skipped_names(settings)
+                check_skipped_names(settings, self._manager, {self.engine.name, *built_in.ENGINES})
         except SettingsError as error:
             if options is not None or self._is_on("INDEXFUSE_ENABLE") or self._is_on("INDEXFUSE_STRICT"):
                 raise
@@ -115,16 +116,6 @@ class Startup:
             return Settings.from_environment({variable: self._environment.get(variable, "")}) != Settings()
         except SettingsError:
             return False
-
-    def _check_skipped_names(self, settings: Settings) -> None:
-        # One environment may serve both engines, so the other engine's names are valid too.
-        engines = {self.engine.name, *built_in.ENGINES}
-        names = {patch.name for engine in engines for patch in collect_patches(self._manager, engine)}
-        if unknown := min(settings.skip - names, default=None):
-            raise SettingsError(
-                f"INDEXFUSE_SKIP names {unknown!r}, which is no patch. "
-                f"Did you mean {nearest(unknown, names)!r}?"
-            )
 
     def _hook(self, target: str, handler: Callable[..., Any], *, essential: bool) -> None:
         def install(module: object) -> None:
@@ -200,6 +191,7 @@ class Startup:
         if settings.enable:
             outcomes = [self.patcher.apply(patch, worker.host, settings) for patch in self.patches]
             if worker.fixed_ranks:
+                outcomes = self._share_failed_checks(outcomes, worker.host, settings)
                 self._agree(outcomes, worker.host)
             self._report(self._summary(outcomes, worker.host), outcomes, settings, worker.host)
         for observer in self.observers:
@@ -221,6 +213,24 @@ class Startup:
 
     def _summary(self, outcomes: list[Outcome], host: Host) -> str:
         return f"{indexfuse.__version__} in {self.engine.name} {host.version}: {'; '.join(map(str, outcomes))}"
+
+    def _share_failed_checks(self, outcomes: list[Outcome], host: Host, settings: Settings) -> list[Outcome]:
+        from indexfuse.hooks.agreement import exchange
+
+        ours = {outcome.patch: outcome.detail for outcome in outcomes if outcome.failed_check}
+        failed = {
+            name: Outcome(name, State.FAILED, f"rank {rank}'s {detail}", failed_check=True)
+            for rank, message in enumerate(exchange(json.dumps(ours)))
+            for name, detail in json.loads(message).items()
+            if name not in ours
+        }
+        if not failed:
+            return outcomes
+        self.patcher.undo(failed)
+        # Patches that went in later have gone out with them.
+        known = self.patcher.outcomes
+        known.update(failed)
+        return [known.get(patch.name) or self.patcher.apply(patch, host, settings) for patch in self.patches]
 
     def _agree(self, outcomes: list[Outcome], host: Host) -> None:
         from indexfuse.hooks.agreement import DisagreementError, agree_across_ranks

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from indexfuse.kernels.layout import MAX_TOP_K
+from indexfuse.patches.fault_log import MEANINGS
 from indexfuse.verify.records import OTHER_ORDER, Row, Run
 
 # Hopper's FP8 dot products accumulate in about 14 bits.
@@ -15,7 +16,7 @@ MAX_RECALL_LOSS = 0.005
 # With a small top-k and few rows, rounding alone moves more than that share of the picks.
 PICKS_LOST_TO_ROUNDING = 4
 CONTEXTS = {"4K": range(3072, 5121), "32K": range(28672, 36865)}
-FAULT_COUNTERS = ("nan_rows", "bad_pages", "bad_slots", "bad_positions")
+FAULT_COUNTERS = tuple(MEANINGS)
 
 
 @dataclass(frozen=True)

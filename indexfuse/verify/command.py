@@ -18,12 +18,12 @@ from rich.markup import escape
 from rich.table import Table
 
 from indexfuse import patches
-from indexfuse.hooks.specs import collect_patches, plugin_manager
+from indexfuse.hooks.specs import check_skipped_names, plugin_manager
 from indexfuse.indexer.config import positive_integer, read_config
 from indexfuse.indexer.spec import Family, IndexerSpec
 from indexfuse.patches import ENGINES
 from indexfuse.patches.harness import LOOPBACK
-from indexfuse.settings import Settings, SettingsError, nearest
+from indexfuse.settings import Settings
 from indexfuse.verify import PROBE_VARIABLE, checks, models
 from indexfuse.verify.processes import log_tail, process_group
 from indexfuse.verify.records import Run, RunFolder
@@ -60,14 +60,7 @@ def choose_engine(wanted: str) -> str:
 
 def check_request(request: Request) -> None:
     """Raises now what would otherwise stop a run minutes in, or make it meaningless."""
-    if skip := Settings.from_environment(os.environ).skip:
-        manager = plugin_manager(patches)
-        names = {patch.name for engine in ENGINES for patch in collect_patches(manager, engine)}
-        if unknown := min(skip - names, default=None):
-            raise SettingsError(
-                f"INDEXFUSE_SKIP names {unknown!r}, which is no patch. "
-                f"Did you mean {nearest(unknown, names)!r}?"
-            )
+    check_skipped_names(Settings.from_environment(os.environ), plugin_manager(patches), ENGINES)
     engine = choose_engine(request.engine)
     if engine == "none" and (request.drafts or request.engine_arguments):
         raise ValueError("--drafts and --engine-arg need an engine.")

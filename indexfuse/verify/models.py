@@ -80,14 +80,18 @@ def narrowed(config: Mapping[str, Any]) -> dict[str, Any]:
 
 def tensor_shapes(config: Mapping[str, Any], engine: str) -> dict[str, tuple[int, ...]]:
     """With no engine, the indexers' alone."""
-    return dict(_FAMILIES[IndexerSpec.from_config(config).family].shapes(config, engine))
+    return dict(_FAMILIES[family_of(config) or Family.DSA].shapes(config, engine))
 
 
-def write_model(folder: Path, config: Mapping[str, Any], engine: str) -> None:
+def write_config(folder: Path, config: Mapping[str, Any], engine: str) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     is_multimodal = engine == "sglang" and family_of(config) is Family.QSA
     saved = qsa_model.as_multimodal(config) if is_multimodal else config
     (folder / "config.json").write_text(json.dumps(saved, indent=2))
+
+
+def write_model(folder: Path, config: Mapping[str, Any], engine: str) -> None:
+    write_config(folder, config, engine)
     generator = torch.Generator("cuda" if torch.cuda.is_available() else "cpu").manual_seed(0)
     tensors: dict[str, torch.Tensor] = {}
     for name, shape in tensor_shapes(config, engine).items():

@@ -24,11 +24,14 @@ from sglang.srt.model_executor.model_runner_components.weight_exporter import We
 from sglang.srt.models.deepseek_common import deepseek_weight_loader
 from sglang.srt.server_args import ServerArgs
 
+from indexfuse import IndexerSpec
 from indexfuse.hooks.patcher import State
 from indexfuse.indexer.weights import CheckpointError, dequantize_blocks
 from indexfuse.kernels import reference
+from indexfuse.patches import self_check
 from indexfuse.patches.harness import Copies
 from indexfuse.patches.sglang import dsa_probe, probe
+from indexfuse.patches.sglang.start import write_keys
 from indexfuse.plugin.entry import startup_of
 from indexfuse.plugin.startup import StartupError
 from indexfuse.settings import SettingsError
@@ -36,6 +39,7 @@ from indexfuse.verify import checks
 from indexfuse.verify.inspector import Inspector
 from indexfuse.verify.records import Answers, RunFolder, Stage
 from indexfuse.verify.truth import indexer_tensors
+from tests.indexer.support import SMALL
 from tests.support import counting
 
 STOCK = dict(vars(dsa_indexer.Indexer))
@@ -336,3 +340,30 @@ def test_warm_up_runs_every_kernel_and_leaves_the_cache_alone(start, tmp_path, m
     assert min(counted.prepare_launches, counted.score_launches, counted.select_launches) >= 2
     cache = server.backend.token_to_kv_pool.get_index_k_with_scale_buffer(layer_id=0)
     assert not reference.cache_views(cache)[1].any()
+
+
+@pytest.mark.parametrize("method", ["paged", "ragged", None])
+def test_selection_alone_gives_the_hosts_scores_in_each_form(start, tmp_path, monkeypatch, method):
+    server = Server(start(), tmp_path, method)
+    monkeypatch.setenv("INDEXFUSE_SELECTION_ONLY", "1")
+    start()
+    assert (outcome().detail.startswith("selection alone"), is_stock()) == (True, True)
+    for mode, spans in [
+        (ForwardMode.EXTEND, [range(70, 73), range(2)]),
+        (ForwardMode.DECODE, [range(80, 81), range(2, 3)]),
+    ]:
+        batch, positions = server.batch(mode, spans)
+        scores, starts = (
+            torch.randn(len(positions), 90),
+            (positions % 3).int() if mode == ForwardMode.EXTEND else None,
+        )
+        indices = server.backend.get_indexer_metadata(0, batch).topk_transform(scores, TOP_K, ks=starts)
+        picked = dsa_probe._as_positions(probe.Step(server.runner, batch), server.indexer, indices)
+        assert torch.equal(picked, reference.select_topk(scores, positions + 1, TOP_K, starts=starts).long())
+
+
+def test_the_self_check_passes_with_the_hosts_writer():
+    spec = IndexerSpec.from_config(SMALL)
+    with counting() as counted:
+        self_check.check_scoring(spec, write_keys, torch.device("cpu"), keys=128)
+    assert counted.score_launches == 2

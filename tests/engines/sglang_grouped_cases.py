@@ -202,7 +202,10 @@ def serve(start, tmp_path, monkeypatch, request):
 def test_the_real_indexer_selects_through_our_kernels(serve, monkeypatch, kind, split):
     monkeypatch.setenv("DISABLE_DSA_INDEXER_FUSION", str(split))
     server = serve(kind)
-    assert outcome(kind.patch).detail.startswith("selection alone" if split else "scoring and selection")
+    assert (outcome(kind.patch).state, outcome(kind.patch).detail.startswith("selection alone")) == (
+        State.APPLIED,
+        split,
+    )
     with counting() as warm_up:
         assert server.runner.init_cuda_graphs() == "captured"
     assert warm_up.select_launches > 0
@@ -245,6 +248,11 @@ def test_only_qsa_models_give_up_the_atomic_mix(start, model, uses_atomics):
         type("OnGPU", (torch.Tensor,), {"is_cuda": True})
     )
     assert hyperconnection.fused_hc_mix_supported(rows, rows, rows) == uses_atomics
+
+
+def test_a_megakernel_runs_stock_and_keeps_the_fast_mix(start):
+    start("qwen-qsa", enable_nvidia_megakernel=True)
+    assert (outcome("qsa-indexer").state, outcome("qsa-steady-mix").state) == (State.FAILED, State.NOT_NEEDED)
 
 
 def test_an_fp4_v4_cache_runs_stock(start):

@@ -40,6 +40,17 @@ def allow_missing_torchvision():
         sys.meta_path.append(_AbsentPackage("torchvision"))
 
 
+def use_vllms_gpu_models():
+    """On a CPU, vLLM would pick generic ones. Given as classes, they are also inspected in this process."""
+    from vllm import ModelRegistry
+    from vllm.models.deepseek_v4 import DeepseekV4ForCausalLM
+    from vllm.models.deepseek_v32.nvidia.model import DeepseekV32ForCausalLM
+    from vllm.models.qwen4_exp.nvidia.model import Qwen4ExpForCausalLM
+
+    for model in (DeepseekV32ForCausalLM, DeepseekV4ForCausalLM, Qwen4ExpForCausalLM):
+        ModelRegistry.register_model(model.__name__, model)
+
+
 def tiny_model(folder, name, *, fp8=False, **changes):
     config = models.small_config(models.find_config(name), fp8=fp8) | TINY | changes
     models.write_model(folder, config, "none")

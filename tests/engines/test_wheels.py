@@ -11,7 +11,7 @@ from tests.support import run_python
     ("engine", "subjects"),
     [
         ("sglang", "sglang"),
-        ("sglang", "sglang_grouped qsa"),
+        ("sglang", "sglang_grouped qsa offsets"),
         ("vllm", "vllm"),
         ("vllm", "vllm_grouped"),
         ("vllm", "capture"),

@@ -19,7 +19,7 @@ from vllm.config import (
 from vllm.engine.arg_utils import AsyncEngineArgs, EngineArgs
 from vllm.forward_context import set_forward_context
 from vllm.model_executor import parameter
-from vllm.model_executor.layers import linear
+from vllm.model_executor.layers import indexer_topk, linear
 from vllm.model_executor.layers.rotary_embedding import get_rope
 from vllm.models.deepseek_v32 import attention
 from vllm.models.deepseek_v32.nvidia.model import DeepseekV32ForCausalLM
@@ -27,7 +27,6 @@ from vllm.plugins import load_general_plugins
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 from vllm.v1.attention.backend import CommonAttentionMetadata
 from vllm.v1.attention.backends.mla import indexer
-from vllm.v1.attention.ops import shardq
 from vllm.v1.kv_cache_interface import MLAAttentionSpec
 from vllm.v1.worker import gpu_worker
 
@@ -37,6 +36,7 @@ from indexfuse.kernels import reference
 from indexfuse.patches.harness import Copies
 from indexfuse.patches.vllm import dsa_probe, probe
 from indexfuse.plugin.entry import startup_of
+from indexfuse.plugin.startup import StartupError
 from indexfuse.settings import SettingsError
 from indexfuse.verify import checks
 from indexfuse.verify.inspector import Inspector
@@ -244,6 +244,7 @@ def test_rows_follow_the_real_metadata(start, monkeypatch, spans, drafts, logits
 
 
 def test_shardq_ranks_each_select_their_own_rows(start, monkeypatch):
+    shardq = pytest.importorskip("vllm.v1.attention.ops.shardq")
     config = start().vllm_config
     config.attention_config.sparse_mla_shard_q_min_tokens = 4
     spans = [range(199, 200), range(80, 93), range(3)]
@@ -416,3 +417,27 @@ def test_warm_up_runs_every_kernel_and_leaves_the_cache_alone(start, tmp_path, m
         assert worker.compile_or_warm_up_model() == "captured"
     assert (counted.project_launches, counted.prepare_launches, counted.select_launches) == (3, 5, 3)
     assert not layer.indexer.k_cache.kv_cache.any()
+
+
+def test_selection_alone_leaves_the_front_and_the_scorer_to_vllm(start, monkeypatch):
+    monkeypatch.setenv("INDEXFUSE_SELECTION_ONLY", "1")
+    start()
+    assert (outcome().detail, is_stock()) == ("selection alone: INDEXFUSE_SELECTION_ONLY is set", True)
+    scores, lengths, out = torch.randn(2, 90), ints([[90], [3]]), torch.full((2, TOP_K), 7, dtype=torch.int32)
+    object.__new__(indexer_topk.SparseIndexerTopk).forward(scores, lengths, 1, out, TOP_K, 90)
+    assert torch.equal(out, reference.select_topk(scores, lengths[:, 0], TOP_K))
+
+
+def test_a_changed_target_leaves_stock_whole_or_stops_a_strict_start(start, monkeypatch):
+    def with_new_parameter(self, positions, q_c, index_q_fp4, index_weights_out): ...
+
+    monkeypatch.setattr(attention.DeepseekV32Attention, "_sparse_indexer_and_attn", with_new_parameter)
+    start()
+    assert (outcome().state, "has no parameter index_q_fp8" in outcome().detail) == (State.FAILED, True)
+    assert (attention.sparse_attn_indexer, attention.DeepseekV32Attention.forward) == (
+        STOCK[0],
+        STOCK[1]["forward"],
+    )
+    monkeypatch.setenv("INDEXFUSE_STRICT", "1")
+    with pytest.raises(StartupError, match="index_q_fp8"):
+        start()

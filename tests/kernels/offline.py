@@ -132,6 +132,7 @@ def warm_up_and_serve_qsa(compiled):
 
 def main(target):
     compiled = compile_instead_of_launching(target)
+    from indexfuse.kernels.attention import sparse_attention
     from indexfuse.kernels.layout import PAGE_BYTES
     from indexfuse.kernels.mapping import to_slots
     from indexfuse.kernels.select import select_topk
@@ -152,6 +153,9 @@ def main(target):
     serve_groups(torch.float8_e4m3fn)
     select_topk(torch.zeros(5, 40), torch.zeros(5, dtype=torch.int32), 5)
     to_slots(*torch.zeros(2, 5, 5, dtype=torch.int32))
+    latent, rope = torch.zeros(2, 64, 576, dtype=torch.bfloat16).tensor_split([512], dim=2)
+    for keys in (latent.new_zeros(4, 64, 576), torch.zeros(4, 64, 656, dtype=torch.uint8)):
+        sparse_attention(latent, rope, keys, torch.zeros(2, 2048, dtype=torch.int32), 0.1)
     shared = [
         (binary.name, binary.metadata.shared, "cells[" in binary.asm.get("ptx", ""))
         for binary in compiled.values()

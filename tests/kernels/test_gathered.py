@@ -86,3 +86,11 @@ def test_other_shapes_keep_our_scorer(shape, rows_that_fit):
         topk_fastest(scorer, *inputs, requests=requests, scratch_bytes=scratch_for(rows_that_fit, inputs[3]))
     assert not scorer.chunks
     assert counted.score_launches > 0
+
+
+@pytest.mark.parametrize(("tokens_per_key", "chunks"), [(1, []), (4, [WAVE])])
+def test_rows_that_share_a_key_do_not_count_as_short_ones(tokens_per_key, chunks):
+    (*inputs, _), requests = prefill(WAVE, earlier=PAGE_SIZE - WAVE)
+    scorer = Scorer()
+    topk_fastest(scorer, *inputs, PAGE_SIZE - WAVE // 4, tokens_per_key=tokens_per_key, requests=requests)
+    assert scorer.chunks == chunks

@@ -290,3 +290,27 @@ def test_a_rank_that_disagrees_logs_its_own_reason(toy, caplog, monkeypatch):
     with pytest.raises(agreement.DisagreementError):
         toy.load()
     assert "cuda:3 is too old" in caplog.text
+
+
+def failing_check(context):
+    context.check(raising(Unsupported("wrong bytes")))
+
+
+def test_a_failed_self_check_keeps_stock_or_stops_a_strict_start(toy, caplog):
+    toy.patches = [toy.patch("a", then=failing_check), toy.patch("b")]
+    environment = dict(ON)
+    toy.register(environment)
+    assert toy.load() == ["b"]
+    assert "a could not apply (self-check: wrong bytes)" in caplog.text
+    environment.update(STRICT)
+    with pytest.raises(StartupError, match="wrong bytes"):
+        toy.load()
+
+
+def test_another_ranks_failed_self_check_keeps_stock_here_too(toy, caplog, monkeypatch):
+    replies = iter([lambda ours: [ours, '{"a": "self-check: wrong bytes"}'], lambda ours: [ours, ours]])
+    monkeypatch.setattr(agreement, "exchange", lambda message, *_: next(replies)(message))
+    toy.patches = [toy.patch("a"), toy.patch("b")]
+    toy.register(ON)
+    assert toy.load() == ["b"]
+    assert "a could not apply (rank 1's self-check: wrong bytes); b applied" in caplog.text

@@ -1,8 +1,25 @@
 """SGLang's patches, and where the plugin meets its start-up."""
 
-from indexfuse.patches.sglang import dsa_indexer, qsa_gather_clamp, qsa_indexer, qsa_steady_mix, v4_indexer
-from indexfuse.patches.sglang.engine import ENGINE
+from indexfuse.patches.fault_log import fault_log_patch
+from indexfuse.patches.sglang import (
+    dsa_indexer,
+    offset_width,
+    qsa_gather_clamp,
+    qsa_indexer,
+    qsa_steady_mix,
+    v4_indexer,
+)
+from indexfuse.patches.sglang.engine import ENGINE, RUNNER, TESTED
 
-PATCHES = (dsa_indexer.PATCH, v4_indexer.PATCH, qsa_indexer.PATCH, qsa_steady_mix.PATCH, qsa_gather_clamp.PATCH)
+PATCHES = (
+    dsa_indexer.PATCH,
+    v4_indexer.PATCH,
+    qsa_indexer.PATCH,
+    qsa_steady_mix.PATCH,
+    qsa_gather_clamp.PATCH,
+    offset_width.GATHER,
+    offset_width.TRITON_ATTENTION,
+    fault_log_patch(ENGINE, f"{RUNNER}.forward", TESTED),
+)
 
 __all__ = ["ENGINE", "PATCHES"]

@@ -10,6 +10,7 @@ from indexfuse.indexer.front import Front
 from indexfuse.indexer.weights import BLOCK, SCALE_SUFFIXES, check_block_scales
 from indexfuse.kernels.layout import HEAD_DIM, Encoding
 from indexfuse.patches.linear import matrix_of, own_gemm_tokens
+from indexfuse.patches.sglang import releases
 from indexfuse.patches.sglang.dsa_indexer import INDEXER
 from indexfuse.patches.sglang.dsa_plan import Plan, weight_blocks
 
@@ -25,7 +26,7 @@ def front_of(plan: Plan, indexer: Any) -> Front:
     return Front(
         encoding=Encoding(
             rope_dim=indexer.rope_head_dim,
-            rope_interleaved=not indexer.is_neox_style,
+            rope_interleaved=not indexer.rotary_emb.is_neox_style,
             norm_eps=indexer.k_norm.variance_epsilon,
             hadamard=plan.hadamard,
         ),
@@ -45,9 +46,7 @@ def cache_of(layer_id: int) -> torch.Tensor:
     return cache
 
 
-def declare(context: PatchContext, plan: Plan) -> None:
-    context.require(f"{INDEXER}._indexer_cos_sin_cache", f"{INDEXER}._maybe_rotate")
-
+def _choose_front(context: PatchContext, plan: Plan) -> None:
     @context.wrap(f"{INDEXER}._can_use_dsa_indexer_fusion")
     def choose_path(call: Call) -> bool:
         return plan.fused
@@ -60,10 +59,18 @@ def declare(context: PatchContext, plan: Plan) -> None:
             # SGLang's own way to refuse raw exports. A receiver would hang, or take the wrong weights.
             self._weight_export_error = EXPORT_REFUSAL
 
+
+def declare(context: PatchContext, plan: Plan) -> None:
+    context.require(f"{INDEXER}._indexer_cos_sin_cache", f"{INDEXER}._maybe_rotate")
+    if releases.CAN_CHOOSE_FRONT:
+        _choose_front(context, plan)
+    if not plan.fused:
+        return
+
     @context.wrap(LOADER)
     def refuse_packed_scales(call: Call, name: str, loaded_weight: torch.Tensor) -> Any:
         # SGLang would slice scales of another shape to fit, and load wrong weights in silence.
-        if plan.fused and name.endswith(SCALE_SUFFIXES) and weight_blocks(context) == [BLOCK, BLOCK]:
+        if name.endswith(SCALE_SUFFIXES) and weight_blocks(context) == [BLOCK, BLOCK]:
             check_block_scales(name, loaded_weight, (HEAD_DIM, context.host.model_config["hidden_size"]))
         return call()
 

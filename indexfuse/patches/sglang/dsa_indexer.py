@@ -11,12 +11,14 @@ INDEXER = "sglang.srt.layers.attention.dsa.dsa_indexer:Indexer"
 def _apply(context: PatchContext) -> None:
     require_indexer(context.host, Family.DSA)
 
-    from indexfuse.patches.sglang import dsa_front, dsa_plan, dsa_selection, dsa_warm_up
+    from indexfuse.patches.sglang import dsa_front, dsa_host_scores, dsa_plan, dsa_selection, dsa_warm_up
 
-    plan = dsa_plan.make_plan(context)
-    dsa_front.declare(context, plan)
-    dsa_selection.declare(context, plan)
-    dsa_warm_up.declare(context, plan)
+    if plan := dsa_plan.make_plan(context):
+        dsa_front.declare(context, plan)
+        dsa_selection.declare(context, plan)
+        dsa_warm_up.declare(context, plan)
+    else:
+        dsa_host_scores.declare(context)
 
 
 PATCH = Patch(

@@ -1,16 +1,15 @@
 """What the DSA patch does for one server: fused or split, and in which cache basis."""
 
 from dataclasses import dataclass
-from types import SimpleNamespace
 
-from sglang.srt.layers.attention.dsa.dsa_indexer import Indexer
 from sglang.srt.runtime_context import get_disagg, get_exec, get_lora, get_memory, get_model, get_parallel
 
 from indexfuse.hooks import PatchContext
 from indexfuse.kernels.gathered import HostScorer
+from indexfuse.patches.sglang import releases
 from indexfuse.patches.sglang.deep_gemm import host_scorer
 from indexfuse.patches.sglang.start import refuse_other_modes
-from indexfuse.patches.support import cache_basis
+from indexfuse.patches.support import cache_basis, require_stock_basis, scores_too
 
 # These load parameters by the names that a stock server gave them.
 _STOCK_LAYOUT_FORMATS = ("sharded_state", "remote", "remote_instance")
@@ -29,12 +28,15 @@ class Plan:
     renames_parameters: bool
 
 
-def make_plan(context: PatchContext) -> Plan:
+def make_plan(context: PatchContext) -> Plan | None:
+    """None if only the selection is replaced."""
     refuse_other_modes(context, _other_indexers())
-    config = context.host.engine_config.model_config.hf_text_config
-    half_split = not getattr(config, "indexer_rope_interleave", False)
-    stock_fuses = Indexer._can_use_dsa_indexer_fusion(SimpleNamespace(skip_rope=False), config, half_split)
-    stock_hadamard = half_split if stock_fuses else getattr(config, "index_apply_hadamard", True)
+    stock_fuses, stock_hadamard = releases.stock_front(context.host.engine_config.model_config.hf_text_config)
+    scores = scores_too(context)
+    if not (scores and releases.CAN_CHOOSE_FRONT):
+        require_stock_basis(context.settings, stock_hadamard)
+    if not scores:
+        return None
     hadamard = cache_basis(context.settings, stock_hadamard, _page_sharing())
 
     why_split = _why_split(context, stock_fuses)
@@ -53,8 +55,8 @@ def make_plan(context: PatchContext) -> Plan:
 def _other_indexers() -> dict[str, bool]:
     return {
         "--enable-dsa-cache-layer-split": get_parallel().enable_dsa_cache_layer_split,
-        "--enable-fp4-indexer": get_exec().kernel.enable_fp4_indexer,
-        "--enable-flashindexer": get_exec().kernel.enable_flashindexer,
+        "--enable-fp4-indexer": releases.field(get_exec().kernel, "enable_fp4_indexer"),
+        "--enable-flashindexer": releases.field(get_exec().kernel, "enable_flashindexer"),
     }
 
 
@@ -86,6 +88,8 @@ def _why_split(context: PatchContext, stock_fuses: bool) -> str:
             return "LoRA may target the indexer"
     if stock_fuses:
         return ""
+    if not releases.CAN_CHOOSE_FRONT:
+        return "this release cannot fuse this model"
     # SGLang's fused loader reads bf16 and block-FP8, and would copy anything else raw.
     method = context.host.engine_config.model_config.quantization
     is_fp8_checkpoint = bool(context.host.model_config.get("quantization_config"))

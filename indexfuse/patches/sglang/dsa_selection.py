@@ -11,6 +11,7 @@ from sglang.srt.runtime_context import get_parallel
 from indexfuse.hooks import Call, PatchContext
 from indexfuse.kernels.gathered import topk_fastest
 from indexfuse.kernels.layout import pages_for
+from indexfuse.patches.sglang import releases
 from indexfuse.patches.sglang.dsa_front import cache_of, front_of
 from indexfuse.patches.sglang.dsa_indexer import INDEXER
 from indexfuse.patches.sglang.dsa_plan import Plan
@@ -46,9 +47,9 @@ def step_rows(forward_batch: Any, metadata: Any) -> StepRows:
     rows = sum(metadata.get_dsa_extend_len_cpu())
     span, requests, drafts, columns = slice(0, rows), None, 1, slice(None)
     if mode.is_extend_without_speculative():
-        if attention.shard_q_bounds is not None:
+        if (bounds := releases.field(attention, "shard_q_bounds")) is not None:
             rank = get_parallel().attn_tp_rank
-            span = slice(*attention.shard_q_bounds[rank : rank + 2])
+            span = slice(*bounds[rank : rank + 2])
         requests = metadata.get_token_to_batch_idx()[span]
         columns = slice(pages_for(max(metadata.get_indexer_seq_len_cpu().tolist(), default=0)))
     elif mode.is_target_verify() and rows:
@@ -105,7 +106,7 @@ def declare(context: PatchContext, plan: Plan) -> None:
     context.require(*(f"{METADATA}.{name}" for name in _METADATA_NAMES))
 
     @context.replace(f"{INDEXER}._get_topk_paged")
-    @context.replace(f"{INDEXER}._get_topk_ragged", ignores=["x"])
+    @context.replace(f"{INDEXER}._get_topk_ragged", ignores=["x", "enable_dual_stream"])
     def score_and_select(
         call: Call,
         self: Any,

@@ -1,4 +1,4 @@
-"""Compile DSA's kernels before the first capture."""
+"""Check and compile DSA's kernels before the first capture."""
 
 import functools
 from typing import Any
@@ -6,9 +6,11 @@ from typing import Any
 from sglang.srt.layers.attention.dsa.dsa_indexer import Indexer
 
 from indexfuse.hooks import PatchContext
+from indexfuse.indexer.spec import IndexerSpec
+from indexfuse.patches import self_check
 from indexfuse.patches.sglang.dsa_front import front_of
 from indexfuse.patches.sglang.dsa_plan import Plan
-from indexfuse.patches.sglang.start import tokens_per_decode_request, warm_up_indexer
+from indexfuse.patches.sglang.start import tokens_per_decode_request, warm_up_indexer, write_keys
 from indexfuse.patches.warm_up import warm_up_front, warm_up_host_scorer, warm_up_selection
 
 
@@ -27,3 +29,5 @@ def _warm_up(plan: Plan, runner: Any, indexer: Any) -> None:
 
 def declare(context: PatchContext, plan: Plan) -> None:
     warm_up_indexer(context, Indexer, functools.partial(_warm_up, plan))
+    spec = IndexerSpec.from_config(context.host.model_config, hadamard=plan.hadamard)
+    self_check.declare(context, write_keys, scores=True, front=spec if plan.fused else None)

@@ -27,6 +27,8 @@ def _describe_worker(runner: Any) -> Worker | None:
 
 ENGINE = Engine(
     name="sglang",
+    plugin_group="sglang.srt.plugins",
+    allow_list="SGLANG_PLUGINS",
     logger="indexfuse",
     parser_target="sglang.srt.server_args:ServerArgs.add_cli_args",
     load_target=f"{RUNNER}.load_model",

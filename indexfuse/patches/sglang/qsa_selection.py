@@ -11,14 +11,20 @@ from sglang.srt.layers.attention.qsa.qsa_indexer import QSAIndexer
 from indexfuse.hooks import Call, PatchContext
 from indexfuse.kernels.layout import GROUP_SIZE
 from indexfuse.kernels.select import select_topk
+from indexfuse.patches import self_check
 from indexfuse.patches.qsa import topk_groups, warm_up_groups
+from indexfuse.patches.sglang import releases
 from indexfuse.patches.sglang.qsa_indexer import INDEXER, MODULE
-from indexfuse.patches.sglang.start import refuse_other_modes, tokens_per_decode_request, warm_up_indexer
+from indexfuse.patches.sglang.start import (
+    refuse_other_modes,
+    tokens_per_decode_request,
+    warm_up_indexer,
+    write_keys,
+)
 from indexfuse.patches.support import scores_too
 from indexfuse.patches.warm_up import warm_up_selector
 
 PREFILL_INPUTS = "sglang.srt.layers.attention.qsa.metadata:QSAIndexerMetadata.get_prefill_mqa_inputs"
-DECODE_TOP_K = "sglang.kernels.ops.attention.fast_topk:fast_topk"
 
 
 @dataclass(frozen=True)
@@ -37,7 +43,9 @@ def cache_of(pool: Any, layer_id: int) -> torch.Tensor:
 
 def declare(context: PatchContext) -> None:
     refuse_other_modes(context, {})
-    if scores_too(context):
+    scores = scores_too(context)
+    self_check.declare(context, write_keys, scores=scores)
+    if scores:
         _replace_scoring(context)
         warm_up_indexer(context, QSAIndexer, _warm_up)
     else:
@@ -61,7 +69,7 @@ def _replace_selection(context: PatchContext) -> None:
     ) -> torch.Tensor:
         return select_topk(logits, (row_ends - row_starts).int(), topk, starts=row_starts.int())
 
-    @context.replace(DECODE_TOP_K)
+    @context.replace(releases.QSA_DECODE_TOP_K)
     def select(
         call: Call, score: torch.Tensor, lengths: torch.Tensor, topk: int, row_starts: torch.Tensor | None
     ) -> torch.Tensor:
@@ -85,8 +93,8 @@ def _replace_scoring(context: PatchContext) -> None:
         compressed_lengths: torch.Tensor,
         query_positions: torch.Tensor,
         sequence_lengths: torch.Tensor,
-        defer_expansion: bool,
-        rows_per_request: int,
+        defer_expansion: bool = False,
+        rows_per_request: int = 1,
     ) -> Any:
         # The queries come padded with heads of zeros, and the table has a row for each draft token.
         groups = topk_groups(
@@ -102,7 +110,11 @@ def _replace_scoring(context: PatchContext) -> None:
 
     @context.replace(PREFILL_INPUTS)
     def leave_keys_in_place(
-        call: Call, self: Any, layer_id: int, positions: torch.Tensor, query_sequence_ids: torch.Tensor | None
+        call: Call,
+        self: Any,
+        layer_id: int,
+        positions: torch.Tensor,
+        query_sequence_ids: torch.Tensor | None = None,
     ) -> tuple[PagedKeys, torch.Tensor, torch.Tensor, torch.Tensor]:
         requests = self.token_to_batch_idx if query_sequence_ids is None else query_sequence_ids
         cache, lengths = cache_of(self.token_to_kv_pool, layer_id), self.get_seqlens_int32()
@@ -125,7 +137,7 @@ def _replace_scoring(context: PatchContext) -> None:
         row_ends: torch.Tensor,
         query_positions: torch.Tensor,
         sequence_lengths_for_rows: torch.Tensor,
-        defer_expansion: bool,
+        defer_expansion: bool = False,
     ) -> Any:
         keys = compressed_keys
         inputs = (q, keys.cache, keys.block_table, row_ends - row_starts, self.block_topk)

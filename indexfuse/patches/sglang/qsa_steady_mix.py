@@ -1,14 +1,17 @@
 """Keep the atomic sums of SGLang's hyper-connection kernel out of QSA models."""
 
-from indexfuse.hooks import Call, Patch, PatchContext
-from indexfuse.indexer.config import Family
-from indexfuse.patches.support import NOT_RUN_ON_A_GPU, require_family
+from indexfuse.hooks import Call, NotNeeded, Patch, PatchContext, Unsupported
+from indexfuse.patches.sglang import qsa_indexer
+from indexfuse.patches.support import NOT_RUN_ON_A_GPU
 
 USES_ATOMICS = "sglang.srt.layers.hyperconnection:fused_hc_mix_supported"
 
 
 def _apply(context: PatchContext) -> None:
-    require_family(context.host, Family.QSA)
+    try:
+        qsa_indexer.PATCH.apply(PatchContext(context.host, context.settings))
+    except Unsupported as error:
+        raise NotNeeded("qsa-indexer cannot apply, so answers vary anyway") from error
 
     @context.wrap(USES_ATOMICS)
     def decline(call: Call) -> bool:

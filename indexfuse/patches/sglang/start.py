@@ -1,4 +1,4 @@
-"""What SGLang's indexer patches share at start-up: the modes that they refuse, and when they compile."""
+"""What SGLang's indexer patches share at start-up: the modes that they refuse, their warm-up and self-check."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -7,6 +7,10 @@ import torch
 from sglang.srt.runtime_context import get_exec, get_memory, get_parallel, get_spec
 
 from indexfuse.hooks import Call, PatchContext
+from indexfuse.hooks.seams import resolve
+from indexfuse.kernels import reference
+from indexfuse.kernels.layout import PAGE_SIZE
+from indexfuse.patches.sglang import releases
 from indexfuse.patches.sglang.engine import RUNNER
 from indexfuse.patches.support import refuse_modes
 
@@ -16,9 +20,10 @@ def refuse_other_modes(context: PatchContext, of_this_family: Mapping[str, objec
     refuse_modes(
         {
             "context parallelism": parallel.attn_cp_size > 1 or parallel.dcp_size > 1,
-            "--enable-kv-cache-sharding": parallel.enable_kv_cache_sharding,
+            "--enable-kv-cache-sharding": releases.field(parallel, "enable_kv_cache_sharding"),
             "--enable-hisparse": get_memory().enable_hisparse,
             "--enable-torch-compile": get_exec().graph.enable_torch_compile,
+            "--enable-nvidia-megakernel": releases.field(get_exec().kernel, "enable_nvidia_megakernel"),
             f"{dtype} activations": dtype != torch.bfloat16,
             **of_this_family,
         }
@@ -38,3 +43,9 @@ def warm_up_indexer(context: PatchContext, kind: type, warm_up: Callable[[Any, A
         if indexer is not None:
             warm_up(self, indexer)
         return call()
+
+
+def write_keys(keys: torch.Tensor, slots: torch.Tensor, cache: torch.Tensor) -> None:
+    """SGLang's own cache writer, for the self-check. This one needs no CUDA compiler."""
+    write = resolve(f"{releases.INDEX_CACHE_MODULE}:_set_k_and_s_triton")
+    write(cache, slots, *reference.quantize(keys.float(), pow2_scales=False), PAGE_SIZE)

@@ -1,6 +1,7 @@
 """What `indexfuse verify` copies out of a V4 layer."""
 
 from typing import Any
+from unittest import mock
 
 import torch
 from sglang.srt.layers.attention.dsv4.indexer import C4Indexer
@@ -41,11 +42,14 @@ def describe(step: Step, indexer: Any, copies: Copies) -> LayerStep:
         return positions_of_slots(slots[: len(step.requests)].long(), table, step.requests)
 
     def recompute() -> torch.Tensor:
-        # A graph builds its metadata inside itself, so the eager run needs its own.
+        # A graph builds its metadata inside itself, so the eager run needs its own, with the same scorer.
         replayed = backend.forward_metadata
         backend.init_forward_metadata(step.batch)
-        # A step overwrites the state that its first groups were pooled from, so its keys stay as they are.
-        indexer(live["x"], live["q_lora"], step.batch, backend, skip_compressor=True)
+        backend.forward_metadata.indexer_metadata.use_prefill_cuda_graph = True
+        # That metadata has no padding, and other row counts would round the GEMMs differently. The keys
+        # stay too, because a step overwrites the state that its first groups were pooled from.
+        with mock.patch.object(indexer, "compute_q", return_value=(live["q_fp8"], live["weights"])):
+            indexer(live["x"], live["q_lora"], step.batch, backend, skip_compressor=True)
         slots, backend.forward_metadata = _selected_slots(backend), replayed
         return as_positions(slots)
 

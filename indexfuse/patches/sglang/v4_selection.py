@@ -17,8 +17,10 @@ from indexfuse.kernels.gathered import HostScorer, topk_fastest
 from indexfuse.kernels.layout import GROUP_SIZE, pages_for
 from indexfuse.kernels.mapping import to_slots
 from indexfuse.kernels.select import select_topk
+from indexfuse.patches import self_check
+from indexfuse.patches.sglang import releases
 from indexfuse.patches.sglang.deep_gemm import host_scorer
-from indexfuse.patches.sglang.start import refuse_other_modes, warm_up_indexer
+from indexfuse.patches.sglang.start import refuse_other_modes, warm_up_indexer, write_keys
 from indexfuse.patches.sglang.v4_indexer import BACKEND, MODULE
 from indexfuse.patches.support import require_stock_basis, scores_too
 from indexfuse.patches.warm_up import warm_up_host_scorer, warm_up_selection, warm_up_selector
@@ -56,10 +58,18 @@ def first_equal_rows(table: torch.Tensor) -> torch.Tensor:
     return rows.cummax(0).values
 
 
+def _eager_route(page_table: torch.Tensor, lengths: torch.Tensor | None, scorer: HostScorer | None) -> Route:
+    if lengths is None or len(lengths) > 1:
+        return Route(len(page_table), None, page_table, first_equal_rows(page_table))
+    table = page_table[:1, : max(pages_for(int(lengths[0]) // GROUP_SIZE), 1)]
+    return Route(len(page_table), None, table, table.new_zeros(len(page_table)), scorer)
+
+
 def declare(context: PatchContext) -> None:
     refuse_other_modes(context, {"an FP4 index cache": get_exec().kernel.enable_deepseek_v4_fp4_indexer})
     require_stock_basis(context.settings, stock_hadamard=True)
-    scores = scores_too(context)
+    scores = scores_too(context, "" if releases.SCORES_V4_IN_STAGES else "this release scores in one call")
+    self_check.declare(context, write_keys, scores=scores)
     scorer = host_scorer(context) if scores else None
     if scores:
         _put_off_scoring(context, scorer)
@@ -88,11 +98,13 @@ def _put_off_scoring(context: PatchContext, scorer: HostScorer | None) -> None:
     ) -> Route:
         if not forward_batch.forward_mode.is_extend_without_speculative():
             return Route(query_rows, None, page_table)
-        lengths = forward_batch.seq_lens_cpu
-        if indexer_metadata.use_prefill_cuda_graph or lengths is None or len(lengths) > 1:
+        if indexer_metadata.use_prefill_cuda_graph:
             return Route(query_rows, None, page_table, first_equal_rows(page_table))
-        table = page_table[:1, : max(pages_for(int(lengths[0]) // GROUP_SIZE), 1)]
-        return Route(query_rows, None, table, table.new_zeros(query_rows), scorer)
+        # As stock does with its plan, the layers of an eager step share one.
+        if indexer_metadata.nonpaged_plan is None:
+            indexer_metadata.nonpaged_plan = _eager_route(page_table, forward_batch.seq_lens_cpu, scorer)
+        route: Route = indexer_metadata.nonpaged_plan
+        return route
 
     @context.replace(f"{BACKEND}._gather_nonpaged_index_k", ignores=["plan"])
     def leave_keys_in_place(call: Call, c4_indexer: Any, token_to_kv_pool: Any) -> Any:
@@ -123,6 +135,7 @@ def _replace_selectors(context: PatchContext) -> None:
             slot_table = route.block_table if out is out_page_indices else None
             topk_fastest(
                 *(route.host_scorer, scores.q_fp8, scores.weights, scores.cache, route.block_table, lengths, k),
+                tokens_per_key=GROUP_SIZE,
                 requests=route.requests,
                 out=out,
                 slot_table=slot_table,

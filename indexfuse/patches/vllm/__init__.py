@@ -1,7 +1,8 @@
 """vLLM's patches, and where the plugin meets its start-up."""
 
+from indexfuse.patches.fault_log import fault_log_patch
 from indexfuse.patches.vllm import capture_bounds, compressor_boundary, dsa_indexer, qsa_indexer, v4_indexer
-from indexfuse.patches.vllm.engine import ENGINE
+from indexfuse.patches.vllm.engine import ENGINE, TESTED, WORKER
 
 PATCHES = (
     dsa_indexer.PATCH,
@@ -9,6 +10,7 @@ PATCHES = (
     qsa_indexer.PATCH,
     capture_bounds.PATCH,
     compressor_boundary.PATCH,
+    fault_log_patch(ENGINE, f"{WORKER}.execute_model", TESTED),
 )
 
 __all__ = ["ENGINE", "PATCHES"]

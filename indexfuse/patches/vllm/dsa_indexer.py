@@ -1,6 +1,7 @@
 """Replace the DSA indexer's front, scoring and selection in vLLM."""
 
 from indexfuse.hooks import Patch, PatchContext
+from indexfuse.hooks.seams import resolve
 from indexfuse.indexer.config import Family
 from indexfuse.patches.support import require_indexer
 from indexfuse.patches.vllm.engine import TESTED
@@ -12,12 +13,14 @@ ATTENTION = f"{MODULE}:DeepseekV32Attention"
 def _apply(context: PatchContext) -> None:
     require_indexer(context.host, Family.DSA)
 
-    from indexfuse.patches.vllm import dsa_front, dsa_plan, dsa_selection, dsa_warm_up
+    from indexfuse.patches.vllm import dsa_front, dsa_plan, dsa_selection, dsa_warm_up, host_scores
 
-    plan = dsa_plan.make_plan(context)
-    dsa_front.declare(context, plan)
-    dsa_selection.declare(context, plan)
-    dsa_warm_up.declare(context, plan)
+    if plan := dsa_plan.make_plan(context):
+        dsa_front.declare(context, plan)
+        dsa_selection.declare(context, plan)
+        dsa_warm_up.declare(context, plan)
+    else:
+        host_scores.declare(context, resolve(ATTENTION))
 
 
 PATCH = Patch(

@@ -7,7 +7,8 @@ from typing import Any
 from vllm.v1.attention.backends.mla.indexer import dsa_indexer_uses_fp4
 
 from indexfuse.hooks import PatchContext, Unsupported
-from indexfuse.patches.support import cache_basis
+from indexfuse.patches.support import cache_basis, require_stock_basis, scores_too
+from indexfuse.patches.vllm import releases
 from indexfuse.patches.vllm.start import refuse_other_modes
 
 
@@ -27,9 +28,13 @@ class Plan:
     own_gemms: bool
 
 
-def make_plan(context: PatchContext) -> Plan:
+def make_plan(context: PatchContext) -> Plan | None:
+    """None if only the selection is replaced."""
     config, settings = context.host.engine_config, context.settings
     refuse_other_modes(config, "vllm.models.deepseek_v32.nvidia", fp4_cache=dsa_indexer_uses_fp4(config))
+    if not scores_too(context, releases.why_host_scorer(config)):
+        require_stock_basis(settings, stock_hadamard=False)
+        return None
     hadamard = cache_basis(settings, False, ["--kv-transfer-config"] if config.kv_transfer_config else [])
     why = _why_host_front(config)
     # vLLM's front has no Hadamard, and it also serves large tensor-parallel steps.

@@ -4,10 +4,10 @@ from typing import Any
 
 import torch
 from vllm.config import CUDAGraphMode
-from vllm.model_executor.layers.sparse_attn_indexer import should_skip_indexer_scoring
 
 from indexfuse.hooks import Call, PatchContext
 from indexfuse.patches.harness import Copies, LayerStep
+from indexfuse.patches.vllm import releases
 from indexfuse.patches.vllm.dsa_indexer import ATTENTION, MODULE
 from indexfuse.patches.vllm.probe import LayerTap, Step
 from indexfuse.patches.vllm.selector import pages_of
@@ -39,7 +39,7 @@ def watch(context: PatchContext, tap: LayerTap) -> None:
 
 def describe(step: Step, layer: int, attention: Any, copies: Copies) -> LayerStep:
     live, k_cache = step.live(copies), attention.indexer.k_cache
-    dense = should_skip_indexer_scoring(
+    dense = releases.skips_scoring(
         step.metadata.get(attention._dense_mha_metadata_layer_name), CUDAGraphMode.NONE
     )
 

@@ -2,9 +2,9 @@
 
 import torch
 from vllm.forward_context import get_forward_context
-from vllm.model_executor.layers.sparse_attn_indexer import should_skip_indexer_scoring
 
 from indexfuse.hooks import Call, PatchContext
+from indexfuse.patches.vllm import releases
 from indexfuse.patches.vllm.dsa_indexer import MODULE
 from indexfuse.patches.vllm.dsa_plan import Path, Plan
 from indexfuse.patches.vllm.selector import Selector, pages_of
@@ -36,7 +36,7 @@ def declare(context: PatchContext, plan: Plan) -> None:
         step = get_forward_context()
         if not isinstance(step.attn_metadata, dict):
             selector.reserve_scratch(hidden_states.device)
-        elif not should_skip_indexer_scoring(
+        elif not releases.skips_scoring(
             step.attn_metadata.get(dense_mha_metadata_layer_name), step.cudagraph_runtime_mode
         ):
             out = topk_indices_buffer[: len(hidden_states), :topk_tokens]

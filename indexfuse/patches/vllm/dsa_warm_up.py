@@ -1,14 +1,16 @@
-"""Compile DSA's kernels before the first capture."""
+"""Check and compile DSA's kernels before the first capture."""
 
 from typing import Any
 
 from vllm.models.deepseek_v32.attention import DeepseekV32Attention
 
 from indexfuse.hooks import PatchContext
+from indexfuse.indexer.spec import IndexerSpec
+from indexfuse.patches import self_check
 from indexfuse.patches.vllm.dsa_front import front_of
 from indexfuse.patches.vllm.dsa_plan import Path, Plan
 from indexfuse.patches.vllm.selector import pages_of
-from indexfuse.patches.vllm.start import warm_up_layers
+from indexfuse.patches.vllm.start import warm_up_layers, write_keys
 from indexfuse.patches.warm_up import warm_up_front, warm_up_selection
 
 
@@ -23,3 +25,6 @@ def declare(context: PatchContext, plan: Plan) -> None:
         )
 
     warm_up_layers(context, DeepseekV32Attention, warm_up)
+    conventions = {"hadamard": plan.hadamard, "pow2_query_scales": True, "pow2_key_scales": True}
+    spec = IndexerSpec.from_config(context.host.model_config, **conventions)
+    self_check.declare(context, write_keys, scores=True, front=spec if plan.path is Path.FUSED else None)

@@ -27,6 +27,9 @@ def _describe_worker(worker: Any) -> Worker:
 
 ENGINE = Engine(
     name="vllm",
+    plugin_group="vllm.general_plugins",
+    allow_list="VLLM_PLUGINS",
+    empty_list_allows_none=True,
     logger="vllm.indexfuse",
     parser_target="vllm.engine.arg_utils:EngineArgs.add_cli_args",
     options_target="vllm.engine.arg_utils:EngineArgs.create_engine_config",

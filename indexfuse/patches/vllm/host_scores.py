@@ -1,28 +1,57 @@
 """Our selection on vLLM's own scores, for DSA and V4."""
 
+from typing import Any
+
 import torch
 
 from indexfuse.hooks import Call, PatchContext
 from indexfuse.kernels.select import select_topk
+from indexfuse.patches import self_check
+from indexfuse.patches.vllm import releases
+from indexfuse.patches.vllm.start import warm_up_layers, write_keys
+from indexfuse.patches.warm_up import warm_up_selector
 
-TOP_K = "vllm.model_executor.layers.indexer_topk:SparseIndexerTopk"
+
+def _warm_up(layer: Any, steps: range) -> None:
+    warm_up_selector(layer.indexer.topk_tokens, layer.indexer.k_cache.kv_cache.device)
 
 
-def declare(context: PatchContext) -> None:
-    @context.replace(f"{TOP_K}.forward", ignores=["self", "next_n", "max_seq_len"])
+def _select_ranges(
+    call: Call,
+    logits: torch.Tensor,
+    row_starts: torch.Tensor | None,
+    row_ends: torch.Tensor,
+    topk_indices: torch.Tensor,
+    topk_tokens: int,
+) -> None:
+    lengths = row_ends if row_starts is None else row_ends - row_starts
+    select_topk(logits, lengths, topk_tokens, starts=row_starts, out=topk_indices)
+
+
+def _select_ranges_as_op(
+    call: Call,
+    logits: torch.Tensor,
+    cu_seqlen_ks: torch.Tensor,
+    cu_seqlen_ke: torch.Tensor,
+    raw_topk_indices: torch.Tensor,
+    topk_tokens: int,
+) -> None:
+    _select_ranges(call, logits, cu_seqlen_ks, cu_seqlen_ke, raw_topk_indices, topk_tokens)
+
+
+def declare(context: PatchContext, attention: type) -> None:
+    @context.replace(f"{releases.TOP_K}.forward", ignores=["self", "next_n", "max_seq_len"])
     def select_decode(
         call: Call, logits: torch.Tensor, seq_lens: torch.Tensor, topk_indices: torch.Tensor, topk_tokens: int
     ) -> None:
         select_topk(logits, seq_lens.flatten(), topk_tokens, out=topk_indices)
 
-    @context.replace(f"{TOP_K}.forward_prefill", ignores=["self"])
-    def select_prefill(
-        call: Call,
-        logits: torch.Tensor,
-        row_starts: torch.Tensor | None,
-        row_ends: torch.Tensor,
-        topk_indices: torch.Tensor,
-        topk_tokens: int,
-    ) -> None:
-        lengths = row_ends if row_starts is None else row_ends - row_starts
-        select_topk(logits, lengths, topk_tokens, starts=row_starts, out=topk_indices)
+    if releases.HAS_PREFILL_SELECTOR:
+        context.replace(f"{releases.TOP_K}.forward_prefill", ignores=["self"])(_select_ranges)
+    else:
+        unused = ["num_rows", "stride0", "stride1"]
+        context.replace("vllm._custom_ops:top_k_per_row_prefill", ignores=unused)(_select_ranges_as_op)
+    for switch in releases.OTHER_SELECTOR_SWITCHES:
+        context.wrap(switch)(lambda call: False)
+    warm_up_layers(context, attention, _warm_up)
+    self_check.declare(context, write_keys, scores=False)

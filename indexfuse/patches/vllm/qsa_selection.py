@@ -10,10 +10,11 @@ from indexfuse.hooks import Call, PatchContext
 from indexfuse.kernels.layout import GROUP_SIZE
 from indexfuse.kernels.select import select_topk
 from indexfuse.kernels.topk import SMALL_SCRATCH_BYTES
+from indexfuse.patches import self_check
 from indexfuse.patches.qsa import topk_groups, warm_up_groups
 from indexfuse.patches.support import scores_too
 from indexfuse.patches.vllm.qsa_indexer import OPS
-from indexfuse.patches.vllm.start import refuse_other_modes, warm_up_layers
+from indexfuse.patches.vllm.start import refuse_other_modes, warm_up_layers, write_keys
 from indexfuse.patches.warm_up import warm_up_selector
 
 # The width of `block_indices` is k, and the others only tune stock's kernels.
@@ -22,7 +23,9 @@ _UNUSED_PARAMETERS = ("token_topk", "compress_ratio", "topk_backend", "max_query
 
 def declare(context: PatchContext) -> None:
     refuse_other_modes(context.host.engine_config, "vllm.models.qwen4_exp.nvidia")
-    if scores_too(context):
+    scores = scores_too(context)
+    self_check.declare(context, write_keys, scores=scores)
+    if scores:
         _replace_scoring(context)
         warm_up_layers(context, Qwen4ExpQSAAttention, _warm_up)
     else:
@@ -31,13 +34,14 @@ def declare(context: PatchContext) -> None:
 
 
 def _warm_up(layer: Any, steps: range) -> None:
+    indexer = layer.indexer
     warm_up_groups(
-        layer.indexer.index_n_heads, layer.block_topk, layer.indexer.compressed_key_cache.kv_cache, steps
+        indexer.index_n_heads, indexer.token_topk // GROUP_SIZE, indexer.compressed_key_cache.kv_cache, steps
     )
 
 
 def _warm_up_selector(layer: Any, steps: range) -> None:
-    warm_up_selector(layer.block_topk, layer.indexer.compressed_key_cache.kv_cache.device)
+    warm_up_selector(layer.indexer.token_topk // GROUP_SIZE, layer.indexer.compressed_key_cache.kv_cache.device)
 
 
 def _replace_selection(context: PatchContext) -> None:

@@ -7,6 +7,7 @@ import torch
 
 from indexfuse.kernels.layout import PAGE_BYTES, pages_for
 from indexfuse.kernels.topk import topk_paged
+from indexfuse.patches.vllm import releases
 
 
 def pages_of(kv_cache: torch.Tensor) -> torch.Tensor:
@@ -51,7 +52,7 @@ def prefill_rows(prefill: Any) -> list[Rows]:
         starts = torch.cat([chunk.cu_seqlen_ks for chunk in group])
         lengths = torch.cat([chunk.cu_seqlen_ke for chunk in group]) - starts
         requests = torch.searchsorted(group[0].cu_seq_lens[1:], starts, right=True, out_int32=True)
-        table = group[0].block_table[:, : pages_for(group[0].max_seqlen_k)]
+        table = group[0].block_table[:, : pages_for(releases.most_keys(group[0]))]
         rows.append(Rows(slice(group[0].token_start, group[-1].token_end), table, lengths, requests))
     return rows
 
@@ -77,7 +78,7 @@ class Selector:
                 self._last_prefill = (prefill, rows)
             parts += rows
             # Under ShardQ the rows are the decode tokens, then this rank's share of the others.
-            if (ours := prefill.shardq_gather_indices) is not None and len(ours) != len(q_fp8):
+            if (ours := releases.shard_q_rows(prefill)) is not None and len(ours) != len(q_fp8):
                 q_fp8, weights = q_fp8[ours], weights[ours]
         done = 0
         for part in parts:

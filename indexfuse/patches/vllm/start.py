@@ -1,12 +1,15 @@
-"""What vLLM's indexer patches share at start-up: the modes that they refuse, and when they compile."""
+"""What vLLM's indexer patches share at start-up: the modes that they refuse, their warm-up and self-check."""
 
 from collections.abc import Callable
 from typing import Any
 
 import torch
+from vllm import _custom_ops
 
 from indexfuse.hooks import Call, PatchContext
+from indexfuse.kernels.layout import HEAD_DIM, PAGE_SIZE
 from indexfuse.patches.support import refuse_modes
+from indexfuse.patches.vllm import releases
 from indexfuse.patches.vllm.engine import WORKER
 
 
@@ -30,14 +33,29 @@ def refuse_other_modes(config: Any, package: str, *, fp4_cache: bool = False) ->
 def warm_up_layers(context: PatchContext, kind: type, warm_up: Callable[[Any, range], None]) -> None:
     """Calls `warm_up(attention layer, tokens per decode request)` before vLLM captures or watches its JIT."""
 
-    @context.wrap(f"{WORKER}.compile_or_warm_up_model")
-    def warm_up_then_capture(call: Call, self: Any) -> Any:
-        config = self.vllm_config
+    @torch.inference_mode()
+    def warm_up_all(config: Any) -> None:
         known = config.compilation_config.static_forward_context.values()
         layers: list[Any] = [layer for layer in known if isinstance(layer, kind)]
         layers = [layer for layer in layers if layer.indexer is not None]
-        with torch.inference_mode():
-            # The last may belong to the draft model, whose weights can have another format.
-            for layer in layers[:1] + layers[1:][-1:]:
-                warm_up(layer, range(1, config.num_speculative_tokens + 2))
+        # The last may belong to the draft model, whose weights can have another format.
+        for layer in layers[:1] + layers[1:][-1:]:
+            warm_up(layer, range(1, releases.most_decode_tokens(config) + 1))
+
+    @context.wrap(f"{WORKER}.compile_or_warm_up_model")
+    def warm_up_then_capture(call: Call, self: Any) -> Any:
+        warm_up_all(self.vllm_config)
         return call()
+
+    def warm_up_again(call: Call, self: Any) -> None:
+        # The final cache may need another offset width.
+        call()
+        warm_up_all(self.vllm_config)
+
+    if releases.HAS_EXTENSIBLE_CACHE:
+        context.wrap(f"{WORKER}.extend_kv_cache")(warm_up_again)
+
+
+def write_keys(keys: torch.Tensor, slots: torch.Tensor, cache: torch.Tensor) -> None:
+    """vLLM's own cache writer, for the self-check."""
+    _custom_ops.indexer_k_quant_and_cache(keys, cache.view(len(cache), PAGE_SIZE, -1), slots, HEAD_DIM, "ue8m0")

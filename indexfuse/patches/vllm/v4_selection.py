@@ -9,24 +9,25 @@ from vllm.v1.attention.backends.mla.indexer import dsa_indexer_uses_fp4
 
 from indexfuse.hooks import Call, PatchContext
 from indexfuse.kernels.layout import GROUP_SIZE
+from indexfuse.patches import self_check
 from indexfuse.patches.support import require_stock_basis, scores_too
-from indexfuse.patches.vllm import host_scores
+from indexfuse.patches.vllm import host_scores, releases
 from indexfuse.patches.vllm.selector import Selector, pages_of
-from indexfuse.patches.vllm.start import refuse_other_modes, warm_up_layers
+from indexfuse.patches.vllm.start import refuse_other_modes, warm_up_layers, write_keys
 from indexfuse.patches.vllm.v4_indexer import SCORING_OP
-from indexfuse.patches.warm_up import warm_up_selection, warm_up_selector
+from indexfuse.patches.warm_up import warm_up_selection
 
 
 def declare(context: PatchContext) -> None:
     config = context.host.engine_config
     refuse_other_modes(config, "vllm.models.deepseek_v4", fp4_cache=dsa_indexer_uses_fp4(config))
     require_stock_basis(context.settings, stock_hadamard=False)
-    if scores_too(context):
+    if scores_too(context, releases.why_host_scorer(config)):
         _replace_scoring_op(context)
         warm_up_layers(context, DeepseekV4Attention, _warm_up)
+        self_check.declare(context, write_keys, scores=True)
     else:
-        host_scores.declare(context)
-        warm_up_layers(context, DeepseekV4Attention, _warm_up_selector)
+        host_scores.declare(context, DeepseekV4Attention)
 
 
 def _warm_up(layer: Any, steps: range) -> None:
@@ -34,10 +35,6 @@ def _warm_up(layer: Any, steps: range) -> None:
     warm_up_selection(
         indexer.n_head, indexer.topk_tokens, cache, rows_per_request=steps, to_slots=False, offsets=False
     )
-
-
-def _warm_up_selector(layer: Any, steps: range) -> None:
-    warm_up_selector(layer.indexer.topk_tokens, layer.indexer.k_cache.kv_cache.device)
 
 
 def _replace_scoring_op(context: PatchContext) -> None:

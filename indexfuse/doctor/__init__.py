@@ -1,0 +1,1 @@
+"""`indexfuse doctor`: whether the plugin would work here, without starting an engine."""

@@ -1,0 +1,63 @@
+"""What each patch would do in one engine. Two engines cannot share a process, so `python -m` this module."""
+
+import importlib
+import json
+import os
+import sys
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from indexfuse import patches as built_in
+from indexfuse.hooks.patcher import Patcher
+from indexfuse.hooks.seams import resolve
+from indexfuse.hooks.specs import collect_patches, plugin_manager
+from indexfuse.indexer.config import read_config
+from indexfuse.settings import Settings
+from indexfuse.verify import models
+
+# One model of each family.
+FAMILY_MODELS = ("deepseek-v3.2", "deepseek-v4", "qwen-qsa")
+# What a patch looks at beside the indexer's own keys.
+_KEPT_KEYS = ("dtype", "quantization_config")
+
+Preview = dict[str, Any]
+
+
+def _engine_config(model: str) -> dict[str, Any]:
+    """The engine reads a small, clean config with the same indexer, however the file was saved."""
+    source = models.find_config(model)
+    real = read_config(source)
+    real["dtype"] = real.get("dtype") or real.get("torch_dtype")
+    return models.small_config(source) | {key: real[key] for key in _KEPT_KEYS if real.get(key)}
+
+
+def preview(engine_name: str, model_names: Sequence[str]) -> dict[str, list[Preview]]:
+    engine, settings = built_in.ENGINES[engine_name], Settings.from_environment(os.environ)
+    default_worker = importlib.import_module(f"indexfuse.patches.{engine_name}.default_worker").default_worker
+    resolve(engine.load_target)
+    patches, previews = collect_patches(plugin_manager(built_in), engine_name), {}
+    for model in model_names:
+        with tempfile.TemporaryDirectory(prefix="indexfuse-") as folder:
+            models.write_config(Path(folder), _engine_config(model), engine_name)
+            with default_worker(Path(folder)) as engine_object:
+                worker = engine.describe_worker(engine_object)
+                assert worker is not None
+                outcomes = [Patcher().preview(patch, worker.host, settings) for patch in patches]
+        previews[model] = [
+            {
+                "patch": patch.name,
+                "state": outcome.state.value,
+                "detail": outcome.detail,
+                "untested": outcome.untested,
+                "hazard": patch.why if patch.is_fix else "",
+            }
+            for patch, outcome in zip(patches, outcomes, strict=True)
+        ]
+    return previews
+
+
+if __name__ == "__main__":
+    result, name, *names = sys.argv[1:]
+    Path(result).write_text(json.dumps(preview(name, names)))

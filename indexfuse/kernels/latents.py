@@ -1,0 +1,72 @@
+"""The engines' MLA caches, and how attention finds and reads a tile of their tokens."""
+
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from indexfuse.kernels import layout
+from indexfuse.kernels.checks import check_tensor
+from indexfuse.kernels.primitives import decode_fp8
+
+LATENT_DIM = tl.constexpr(layout.LATENT_DIM)
+ROPE_DIM = tl.constexpr(layout.LATENT_ROPE_DIM)
+# A latent is handled in four blocks, which is also how the scaled format divides it.
+BLOCK = tl.constexpr(layout.LATENT_DIM // 4)
+ROPE_BYTE = tl.constexpr(layout.SCALED_ROPE_BYTE)
+
+_WIDTHS = {
+    torch.bfloat16: layout.LATENT_DIM + layout.LATENT_ROPE_DIM,
+    torch.float8_e4m3fn: layout.LATENT_DIM + layout.LATENT_ROPE_DIM,
+    torch.uint8: layout.SCALED_LATENT_BYTES,
+}
+
+
+class Latents(NamedTuple):
+    """One cache's pointer and strides, as a kernel's helpers pass them on."""
+
+    base: Any
+    page_stride: Any
+    slot_stride: Any
+
+
+def check_latents(keys: object, values: object, device: torch.device) -> None:
+    dtype = keys.dtype if isinstance(keys, torch.Tensor) else torch.bfloat16
+    keys = check_tensor("keys", keys, ("pages", "slots", _WIDTHS.get(dtype, "width")), tuple(_WIDTHS), device)
+    if keys.numel() == 0 or keys.stride(2) != 1:
+        raise ValueError("keys must have at least one slot, and a contiguous last dimension.")
+    if dtype == torch.uint8 and any(step % 4 for step in (keys.data_ptr(), *keys.stride()[:2])):
+        raise ValueError("keys' slots must start at multiples of 4 bytes, for their fp32 scales.")
+    if values is not None:
+        if dtype == torch.uint8:
+            raise ValueError("values must be None for keys in the scaled format, which hold them.")
+        values = check_tensor("values", values, (*keys.shape[:2], layout.LATENT_DIM), (dtype,), device)
+        if values.stride(2) != 1:
+            raise ValueError("values must have a contiguous last dimension.")
+
+
+@triton.jit
+def token_starts(cache, page, in_page, OFFSET: tl.constexpr):
+    return (cache.base + page.to(OFFSET) * cache.page_stride + in_page.to(OFFSET) * cache.slot_stride)[:, None]
+
+
+@triton.jit
+def load_block(starts, present, INDEX: tl.constexpr, SCALED: tl.constexpr, ARCH: tl.constexpr):
+    """bf16 [tokens, 128]. A token that is not present is never read, and gives zeros."""
+    block = tl.load(starts + INDEX * BLOCK + tl.arange(0, BLOCK)[None, :], mask=present[:, None], other=0)
+    if block.dtype == tl.uint8:
+        block = decode_fp8(block, ARCH).to(tl.float32)
+        if SCALED:
+            scales = (starts + LATENT_DIM).to(tl.pointer_type(tl.float32))
+            block *= tl.load(scales + INDEX, mask=present[:, None], other=0.0)
+    return block.to(tl.bfloat16)
+
+
+@triton.jit
+def load_rope(starts, present, SCALED: tl.constexpr, ARCH: tl.constexpr):
+    first = (starts + ROPE_BYTE).to(tl.pointer_type(tl.bfloat16)) if SCALED else starts + LATENT_DIM
+    rope = tl.load(first + tl.arange(0, ROPE_DIM)[None, :], mask=present[:, None], other=0)
+    if rope.dtype == tl.uint8:
+        rope = decode_fp8(rope, ARCH).to(tl.float32)
+    return rope.to(tl.bfloat16)

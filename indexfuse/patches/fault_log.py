@@ -1,0 +1,71 @@
+"""Bring the faults that the kernels count on the device into the engine's log."""
+
+import logging
+import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from indexfuse.hooks import Call, NotNeeded, Patch, PatchContext
+from indexfuse.hooks.engine import Engine
+from indexfuse.indexer.config import family_of
+
+if TYPE_CHECKING:
+    from indexfuse.kernels.counters import CounterReader, Counters
+
+INTERVAL_SECONDS = 60.0
+MEANINGS = {
+    "nan_rows": "rows with NaN scores",
+    "bad_pages": "reads of a page outside the pool",
+    "bad_slots": "slots outside the pool",
+    "bad_positions": "positions outside the RoPE table",
+}
+
+
+class FaultLog:
+    """Looks at most once an interval, and never waits for the device."""
+
+    def __init__(
+        self, reader: "CounterReader", log: logging.Logger, clock: Callable[[], float] = time.monotonic
+    ) -> None:
+        self._reader, self._log, self._clock = reader, log, clock
+        self._due = clock()
+        self._seen: Counters | None = None
+
+    def poll(self) -> None:
+        if (counters := self._reader.collect()) is not None:
+            # The first reading holds what the engine's dummy batches counted.
+            new, self._seen = counters.since(self._seen or counters), counters
+            if faults := [
+                f"{count} {what}" for name, what in MEANINGS.items() if (count := getattr(new, name))
+            ]:
+                self._log.warning(
+                    "indexfuse counted %s since its last look. Answers may be wrong.", ", ".join(faults)
+                )
+        if self._clock() >= self._due:
+            self._due = self._clock() + INTERVAL_SECONDS
+            self._reader.request()
+
+
+def fault_log_patch(engine: Engine, step: str, tested: str) -> Patch:
+    def apply(context: PatchContext) -> None:
+        if family_of(context.host.model_config) is None:
+            raise NotNeeded("the model has no indexer")
+        from indexfuse.kernels.counters import CounterReader
+
+        log = FaultLog(CounterReader(), logging.getLogger(engine.logger))
+
+        @context.wrap(step)
+        def poll_then_step(call: Call) -> Any:
+            log.poll()
+            return call()
+
+    return Patch(
+        name="fault-log",
+        engine=engine.name,
+        target=step,
+        tested=tested,
+        why="The kernels step around NaN scores and pages outside the pool, which an operator should hear of.",
+        until="The indexer patches go.",
+        apply=apply,
+        is_fix=False,
+    )

@@ -1,0 +1,59 @@
+"""Our selection on SGLang's own DSA scores."""
+
+from typing import Any
+
+import torch
+from sglang.srt.environ import envs
+from sglang.srt.layers.attention.dsa.dsa_indexer import Indexer
+from sglang.srt.layers.attention.dsa.dsa_topk_backend import TopkTransformMethod
+
+from indexfuse.hooks import Call, PatchContext
+from indexfuse.kernels.mapping import to_slots
+from indexfuse.kernels.select import select_topk
+from indexfuse.patches import self_check
+from indexfuse.patches.sglang import releases
+from indexfuse.patches.sglang.start import warm_up_indexer, write_keys
+from indexfuse.patches.support import refuse_modes
+from indexfuse.patches.warm_up import warm_up_selector
+
+TOP_K = "sglang.srt.layers.attention.dsa.dsa_topk_backend:DSATopKBackend.topk_transform"
+
+
+def _warm_up(runner: Any, indexer: Any) -> None:
+    zero = torch.zeros(1, 1, dtype=torch.int32, device=runner.device)
+    warm_up_selector(indexer.index_topk, zero.device)
+    for requests in (None, zero[0]):
+        to_slots(zero, zero, requests=requests)
+
+
+def declare(context: PatchContext) -> None:
+    sampled = releases.field(envs, "SGLANG_OPT_USE_PREFILL_LITE_TOPK")
+    refuse_modes({"SGLANG_OPT_USE_PREFILL_LITE_TOPK": sampled is not None and sampled.get()})
+
+    @context.replace(TOP_K, ignores=["self", "cu_seqlens_q_topk", "packed_extend_topk"])
+    def select(
+        call: Call,
+        logits: torch.Tensor,
+        lengths: torch.Tensor,
+        topk: int,
+        topk_transform_method: Any,
+        attn_metadata: Any,
+        topk_indices_offset: torch.Tensor,
+        row_starts: torch.Tensor | None,
+        batch_idx_list: torch.Tensor | None,
+        force_unfused_topk: bool,
+    ) -> torch.Tensor:
+        rows = len(logits)
+        picked = select_topk(logits, lengths[:rows], topk, starts=row_starts)
+        if force_unfused_topk or not envs.SGLANG_DSA_FUSE_TOPK.get():
+            return picked
+        if topk_transform_method == TopkTransformMethod.RAGGED:
+            return torch.where(picked < 0, picked, picked + topk_indices_offset[:rows, None].int())
+        # A prefill's table has a row for each request, and a decode step's one for each query.
+        table, requests = attn_metadata.real_page_table, batch_idx_list
+        if requests is None and len(table) < rows:
+            requests = attn_metadata.token_to_batch_idx[:rows]
+        return to_slots(picked, table, requests=None if requests is None else requests.int(), out=picked)
+
+    warm_up_indexer(context, Indexer, _warm_up)
+    self_check.declare(context, write_keys, scores=False)

@@ -1,0 +1,71 @@
+"""Everything that differs between the vLLM releases that indexfuse supports."""
+
+import importlib.metadata
+from typing import Any
+
+import torch
+from vllm.config import CUDAGraphMode
+from vllm.model_executor.layers import sparse_attn_indexer
+from vllm.v1.attention import backend
+
+from indexfuse.hooks.patcher import in_range
+
+TOP_K = "vllm.model_executor.layers.indexer_topk:SparseIndexerTopk"
+_VERSION = importlib.metadata.version("vllm")
+
+
+def _before(release: str) -> bool:
+    return in_range(_VERSION, f"<{release}")
+
+
+HAS_PREFILL_SELECTOR = not _before("0.35")
+HAS_EXTENSIBLE_CACHE = not _before("0.34")
+_HAS_SHARD_Q = not _before("0.34")
+_HAS_LONGEST_ROW = not _before("0.33")
+
+# Each of these, when true, sends some Blackwell steps to a selector of its own.
+OTHER_SELECTOR_SWITCHES = [
+    *(
+        []
+        if _before("0.34")
+        else ["vllm.model_executor.kernels.attention.dsa.fused_mqa_topk:fused_mqa_topk_available"]
+    ),
+    *(f"{TOP_K}.{name}" for name in ("takes_bf16_logits", "prefill_takes_bf16_logits") if not _before("0.35")),
+    *(
+        ["vllm.model_executor.layers.sparse_attn_indexer:is_deep_select_supported"]
+        if in_range(_VERSION, "==0.34.*")
+        else []
+    ),
+]
+
+
+def _attends_densely(mla_metadata: Any, graph_mode: CUDAGraphMode) -> bool:
+    return (
+        graph_mode != CUDAGraphMode.FULL
+        and getattr(getattr(mla_metadata, "prefill", None), "use_dense_mha", False)
+        and mla_metadata.num_decode_tokens == 0
+        and not torch.cuda.is_current_stream_capturing()
+    )
+
+
+skips_scoring = _attends_densely if _before("0.35") else sparse_attn_indexer.should_skip_indexer_scoring
+
+
+def why_host_scorer(config: Any) -> str:
+    shares_rows = in_range(_VERSION, ">=0.32,<0.34") and config.parallel_config.tensor_parallel_size > 1
+    return "this release shares a prefill's scoring between its ranks" if shares_rows else ""
+
+
+def most_keys(chunk: Any) -> int:
+    keys: int = chunk.max_seqlen_k if _HAS_LONGEST_ROW else chunk.total_seq_lens
+    return keys
+
+
+def shard_q_rows(prefill: Any) -> torch.Tensor | None:
+    rows: torch.Tensor | None = prefill.shardq_gather_indices if _HAS_SHARD_Q else None
+    return rows
+
+
+def most_decode_tokens(config: Any) -> int:
+    tokens: int = 1 + config.num_speculative_tokens if _before("0.31") else backend.max_decode_query_len(config)
+    return tokens

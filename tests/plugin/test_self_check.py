@@ -1,0 +1,88 @@
+import logging
+
+import pytest
+import torch
+
+from indexfuse import IndexerSpec
+from indexfuse.hooks import Unsupported
+from indexfuse.indexer.front import Front
+from indexfuse.kernels import reference
+from indexfuse.kernels.counters import CounterReader
+from indexfuse.kernels.select import select_topk
+from indexfuse.patches import fault_log, self_check
+from tests.indexer.grouped_support import SMALL_QSA
+from tests.indexer.support import SMALL, V32
+from tests.support import DEVICE, counting, ints
+
+SPEC = IndexerSpec.from_config(SMALL | {"index_topk": 16, "index_n_heads": 4})
+
+
+def write(keys, slots, cache):
+    reference.write_cache(cache, slots, *reference.quantize(keys.float(), True))
+
+
+def write_interleaved(keys, slots, cache):
+    """A plausible other layout: each key followed by its scale."""
+    codes, scales = reference.quantize(keys.float(), True)
+    cache.view(-1, 132)[slots] = torch.cat([codes.view(torch.uint8), scales[:, None].view(torch.uint8)], dim=1)
+
+
+def test_right_kernels_pass_and_leave_the_random_state_alone():
+    before = torch.get_rng_state()
+    with counting() as counted:
+        self_check.check_selection(16, DEVICE, keys=128)
+        self_check.check_scoring(IndexerSpec.from_config(SMALL_QSA), None, DEVICE, keys=128)
+        self_check.check_front(SPEC, DEVICE)
+    assert (counted.select_launches, counted.score_launches, counted.prepare_launches) == (3, 2, 1)
+    assert torch.equal(before, torch.get_rng_state())
+
+
+@pytest.mark.gpu
+def test_right_kernels_pass_at_the_real_sizes():
+    spec = IndexerSpec.from_config(V32, hadamard=True)
+    with counting() as counted:
+        self_check.check_selection(spec.top_k, DEVICE)
+        self_check.check_scoring(spec, write, DEVICE)
+        self_check.check_front(spec, DEVICE)
+    assert (counted.select_launches, counted.score_launches, counted.prepare_launches) == (3, 2, 1)
+
+
+def test_another_cache_layout_fails():
+    with pytest.raises(Unsupported, match="keys that the engine wrote"):
+        self_check.check_scoring(SPEC, write_interleaved, DEVICE, keys=128)
+
+
+def test_another_tie_rule_fails(monkeypatch):
+    def last_wins(scores, lengths, k):
+        return reference.select_topk(scores + torch.arange(scores.shape[1], device=DEVICE) / 1024, lengths, k)
+
+    monkeypatch.setattr(self_check, "select_topk", last_wins)
+    with pytest.raises(Unsupported, match="selection"):
+        self_check.check_selection(16, DEVICE, keys=1024)
+
+
+def test_a_front_that_stores_no_keys_fails(monkeypatch):
+    monkeypatch.setattr(
+        Front, "prepare", lambda self, *inputs: self.prepare_split(*inputs[:4], inputs[4].clone())
+    )
+    with pytest.raises(Unsupported, match="fused keys"):
+        self_check.check_front(SPEC, DEVICE)
+
+
+def test_faults_after_start_up_reach_the_log_at_most_once_an_interval(caplog):
+    now = [0.0]
+    log = fault_log.FaultLog(CounterReader(), logging.getLogger("toy"), lambda: now[0])
+
+    def nan_row_then_steps(seconds):
+        select_topk(torch.full((1, 4), torch.nan, device=DEVICE), ints([4]), 2)
+        now[0] += seconds
+        for _ in range(2):
+            log.poll()
+            if DEVICE.type == "cuda":
+                torch.cuda.synchronize()
+
+    nan_row_then_steps(0)
+    nan_row_then_steps(fault_log.INTERVAL_SECONDS - 1)
+    assert not caplog.records
+    nan_row_then_steps(1)
+    assert ["2 rows with NaN scores" in record.message for record in caplog.records] == [True]
