@@ -113,7 +113,7 @@ def test_every_patch_binds_and_can_be_undone(start, caplog, monkeypatch):
     with caplog.at_level(logging.INFO, "vllm.indexfuse"):
         start()
     (line,) = (record.message for record in caplog.records if record.name == "vllm.indexfuse")
-    assert "dsa-indexer applied (fused, plain basis); capture-bounds" in line
+    assert "dsa-indexer applied (fused, plain basis); v4-indexer not needed" in line
     assert not is_stock()
     startup_of("vllm").patcher.undo()
     assert is_stock()

@@ -18,7 +18,7 @@ WATCHED = QSAIndexer
 
 
 def watch(context: PatchContext, tap: LayerTap) -> None:
-    @context.wrap(f"{INDEXER}._forward_impl")
+    @context.wrap(f"{INDEXER}.forward_cuda")
     def copy_inputs_and_indices(
         call: Call, self: Any, hidden_states: torch.Tensor, positions: torch.Tensor
     ) -> Any:

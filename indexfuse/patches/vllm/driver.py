@@ -8,6 +8,7 @@ from vllm import LLM, SamplingParams
 from indexfuse.indexer.config import Family, family_of, read_config
 from indexfuse.patches import harness
 from indexfuse.patches.harness import Launch, Reply
+from indexfuse.patches.vllm import releases
 
 # For DSA, a bf16 MLA entry and an index key. The others' pools also hold compressor or recurrent states.
 LAYER_BYTES_PER_TOKEN: dict[Family | None, int] = {Family.DSA: 1300, Family.V4: 8192, Family.QSA: 8192}
@@ -27,10 +28,7 @@ def _arguments(launch: Launch) -> dict[str, Any]:
         # With the cache's size given, this is only how much memory must be free at the start.
         "gpu_memory_utilization": 0.1,
         "enable_prefix_caching": True,
-        "compilation_config": {
-            "decode_cudagraph_capture_request_sizes": [1, harness.MAX_REQUESTS],
-            "prefill_cudagraph_capture_token_sizes": list(harness.PREFILL_GRAPH_TOKENS),
-        },
+        "compilation_config": releases.graph_sizes([1, harness.MAX_REQUESTS], [*harness.PREFILL_GRAPH_TOKENS]),
     }
     if family is Family.V4:
         arguments["kv_cache_dtype"] = "fp8"

@@ -54,7 +54,7 @@ def describe(step: Step, layer: int, attention: Any, copies: Copies) -> LayerSte
         q_latent=live["q_latent"],
         positions=live["positions"],
         requests=step.requests,
-        block_table=step.metadata[k_cache.prefix].block_table,
+        block_table=step.block_table(k_cache),
         cache=pages_of(k_cache.kv_cache),
         queries=(live["q_fp8"], live["weights"]),
         picked=None if dense else live["indices"],

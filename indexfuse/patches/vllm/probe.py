@@ -16,12 +16,14 @@ from vllm.model_executor.models.utils import extract_layer_index
 from indexfuse.hooks import Call, PatchContext
 from indexfuse.indexer.spec import IndexerSpec
 from indexfuse.patches.harness import Copies, Observer, Tap
+from indexfuse.patches.vllm import releases
 
 RUNNER = "vllm.v1.worker.gpu.model_runner:GPUModelRunner"
 
 
 class Step:
     def __init__(self, runner: Any) -> None:
+        self._runner = runner
         self._config, self._state = runner.vllm_config, runner.execute_model_state
         batch, self.metadata = self._state.input_batch, self._state.attn_metadata
         each = torch.from_numpy(batch.num_scheduled_tokens[: batch.num_reqs]).long()
@@ -30,6 +32,10 @@ class Step:
         prefilling = batch.is_prefilling_np[: batch.num_reqs]
         decoding = "drafts" if batch.num_draft_tokens else "decode"
         self.kind = "prefill" if prefilling.all() else "mixed" if prefilling.any() else decoding
+
+    def block_table(self, cache: Any) -> torch.Tensor:
+        table: torch.Tensor = releases.block_table(self._runner, cache.prefix)
+        return table
 
     def live(self, copies: Copies) -> dict[str, torch.Tensor]:
         return {name: tensor[: len(self.requests)] for name, tensor in copies.tensors.items()}

@@ -55,7 +55,7 @@ def describe(step: Step, layer: int, attention: Any, copies: Copies) -> LayerSte
         q_latent=None,
         positions=step.positions,
         requests=step.requests,
-        block_table=step.metadata[keys.prefix].block_table,
+        block_table=step.block_table(keys),
         cache=keys.kv_cache.squeeze(2),
         queries=(live["q"], qsa_weights(live["q"])),
         picked=live["indices"],

@@ -69,3 +69,18 @@ def shard_q_rows(prefill: Any) -> torch.Tensor | None:
 def most_decode_tokens(config: Any) -> int:
     tokens: int = 1 + config.num_speculative_tokens if _before("0.31") else backend.max_decode_query_len(config)
     return tokens
+
+
+def block_table(runner: Any, cache_name: str) -> Any:
+    """The last step's, for verify."""
+    if not _before("0.32"):
+        return runner.execute_model_state.attn_metadata[cache_name].block_table
+    owns = [cache_name in group.layer_names for group in runner.kv_cache_config.kv_cache_groups]
+    return runner.block_tables.input_block_tables[owns.index(True)]
+
+
+def graph_sizes(requests: list[int], tokens: list[int]) -> dict[str, list[int]]:
+    """A compilation config that captures decode steps of so many requests, and prefills of so many tokens."""
+    if _before("0.34"):
+        return {"cudagraph_capture_sizes": sorted({*requests, *tokens})}
+    return {"decode_cudagraph_capture_request_sizes": requests, "prefill_cudagraph_capture_token_sizes": tokens}

@@ -61,7 +61,7 @@ def describe(step: Step, layer: int, attention: Any, copies: Copies) -> LayerSte
         q_latent=live["q_latent"],
         positions=step.positions,
         requests=step.requests,
-        block_table=step.metadata[indexer.k_cache.prefix].block_table,
+        block_table=step.block_table(indexer.k_cache),
         cache=pages_of(indexer.k_cache.kv_cache),
         queries=(live["q_fp8"], live["weights"]) if scored else None,
         picked=None if shortcut else live["indices"],
