@@ -77,6 +77,28 @@ def test_rope_pairs_the_dims_that_the_layout_names(interleaved, partner):
     torch.testing.assert_close(q_fp8[0, 0].float() * weights[0, 0] * 128**0.5, expected, rtol=0.04, atol=0)
 
 
+@pytest.mark.parametrize(("hadamard", "least_recall"), [(False, 0.95), (True, 0.9)])
+def test_an_outlier_channel_costs_little_recall_in_either_basis(hadamard, least_recall):
+    keys, rows, encoding = 1024, 8, Encoding(hadamard=hadamard)
+    arguments = key_arguments(keys, pages=keys // 64) | {"slots": ints(range(keys))}
+    arguments["norm_weight"][100] = 100
+    q, key, gates = projections(keys, 16)
+    prepare_keys(encoding, key, **arguments)
+    first = {**arguments, **{name: arguments[name][:rows] for name in ("positions", "slots")}}
+    q_fp8, weights = prepare(encoding, q[:rows], key[:rows], gates[:rows], **first)
+    codes, scales = reference.read_keys(arguments["cache"], ints(range(keys // 64)), keys)
+    rotations = arguments["cos_sin"][arguments["positions"]]
+    exact_keys = reference.exact_keys(
+        encoding, key, arguments["norm_weight"], arguments["norm_bias"], rotations
+    )
+    found = []
+    for row, exact_query in enumerate(reference.exact_queries(encoding, q[:rows], rotations[:rows])):
+        best = reference.score(exact_query, gates[row], exact_keys).topk(keys // 8).indices
+        picked = (reference.score(q_fp8[row], weights[row], codes) * scales).topk(keys // 8).indices
+        found.append(torch.isin(best, picked))
+    assert torch.cat(found).float().mean() >= least_recall
+
+
 def test_a_pow2_scale_that_fits_exactly_is_not_doubled():
     q = torch.zeros(1, 2, 128, device=DEVICE)
     q[0, 0, 100] = 1.75
