@@ -12,7 +12,7 @@ CONSTRAINTS := requirements/constraints.txt
 INSTALL := -m pip install --quiet --constraint $(CONSTRAINTS)
 SITE_PACKAGES := -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
 
-.PHONY: run test test-new-triton lint docs
+.PHONY: run test test-new-triton releases lint docs
 
 run: $(VENV)/.runtime
 	$(VENV)/bin/indexfuse verify $(ARGS)
@@ -28,10 +28,15 @@ test-new-triton: $(VENV)/.dev $(NEW_TRITON)
 $(NEW_TRITON): | $(VENV)/.runtime
 	$(VENV)/bin/python -m pip install --quiet --no-deps --no-compile --target $@ $(subst -,==,$(notdir $@))
 
+# Downloads the wheel of each supported release, and checks every patch against it.
+releases: $(TEST_VENV)/.engines
+	$(TEST_VENV)/bin/python -m tests.engines.releases $(ARGS)
+
 lint: $(VENV)/.dev
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
+	$(VENV)/bin/lint-imports --no-cache
 
 docs: $(VENV)/.dev
 	$(VENV)/bin/python benchmarks/render.py

@@ -1,4 +1,4 @@
-"""Rewrites the generated tables and the chart from results.json and verified.json: `make docs`."""
+"""Rewrites the generated tables and the chart from the patches and the JSON files here: `make docs`."""
 
 import json
 import re
@@ -7,7 +7,10 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
+from indexfuse import patches
 from indexfuse.bench import chart
+from indexfuse.indexer.config import Family, family_of, read_config
+from indexfuse.verify.models import find_config
 
 Record = dict[str, Any]
 
@@ -99,7 +102,47 @@ def _verified(records: Sequence[Record]) -> str:
     return _table(headings, (row(record) for record in records if record["engine"] != "none"), labels=4)
 
 
+def _patches(engine: str) -> str:
+    rows = (
+        [f"`{patch.name}`", f"`{patch.releases}`" if patch.releases else "any", patch.why, patch.until]
+        for patch in patches.indexfuse_patches(engine)
+    )
+    return _table(["Patch", "Releases", "Why it exists", "It can go when"], rows, labels=4)
+
+
+def _releases(releases: Sequence[Record], verified: Sequence[Record]) -> str:
+    served = {
+        (record["engine"], record["version"], family_of(read_config(find_config(record["model"]))))
+        for record in verified
+        if all(record["checks"].values())
+    }
+
+    def evidence(release: Record, family: Family) -> str:
+        if (release["engine"], release["version"], family) in served:
+            return "**served on a GPU**"
+        outcome = release["patches"][f"{family.name.lower()}-indexer"]
+        if outcome["state"] != "applied":
+            return "runs stock"
+        limits = [limit for limit in ("split path", "selection alone") if limit in outcome["detail"]]
+        return ", ".join(["binds to the wheel", *limits])
+
+    def row(release: Record) -> list[str]:
+        others = [
+            f"`{name}`"
+            for name, outcome in release["patches"].items()
+            if outcome["state"] == "applied" and not name.endswith("-indexer")
+        ]
+        cells = (evidence(release, family) for family in (Family.DSA, Family.V4, Family.QSA))
+        return [f"{release['engine']} {release['version']}", *cells, ", ".join(others)]
+
+    return _table(["Release", "V3.2, GLM-5.x", "V4", "QSA", "Also bound"], map(row, releases), labels=5)
+
+
 def _block(name: str) -> str:
+    if name.endswith(" patches"):
+        return _patches(name.removesuffix(" patches"))
+    if name == "releases":
+        return _releases(_load("releases.json"), _load("verified.json"))
     if name == "verified":
         return _verified(_load("verified.json"))
     cells = _load("results.json")["cells"]

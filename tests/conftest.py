@@ -1,4 +1,8 @@
+import importlib
 import os
+import sys
+import textwrap
+import uuid
 
 import pytest
 import torch
@@ -18,3 +22,38 @@ def _fixed_seed_and_clean_switches(monkeypatch):
     for name in list(os.environ):
         if name.startswith("INDEXFUSE_") or name.endswith("DISABLE_DSA_INDEXER_FUSION"):
             monkeypatch.delenv(name)
+
+
+@pytest.fixture
+def write(tmp_path, monkeypatch):
+    """Writes a file into a folder on `sys.path`. What was imported from there is forgotten afterwards."""
+    monkeypatch.syspath_prepend(tmp_path)
+
+    def write_file(path, text=""):
+        (tmp_path / path).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / path).write_text(textwrap.dedent(text))
+        importlib.invalidate_caches()
+
+    yield write_file
+    written = {path.stem for path in tmp_path.iterdir()}
+    for name in [name for name in sys.modules if name.partition(".")[0] in written]:
+        del sys.modules[name]
+
+
+@pytest.fixture
+def unique_name():
+    """Import hooks outlive a test, so no two tests may share a module's name."""
+    return f"toy_{uuid.uuid4().hex}"
+
+
+@pytest.fixture
+def install(write):
+    """Makes a distribution visible to `importlib.metadata`, with an extension if `source` is given."""
+
+    def install_distribution(name, source=None):
+        write(f"{name}-1.0.dist-info/METADATA", f"Metadata-Version: 2.1\nName: {name}\nVersion: 1.0\n")
+        if source is not None:
+            write(f"{name}-1.0.dist-info/entry_points.txt", f"[indexfuse]\n{name} = {name}\n")
+            write(f"{name}.py", source)
+
+    return install_distribution

@@ -4,6 +4,7 @@ import difflib
 import importlib.metadata
 import json
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -79,6 +80,13 @@ def _why_not_loaded(engine: Engine, environment: Mapping[str, str]) -> Iterator[
             yield f"{engine.allow_list} is {listed!r}, which shuts the plugin out. Add indexfuse to it."
 
 
+def _last_error(stderr: bytes) -> str:
+    """With the line after it, if that is indented: pydantic puts the cause there."""
+    text = stderr.decode(errors="replace").strip()
+    errors = re.findall(r"^\S*Error.*(?:\n +\S.*)?", text, flags=re.MULTILINE)
+    return " ".join((errors or text.splitlines() or [""])[-1].split())
+
+
 def run_preview(engine: str, models: Sequence[str]) -> dict[str, list[Preview]]:
     with tempfile.TemporaryDirectory(prefix="indexfuse-") as folder:
         result = Path(folder, "result.json")
@@ -91,9 +99,7 @@ def run_preview(engine: str, models: Sequence[str]) -> dict[str, list[Preview]]:
         except subprocess.TimeoutExpired as error:
             raise RuntimeError(f"it did not answer within {TIMEOUT_SECONDS} s") from error
         if not result.exists():
-            lines = process.stderr.decode(errors="replace").strip().splitlines()
-            errors = [line for line in lines if "Error" in line and not line.startswith(" ")]
-            raise RuntimeError((errors or lines or [f"exit status {process.returncode}"])[-1])
+            raise RuntimeError(_last_error(process.stderr) or f"exit status {process.returncode}")
         previews: dict[str, list[Preview]] = json.loads(result.read_text())
         return previews
 

@@ -94,7 +94,9 @@ def test_no_engine_is_a_problem(doctor):
 
 
 def test_an_engine_that_cannot_be_imported_is_reported_by_its_error(tmp_path, monkeypatch):
-    (tmp_path / "vllm.py").write_text("raise ImportError('libcuda.so.1 is missing')")
+    (tmp_path / "vllm.py").write_text(
+        r"raise ImportError('1 error\n  libcuda.so.1 is missing\nSee the manual')"
+    )
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     with pytest.raises(RuntimeError, match=r"libcuda\.so\.1 is missing"):
         command.run_preview("vllm", ["glm-5"])

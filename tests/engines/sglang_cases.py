@@ -4,6 +4,7 @@
 import argparse
 import logging
 import os
+import re
 from types import SimpleNamespace
 
 import pytest
@@ -24,8 +25,9 @@ from sglang.srt.model_executor.model_runner_components.weight_exporter import We
 from sglang.srt.models.deepseek_common import deepseek_weight_loader
 from sglang.srt.server_args import ServerArgs
 
-from indexfuse import IndexerSpec
+from indexfuse import IndexerSpec, patches
 from indexfuse.hooks.patcher import State
+from indexfuse.hooks.specs import collect_patches, plugin_manager
 from indexfuse.indexer.weights import CheckpointError, dequantize_blocks
 from indexfuse.kernels import reference
 from indexfuse.patches import self_check
@@ -40,7 +42,7 @@ from indexfuse.verify.inspector import Inspector
 from indexfuse.verify.records import Answers, RunFolder, Stage
 from indexfuse.verify.truth import indexer_tensors
 from tests.indexer.support import SMALL
-from tests.support import counting
+from tests.support import ROOT, counting
 
 STOCK = dict(vars(dsa_indexer.Indexer))
 PAGES = 16
@@ -90,6 +92,17 @@ def test_the_flag_turns_the_plugin_on_for_the_workers(monkeypatch):
     ServerArgs.add_cli_args(parser)
     parser.parse_args(["--model-path", "any", "--indexfuse"])
     assert os.environ["INDEXFUSE_ENABLE"] == "1"
+
+
+def test_the_manuals_third_party_patch(start, install, monkeypatch, caplog):
+    (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/extending.md").read_text("utf-8"), re.DOTALL)
+    install("my_patches", example)
+    # This process has already listed its extensions.
+    monkeypatch.setattr(startup_of("sglang"), "patches", collect_patches(plugin_manager(patches), "sglang"))
+    with caplog.at_level(logging.INFO):
+        build_indexer(start())
+    assert "announce-indexers applied" in caplog.text
+    assert f"Layer 0 keeps {TOP_K} keys" in caplog.text
 
 
 def test_off_changes_nothing(start, monkeypatch):
