@@ -13,6 +13,7 @@ class Part(enum.Enum):
     FRONT = "both projections and those kernels"
     WHOLE = "hidden states to indices"
     SELECT = "queries to indices"
+    ATTEND = "indices to attention's output"
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,8 @@ class Case:
     fp8: bool = False
     is_prefill: bool = False
     scores: str = "normal"
+    # Of attention. The indexer's come from the model.
+    heads: int = 0
     # The length for which the page table and the graph are sized, if that is more than `keys`.
     capacity: int = 0
     # If set, the case is compared with our own time for this one, per key, and not with stock.
@@ -41,6 +44,7 @@ class Case:
         name = f"{self.rows if self.is_prefill else self.requests}x{_size(self.keys)}"
         name += f" in a {_size(self.capacity)} graph" if self.capacity else ""
         name += f" against {_size(self.against.keys)}" if self.against else ""
+        name += f", {self.heads} heads" if self.heads else ""
         name += ", FP8 keys" if self.fp8 else ""
         return name + (f", {self.scores}" if self.scores != "normal" else "")
 
@@ -67,6 +71,7 @@ def _groups(*decode_shapes: tuple[int, int]) -> list[Case]:
 _GROUP_DECODES = ((1, 2), (1, 32), (16, 8), (64, 2), (64, 32))
 # The suite that runs whole engines. The others time one layer's kernels.
 SERVING = "serving"
+ATTENTION = "attention"
 SUITES: dict[str, list[Case]] = {
     "encode": [Case(Part.ENCODE, 1, tokens, 16 * K) for tokens in (1, 16, 128, 8192)],
     "front": [Case(Part.FRONT, tokens, 1, 2 * K, fp8=fp8) for fp8 in (False, True) for tokens in (1, 16, 64)],
@@ -84,6 +89,11 @@ SUITES: dict[str, list[Case]] = {
         *(replace(_decode(rows, 4 * K), capacity=K**2, against=_decode(rows, 4 * K)) for rows in (16, 256)),
         replace(_decode(16, K**2), against=_decode(16, 100 * K)),
         replace(_prefill(K**2, 1024), against=_prefill(100 * K, 1024)),
+    ],
+    ATTENTION: [
+        replace(case, part=Part.ATTEND, heads=heads)
+        for heads in (16, 64)
+        for case in (*(_decode(rows, 8 * K) for rows in (1, 16, 64)), _prefill(8 * K))
     ],
     "v4": _groups(*_GROUP_DECODES),
     "qsa": [*_groups(*_GROUP_DECODES, (64, 64)), *(replace(case, fp8=True) for case in _groups((64, 64))[::2])],

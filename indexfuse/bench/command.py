@@ -5,7 +5,7 @@ import importlib
 import importlib.metadata
 import os
 import statistics
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
@@ -13,8 +13,8 @@ import torch
 import triton
 from rich.table import Table
 
-from indexfuse.bench import cells, groups, serving
-from indexfuse.bench.cases import DEFAULT_MODELS, FAMILIES, SERVING, SUITES
+from indexfuse.bench import attention, cells, groups, serving
+from indexfuse.bench.cases import ATTENTION, DEFAULT_MODELS, FAMILIES, SERVING, SUITES
 from indexfuse.bench.split import SplitBaseline
 from indexfuse.bench.timing import bytes_per_microsecond
 from indexfuse.indexer.spec import Family, IndexerSpec
@@ -24,6 +24,13 @@ from indexfuse.verify.command import choose_engine
 from indexfuse.verify.models import find_config
 
 Cell = dict[str, Any]
+
+# For suites that do not time DSA's indexer: the module of each engine's baseline, and what times a case.
+_OWN_METHODS: dict[str, tuple[str, Callable[..., cells.Timing]]] = {
+    "v4": ("baseline", groups.measure),
+    "qsa": ("qsa_baseline", groups.measure),
+    ATTENTION: ("attention_baseline", attention.measure),
+}
 
 
 def check_engine(wanted: str, suites: Sequence[str]) -> str:
@@ -44,9 +51,9 @@ def plan(suites: Sequence[str], models: Sequence[str]) -> dict[str, dict[str, In
         family = FAMILIES.get(suite, Family.DSA)
         members = {model: spec for model, spec in specs.items() if spec.family is family}
         if members or not models:
-            planned[suite] = members or {
-                name: IndexerSpec.from_config(find_config(name)) for name in DEFAULT_MODELS[family]
-            }
+            # Attention is the same in both DSA models.
+            defaults = DEFAULT_MODELS[family][: 1 if suite == ATTENTION else None]
+            planned[suite] = members or {name: IndexerSpec.from_config(find_config(name)) for name in defaults}
         elif suites:
             raise ValueError(f"The suite {suite} times {family.value}, and no --model is one.")
     if unused := [model for model in specs if not any(model in members for members in planned.values())]:
@@ -55,19 +62,22 @@ def plan(suites: Sequence[str], models: Sequence[str]) -> dict[str, dict[str, In
 
 
 def run(
-    engine: str, planned: Mapping[str, Mapping[str, IndexerSpec]], engine_arguments: Mapping[str, Any]
+    engine: str,
+    planned: Mapping[str, Mapping[str, IndexerSpec]],
+    engine_arguments: Mapping[str, Any],
+    deterministic: bool = False,
 ) -> Iterator[Cell]:
     if kernel_suites := {suite: specs for suite, specs in planned.items() if suite != SERVING}:
         yield from _run_kernels(engine, kernel_suites)
         torch.cuda.empty_cache()
     if SERVING in planned:
-        yield from _run_serving(engine, [*planned[SERVING]], engine_arguments)
+        yield from _run_serving(engine, [*planned[SERVING]], engine_arguments, deterministic)
 
 
 @functools.cache
 def _load_baseline(engine: str, module: str) -> Any:
     if engine == "none":
-        return SplitBaseline()
+        return attention.Unsplit() if module == "attention_baseline" else SplitBaseline()
     os.environ.update(LOOPBACK)
     return importlib.import_module(f"indexfuse.patches.{engine}.{module}").Baseline()
 
@@ -75,8 +85,8 @@ def _load_baseline(engine: str, module: str) -> Any:
 def _run_kernels(engine: str, planned: Mapping[str, Mapping[str, IndexerSpec]]) -> Iterator[Cell]:
     bandwidth = bytes_per_microsecond()
     for suite, specs in planned.items():
-        baseline = _load_baseline(engine, "qsa_baseline" if FAMILIES.get(suite) is Family.QSA else "baseline")
-        measure = groups.measure if suite in FAMILIES else cells.measure
+        module, measure = _OWN_METHODS.get(suite, ("baseline", cells.measure))
+        baseline = _load_baseline(engine, module)
         for model, spec in specs.items():
             for case in SUITES[suite]:
                 try:
@@ -88,13 +98,15 @@ def _run_kernels(engine: str, planned: Mapping[str, Mapping[str, IndexerSpec]]) 
                 )
 
 
-def _run_serving(engine: str, models: Sequence[str], engine_arguments: Mapping[str, Any]) -> Iterator[Cell]:
+def _run_serving(
+    engine: str, models: Sequence[str], engine_arguments: Mapping[str, Any], deterministic: bool
+) -> Iterator[Cell]:
     baseline = f"{engine} {importlib.metadata.version(engine)}"
     for model in models:
-        for case, (stock, ours) in serving.measure(engine, find_config(model), engine_arguments).items():
-            yield _cell(
-                SERVING, model, case, baseline, {"stock_us": round(stock, 1), "ours_us": round(ours, 1)}
-            )
+        times = serving.measure(engine, find_config(model), engine_arguments, deterministic)
+        for case, (stock, ours) in times.items():
+            figures = {"stock_us": round(stock, 1), "ours_us": round(ours, 1)}
+            yield _cell(SERVING, model, case + ", deterministic" * deterministic, baseline, figures)
 
 
 def _cell(suite: str, model: str, case: str, baseline: str, figures: Mapping[str, Any]) -> Cell:

@@ -54,11 +54,19 @@ def _serve(engine: str, launch: Launch, parent: Connection) -> None:
 
 @contextlib.contextmanager
 def _started(
-    engine: str, model: Path, arguments: Mapping[str, Any], enable: bool
+    engine: str, model: Path, arguments: Mapping[str, Any], enable: bool, deterministic: bool
 ) -> Iterator[tuple[Connection, Path]]:
     ours, theirs = multiprocessing.Pipe()
     log = model / f"{enable}.log"
-    command = [sys.executable, "-m", __name__, engine, str(model), json.dumps(arguments), str(theirs.fileno())]
+    command = [
+        sys.executable,
+        "-m",
+        __name__,
+        engine,
+        str(model),
+        json.dumps([arguments, deterministic]),
+        str(theirs.fileno()),
+    ]
     variables = {**os.environ, **LOOPBACK, "INDEXFUSE_ENABLE": str(enable), "INDEXFUSE_STRICT": str(enable)}
     with ours, process_group(command, variables, log, pass_fds=[theirs.fileno()]):
         theirs.close()
@@ -73,8 +81,10 @@ def _receive(connection: Connection, log: Path) -> list[float]:
     return times
 
 
-def measure(engine: str, source: Path, arguments: Mapping[str, Any]) -> dict[str, tuple[float, float]]:
-    """Stock's median microseconds and ours, for each case."""
+def measure(
+    engine: str, source: Path, arguments: Mapping[str, Any], deterministic: bool
+) -> dict[str, tuple[float, float]]:
+    """Stock's median microseconds and ours, for each case. Stock refuses the deterministic mode."""
     with tempfile.TemporaryDirectory(prefix="indexfuse-") as folder, contextlib.ExitStack() as stack:
         layers = {
             "num_hidden_layers": LAYERS,
@@ -83,7 +93,8 @@ def measure(engine: str, source: Path, arguments: Mapping[str, Any]) -> dict[str
         }
         models.write_model(Path(folder), models.small_config(source) | layers, engine)
         sides = [
-            stack.enter_context(_started(engine, Path(folder), arguments, enable)) for enable in (False, True)
+            stack.enter_context(_started(engine, Path(folder), arguments, enable, deterministic and enable))
+            for enable in (False, True)
         ]
         for side in sides:
             _receive(*side)
@@ -97,9 +108,7 @@ def measure(engine: str, source: Path, arguments: Mapping[str, Any]) -> dict[str
 
 
 if __name__ == "__main__":
-    engine_name, model_folder, engine_arguments, descriptor = sys.argv[1:]
+    engine_name, model_folder, options, descriptor = sys.argv[1:]
     # The engine's workers must not hold the pipe open after this process has died.
     os.set_inheritable(int(descriptor), False)
-    _serve(
-        engine_name, Launch(Path(model_folder), 0, json.loads(engine_arguments)), Connection(int(descriptor))
-    )
+    _serve(engine_name, Launch(Path(model_folder), 0, *json.loads(options)), Connection(int(descriptor)))

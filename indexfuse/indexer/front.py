@@ -35,6 +35,8 @@ class Front:
     own_gemm_tokens: int = TOKEN_TILES[-1]
     # Whether positions and slots are written well before the call, as an engine's are.
     settled_step: bool = False
+    # For `key_gates`. An owner that must be batch-invariant brings its own.
+    linear: Callable[[torch.Tensor, torch.Tensor], torch.Tensor] = linear_fp32
 
     def prepare(
         self,
@@ -52,7 +54,7 @@ class Front:
             q, key, gates = project(hidden, latent, self.key_gates, matrix)
             return prepare_splits(self.encoding, q[:, :live], key[:, :live], gates[:, :live], **tensors)
         if side_stream is None:
-            both = linear_fp32(hidden, self.key_gates)
+            both = self.linear(hidden, self.key_gates)
             q = self.wq_b(latent)
         else:
             main_stream = torch.cuda.current_stream()
@@ -60,7 +62,7 @@ class Front:
             # The main stream's work goes first. The other order makes a graph fan out over new streams.
             q = self.wq_b(latent)
             with torch.cuda.stream(side_stream):
-                both = linear_fp32(hidden, self.key_gates)
+                both = self.linear(hidden, self.key_gates)
             main_stream.wait_stream(side_stream)
         return self.encode(q[:live], both[:live], tensors)
 
@@ -83,14 +85,14 @@ class Front:
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """`prepare` as three projections and plain torch."""
         live = len(slots)
-        key, gates = (linear_fp32(hidden, part)[:live] for part in self.key_gates.tensor_split([HEAD_DIM]))
+        key, gates = (self.linear(hidden, part)[:live] for part in self.key_gates.tensor_split([HEAD_DIM]))
         q = self.wq_b(latent)[:live].unflatten(1, (-1, HEAD_DIM))
         return reference.prepare(self.encoding, q, key, gates, **self.cache_arguments(positions, slots, cache))
 
     def write_keys(
         self, hidden: torch.Tensor, positions: torch.Tensor, slots: torch.Tensor, cache: torch.Tensor
     ) -> None:
-        key = linear_fp32(hidden[: len(slots)], self.key_gates)[:, :HEAD_DIM]
+        key = self.linear(hidden[: len(slots)], self.key_gates)[:, :HEAD_DIM]
         prepare_keys(self.encoding, key, **self.cache_arguments(positions, slots, cache))
 
     def cache_arguments(

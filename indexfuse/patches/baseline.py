@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 
@@ -78,3 +78,22 @@ class Baseline(Scorer, Protocol):
         """The query and key kernels alone, given bf16 projections."""
 
     def front(self, layer: Layer) -> Callable[[], Queries]: ...
+
+
+class Attention(NamedTuple):
+    """One step of sparse attention, in the order of `sparse_attention`'s arguments."""
+
+    q_latent: torch.Tensor
+    q_rope: torch.Tensor
+    latents: torch.Tensor
+    slots: torch.Tensor
+    scale: float
+
+
+class Attender(Protocol):
+    name: str
+    # Whether it reads the scaled FP8 format, and not bf16.
+    scaled: bool
+
+    def attend(self, step: Attention) -> Callable[[], torch.Tensor]:
+        """Prepares what the engine prepares once for all layers, and returns the timed part."""

@@ -32,6 +32,14 @@ class Launch:
     drafts: int = 0
     # These override the driver's own arguments to the engine.
     engine_arguments: Mapping[str, Any] = field(default_factory=dict)
+    deterministic: bool = False
+    max_requests: int = MAX_REQUESTS
+    chunk_tokens: int = CHUNK_TOKENS
+    graphs: bool = True
+
+    @property
+    def decode_graph_requests(self) -> list[int]:
+        return sorted({1, MAX_REQUESTS, self.max_requests})
 
 
 @dataclass(frozen=True)

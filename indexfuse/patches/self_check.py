@@ -9,9 +9,10 @@ import torch.nn.functional as F
 from indexfuse.hooks import PatchContext, Unsupported
 from indexfuse.indexer.front import Front
 from indexfuse.indexer.spec import Family, IndexerSpec
-from indexfuse.kernels import reference
+from indexfuse.kernels import reference, reference_attention
+from indexfuse.kernels.attention import sparse_attention
 from indexfuse.kernels.launch import INTERPRETED
-from indexfuse.kernels.layout import HEAD_DIM, PAGE_BYTES, PAGE_SIZE
+from indexfuse.kernels.layout import HEAD_DIM, LATENT_DIM, LATENT_ROPE_DIM, PAGE_BYTES, PAGE_SIZE
 from indexfuse.kernels.project import Matrix
 from indexfuse.kernels.select import select_topk
 from indexfuse.kernels.topk import topk_paged
@@ -24,6 +25,8 @@ KEYS = 160 * PAGE_SIZE
 TOKENS = 8
 # Two FP8 roundings of one vector differ by about 0.04, and a wrong one by about 1.
 MAX_ENCODING_ERROR = 0.1
+# bf16 rounding gives about 0.003.
+MAX_ATTENTION_ERROR = 0.02
 # In standard deviations of a row's scores: from the same bytes, and from the keys before their rounding.
 MAX_SHORTFALL, MAX_ROUNDED_SHORTFALL = 0.02, 1.0
 
@@ -105,6 +108,29 @@ def check_front(spec: IndexerSpec, device: torch.device) -> None:
     for name, expected in results[1].items():
         if not (results[0][name] - expected).norm() <= MAX_ENCODING_ERROR * expected.norm():
             raise Unsupported(f"the fused {name} are not the reference's")
+
+
+def check_attention(device: torch.device) -> None:
+    draws, width = _Draws(device), LATENT_DIM + LATENT_ROPE_DIM
+    latents, q = draws.normal(10, PAGE_SIZE, width).bfloat16(), draws.normal(1, 16, width).bfloat16()
+    inputs = (
+        q[..., :LATENT_DIM],
+        q[..., LATENT_DIM:],
+        latents,
+        draws.normal(1, 600).argsort().int(),
+        width**-0.5,
+    )
+    whole, split = (sparse_attention(*inputs, split=split) for split in (False, True))
+    expected = reference_attention.sparse_attention(*inputs)
+    if not (whole - expected).norm() <= MAX_ATTENTION_ERROR * expected.norm():
+        raise Unsupported("the attention is not the reference's")
+    if not torch.equal(whole, split):
+        raise Unsupported("the attention depends on its splits")
+
+
+def declare_attention(context: PatchContext) -> None:
+    if not INTERPRETED:
+        context.check(functools.partial(check_attention, torch.device("cuda", torch.cuda.current_device())))
 
 
 def declare(context: PatchContext, write: KeyWriter, *, scores: bool, front: IndexerSpec | None = None) -> None:

@@ -15,6 +15,8 @@ ARCHITECTURES = {
 }
 # As a patch's `tested`, it makes every release warn.
 NOT_RUN_ON_A_GPU = "<0"
+# Set only by verify, for the engines that it starts. It names the folder of one run.
+PROBE_VARIABLE = "_INDEXFUSE_PROBE"
 
 
 def text_config_of(model: Any) -> dict[str, Any]:

@@ -7,7 +7,8 @@ import torch
 
 from indexfuse.indexer.front import Front
 from indexfuse.kernels import gathered
-from indexfuse.kernels.layout import HEAD_DIM, keys_per_page, pages_for
+from indexfuse.kernels.attention import sparse_attention
+from indexfuse.kernels.layout import HEAD_DIM, LATENT_DIM, LATENT_ROPE_DIM, keys_per_page, pages_for
 from indexfuse.kernels.paged import PagedRows
 from indexfuse.kernels.prepare import FEW_TOKENS
 from indexfuse.kernels.project import TOKEN_TILES
@@ -65,3 +66,15 @@ def warm_up_host_scorer(scorer: gathered.HostScorer, cache: torch.Tensor, *, to_
     rows = PagedRows(q_fp8, weights, cache, zero[None], zero + 1, zero, 1)
     selection = Selection.checked(rows, 1, None, rows.block_table if to_slots else None, None)
     gathered.topk_gathered(rows, selection, scorer, DEFAULT_SCRATCH_BYTES)
+
+
+def warm_up_attention(heads: int, k: int, latents: torch.Tensor, *, paged: bool) -> None:
+    q_latent, q_rope = (
+        latents.new_zeros(1, heads, size, dtype=torch.bfloat16) for size in (LATENT_DIM, LATENT_ROPE_DIM)
+    )
+    nothing = latents.new_full((1, k), -1, dtype=torch.int32)
+    table, requests = (nothing, nothing.new_zeros(1)) if paged else (None, None)
+    for split in (False, True):
+        sparse_attention(
+            q_latent, q_rope, latents, nothing, 1.0, block_table=table, requests=requests, split=split
+        )

@@ -80,6 +80,9 @@ def _add_verify(commands: Any) -> None:
     parser.add_argument(
         "--drafts", type=int, choices=range(8), default=0, metavar="N", help="speculate N tokens with MTP"
     )
+    parser.add_argument(
+        "--deterministic", action="store_true", help="use the engine's deterministic mode; adds batch_invariant"
+    )
     _add_engine_arguments(parser)
     parser.add_argument("--logs", type=_output_folder, metavar="FOLDER", help="keep the engine's logs here")
     parser.add_argument("--json", type=_output_file, metavar="FILE", help="write the results here")
@@ -94,6 +97,7 @@ def _verify(arguments: argparse.Namespace, console: Console) -> int:
             model=model,
             fp8=arguments.fp8,
             drafts=arguments.drafts,
+            deterministic=arguments.deterministic,
             engine_arguments=dict(arguments.engine_arg),
             logs=arguments.logs,
         )
@@ -118,6 +122,11 @@ def _add_bench(commands: Any) -> None:
     parser.add_argument(
         "--suite", choices=[*SUITES, SERVING], nargs="+", action="extend", help=f"default: all but {SERVING}"
     )
+    parser.add_argument(
+        "--deterministic",
+        action="store_true",
+        help=f"in {SERVING}, run our side in the engine's deterministic mode",
+    )
     _add_engine_arguments(parser)
     parser.add_argument(
         "--model", nargs="+", action="extend", metavar="NAME|PATH", help="default: those of each suite"
@@ -131,14 +140,18 @@ def _bench(arguments: argparse.Namespace, console: Console) -> int:
     from indexfuse.bench.cells import WrongResultError
 
     planned = command.plan(arguments.suite or [], arguments.model or [])
+    if arguments.deterministic and SERVING not in planned:
+        raise ValueError(f"--deterministic needs --suite {SERVING}.")
     engine = command.check_engine(arguments.engine, [*planned])
     if arguments.plot:
         chart.check_destination(arguments.plot)
     if engine == "none":
-        console.print("No engine: stock here is indexfuse's own split path.")
+        console.print(
+            "No engine: stock here is indexfuse's own split path, and for attention its unsplit kernel."
+        )
     cells: list[command.Cell] = []
     try:
-        for cell in command.run(engine, planned, dict(arguments.engine_arg)):
+        for cell in command.run(engine, planned, dict(arguments.engine_arg), arguments.deterministic):
             cells.append(cell)
             progress = f"{cell['suite']}, {cell['model']}, {cell['case']}: {command.ratio(cell):.2f}x"
             console.print(progress, style="dim", markup=False, highlight=False)

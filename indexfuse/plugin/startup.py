@@ -30,12 +30,6 @@ class StartupError(RuntimeError):
     """The operator asked for indexfuse, and starting without it would not be what they asked for."""
 
 
-class _Enable(argparse.Action):
-    # Engines drop the arguments that they do not know, but their workers inherit the environment.
-    def __call__(self, *_: Any, **__: Any) -> None:
-        os.environ["INDEXFUSE_ENABLE"] = "1"
-
-
 def module_exists(name: str) -> bool:
     """Unlike `importlib.util.find_spec`, this imports none of the module's parents."""
     top, *rest = name.split(".")
@@ -147,10 +141,20 @@ class Startup:
             )
 
     def _add_flag(self, call: Call, parser: argparse.ArgumentParser) -> Any:
-        result = call()
+        result, enable = call(), self._enable
+
+        class Enable(argparse.Action):
+            def __call__(self, *_: Any, **__: Any) -> None:
+                enable()
+
         if "--indexfuse" not in parser._option_string_actions:
-            parser.add_argument("--indexfuse", action=_Enable, nargs=0, help="Serve with indexfuse's kernels.")
+            parser.add_argument("--indexfuse", action=Enable, nargs=0, help="Serve with indexfuse's kernels.")
         return result
+
+    def _enable(self) -> None:
+        # Engines drop the arguments that they do not know, but their workers inherit the environment.
+        os.environ["INDEXFUSE_ENABLE"] = "1"
+        self._schedule_import_patches()
 
     def _share_settings(self, arguments: Any) -> None:
         """In the engine's config, settings reach workers on other nodes and its compile cache key."""

@@ -47,7 +47,7 @@ def _rows(run: Run) -> list[Row]:
     return [row for step in run.steps for layer in step.layers for row in layer.rows]
 
 
-def _count(run: Run, counter: str) -> int:
+def total(run: Run, counter: str) -> int:
     return sum(step.counters[counter] for step in run.steps)
 
 
@@ -90,24 +90,24 @@ def _reference(stock: Run, ours: Run, fused: bool | None, top_k: int) -> Iterato
             )
     all_ours = selected_by_us(ours) == layers_total("scored")(ours) and selected_by_us(stock) == 0
     yield both("selections by our kernels", selected_by_us, "d", all_ours)
-    front_as_planned = None if fused is None else (_count(ours, "prepare_launches") > 0) == fused
+    front_as_planned = None if fused is None else (total(ours, "prepare_launches") > 0) == fused
     yield both(
-        "fused query and key launches", lambda run: _count(run, "prepare_launches"), "d", front_as_planned
+        "fused query and key launches", lambda run: total(run, "prepare_launches"), "d", front_as_planned
     )
     yield at_most(
-        "faults counted on the device", lambda run: sum(_count(run, c) for c in FAULT_COUNTERS), "d", 0
+        "faults counted on the device", lambda run: sum(total(run, c) for c in FAULT_COUNTERS), "d", 0
     )
     yield both("tokens from the prefix cache", lambda run: run.answers.cached_tokens, "d", None)
 
 
 def own_scores(stock: Run, ours: Run, *, expected: bool) -> Measure:
-    theirs, mine = (_count(run, "score_launches") for run in (stock, ours))
+    theirs, mine = (total(run, "score_launches") for run in (stock, ours))
     return Measure("reference", "launches of our scorer", str(theirs), str(mine), (mine > 0) == expected)
 
 
 def late_compiles(stock: Run, ours: Run) -> Measure:
     """For engines, whose warm-up must leave nothing to compile on the request path."""
-    theirs, mine = (_count(run, "compiles") for run in (stock, ours))
+    theirs, mine = (total(run, "compiles") for run in (stock, ours))
     return Measure("warm_up", "our kernels compiled while serving", str(theirs), str(mine), mine == 0)
 
 

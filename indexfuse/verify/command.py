@@ -1,5 +1,6 @@
 """Prepares the model, starts the two runs, and reports."""
 
+import functools
 import importlib.util
 import json
 import os
@@ -23,11 +24,12 @@ from indexfuse.indexer.config import positive_integer, read_config
 from indexfuse.indexer.spec import Family, IndexerSpec
 from indexfuse.patches import ENGINES
 from indexfuse.patches.harness import LOOPBACK
+from indexfuse.patches.support import PROBE_VARIABLE
 from indexfuse.settings import Settings
-from indexfuse.verify import PROBE_VARIABLE, checks, models
+from indexfuse.verify import checks, invariance, models
 from indexfuse.verify.processes import log_tail, process_group
 from indexfuse.verify.records import Run, RunFolder
-from indexfuse.verify.session import positions_needed
+from indexfuse.verify.session import Mode, positions_needed
 from indexfuse.verify.truth import check_indexer_tensors
 
 
@@ -41,6 +43,7 @@ class Request:
     model: str = "deepseek-v3.2"
     fp8: bool = False
     drafts: int = 0
+    deterministic: bool = False
     engine_arguments: Mapping[str, Any] = field(default_factory=dict)
     # Where the engines' logs stay. By default nothing stays.
     logs: Path | None = None
@@ -62,11 +65,13 @@ def check_request(request: Request) -> None:
     """Raises now what would otherwise stop a run minutes in, or make it meaningless."""
     check_skipped_names(Settings.from_environment(os.environ), plugin_manager(patches), ENGINES)
     engine = choose_engine(request.engine)
-    if engine == "none" and (request.drafts or request.engine_arguments):
-        raise ValueError("--drafts and --engine-arg need an engine.")
+    if engine == "none" and (request.drafts or request.engine_arguments or request.deterministic):
+        raise ValueError("--deterministic, --drafts and --engine-arg need an engine.")
     source = models.find_config(request.model)
     config = read_config(source)
     spec = IndexerSpec.from_config(config)
+    if request.deterministic and spec.family is not Family.DSA:
+        raise ValueError(f"--deterministic is for DeepSeek-V3.2 and GLM-5.x, not for {spec.family.value}.")
     if models.has_weights(source):
         if request.fp8:
             raise ValueError(f"--fp8 shapes random weights, but {source} has its own.")
@@ -105,13 +110,20 @@ def verify(request: Request, console: Console) -> dict[str, Any]:
             config = models.small_config(source, fp8=request.fp8, draft_layer=request.drafts > 0)
             config = models.narrowed(config) if interpreted else config
             models.write_model(model, config, engine)
-        ours, stock = (_run(engine, model, request, Path(scratch), console, enable=on) for on in (True, False))
+        run = functools.partial(_run, engine, model, request, Path(scratch), console)
+        if request.deterministic:
+            ours, restarted = (run(enable=True, mode=mode) for mode in (Mode.DETERMINISTIC, Mode.RESTARTED))
+            stock = run(enable=False, mode=Mode.VARIED_BATCHES)
+        else:
+            ours, stock = run(enable=True), run(enable=False)
 
     # In an engine, V4 and QSA keep the host's front, and their split path its scorer too.
     host_front = engine != "none" and spec.family is not Family.DSA
     measures = checks.measure(stock, ours, fused=not settings.split and not host_front, top_k=spec.top_k)
     if host_front:
         measures.append(checks.own_scores(stock, ours, expected=not settings.split))
+    if request.deterministic:
+        measures += invariance.measure(stock, ours, restarted)
     if engine != "none":
         measures.append(checks.late_compiles(stock, ours))
     record = {
@@ -120,7 +132,12 @@ def verify(request: Request, console: Console) -> dict[str, Any]:
         "gpu": ours.answers.gpu,
         "model": request.model,
         "checks": checks.verdicts(measures),
-        "options": {"split": settings.split, "fp8": request.fp8, "drafts": request.drafts},
+        "options": {
+            "split": settings.split,
+            "fp8": request.fp8,
+            "drafts": request.drafts,
+            "deterministic": request.deterministic,
+        },
         "engine_arguments": dict(request.engine_arguments),
         "torch": torch.__version__,
         "triton": triton.__version__,
@@ -134,8 +151,17 @@ def _side(engine: str, enable: bool) -> str:
     return "indexfuse" if enable else "plain torch" if engine == "none" else "stock"
 
 
-def _run(engine: str, model: Path, request: Request, scratch: Path, console: Console, *, enable: bool) -> Run:
-    side = _side(engine, enable)
+def _run(
+    engine: str,
+    model: Path,
+    request: Request,
+    scratch: Path,
+    console: Console,
+    *,
+    enable: bool,
+    mode: Mode = Mode.PLAIN,
+) -> Run:
+    side = _side(engine, enable) + " restarted" * (mode is Mode.RESTARTED)
     folder = RunFolder(scratch / side)
     folder.path.mkdir()
     log = folder.log if request.logs is None else request.logs / f"{engine}-{side.replace(' ', '-')}.log"
@@ -145,7 +171,7 @@ def _run(engine: str, model: Path, request: Request, scratch: Path, console: Con
     if torch.cuda.device_count() == 0:
         # The interpreter uses one core. More threads would only spin beside it.
         variables |= {"TRITON_INTERPRET": "1", "OMP_NUM_THREADS": "1"}
-    arguments = (engine, model, request.drafts, json.dumps(request.engine_arguments), folder.path)
+    arguments = (engine, model, request.drafts, json.dumps(request.engine_arguments), folder.path, mode.value)
     command = [sys.executable, "-m", "indexfuse.verify.session", *map(str, arguments)]
 
     started, shown = time.monotonic(), ""

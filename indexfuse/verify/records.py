@@ -58,6 +58,8 @@ class Answers:
     reruns: int
     cached_tokens: int
     returned_selections: bool
+    # For `batch_invariant`: under each condition, a digest of each answer.
+    digests: dict[str, list[str]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

@@ -1,11 +1,12 @@
 """One run of one engine, stock or patched, in a process of its own: `python -m` this module."""
 
+import enum
 import importlib
 import importlib.metadata
 import json
 import random
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -13,12 +14,22 @@ import torch
 from indexfuse.indexer.config import positive_integer, read_config
 from indexfuse.indexer.spec import IndexerSpec
 from indexfuse.patches.harness import CONTEXT_LENGTH, Driver, Launch
+from indexfuse.verify import invariance
 from indexfuse.verify.records import Answers, RunFolder, Stage
 
 RERUNS = 8
 FIRST_PROMPT_TOKENS = 4096
 # The interpreter pays by the launch, and with no graph a decode step only repeats the prefill's launches.
 BRIEF_NEW_TOKENS = 1
+
+
+class Mode(enum.Enum):
+    PLAIN = "plain"
+    # The rest serve `batch_invariant`. This one adds its requests, in the engine's default mode.
+    VARIED_BATCHES = "varied"
+    DETERMINISTIC = "deterministic"
+    # Only that check's own requests, alone, in an engine that was set up otherwise.
+    RESTARTED = "restarted"
 
 
 @dataclass(frozen=True)
@@ -61,23 +72,36 @@ def _start(engine: str, launch: Launch, folder: RunFolder) -> Driver:
     return driver
 
 
-def run(engine: str, launch: Launch, folder: RunFolder) -> None:
+def _launch_for(mode: Mode, launch: Launch) -> Launch:
+    if mode is Mode.PLAIN:
+        return launch
+    launch = replace(
+        launch, max_requests=invariance.MAX_REQUESTS, deterministic=mode is not Mode.VARIED_BATCHES
+    )
+    return invariance.restarted(launch) if mode is Mode.RESTARTED else launch
+
+
+def run(engine: str, launch: Launch, folder: RunFolder, mode: Mode = Mode.PLAIN) -> None:
     config = read_config(launch.model)
     has_gpu = torch.cuda.device_count() > 0
-    spec = IndexerSpec.from_config(config)
+    spec, vocabulary = IndexerSpec.from_config(config), positive_integer(config, "vocab_size")
     budget = spec.top_k * spec.tokens_per_key
-    scenarios = _scenarios(positive_integer(config, "vocab_size"), budget, brief=not has_gpu)
-    driver = _start(engine, launch, folder)
+    scenarios = [] if mode is Mode.RESTARTED else _scenarios(vocabulary, budget, brief=not has_gpu)
+    driver = _start(engine, _launch_for(mode, launch), folder)
     try:
         replies = []
         for scenario in scenarios:
             folder.set_stage(Stage(scenario.label, str(launch.model)))
             replies += driver.generate(scenario.prompts, scenario.new_tokens)
         identical = 0
-        folder.set_stage(Stage(f"{RERUNS} reruns"))
-        for _ in range(RERUNS):
+        for scenario in scenarios[:1] * RERUNS:
+            folder.set_stage(Stage(f"{RERUNS} reruns"))
             driver.clear_prefix_cache()
-            identical += driver.generate(scenarios[0].prompts, scenarios[0].new_tokens) == replies[:1]
+            identical += driver.generate(scenario.prompts, scenario.new_tokens) == replies[:1]
+        digests = {}
+        if mode is not Mode.PLAIN:
+            folder.set_stage(Stage("batch invariance"))
+            digests = invariance.answer(driver, vocabulary, budget, only_alone=mode is Mode.RESTARTED)
         folder.finish(
             Answers(
                 version=importlib.metadata.version("indexfuse" if engine == "none" else engine),
@@ -85,7 +109,8 @@ def run(engine: str, launch: Launch, folder: RunFolder) -> None:
                 identical_reruns=identical,
                 reruns=RERUNS,
                 cached_tokens=sum(reply.cached_tokens for reply in replies),
-                returned_selections=bool(replies[0].selections),
+                returned_selections=any(reply.selections for reply in replies),
+                digests=digests,
             )
         )
     finally:
@@ -93,5 +118,10 @@ def run(engine: str, launch: Launch, folder: RunFolder) -> None:
 
 
 if __name__ == "__main__":
-    engine, model, drafts, engine_arguments, folder = sys.argv[1:]
-    run(engine, Launch(Path(model), int(drafts), json.loads(engine_arguments)), RunFolder(Path(folder)))
+    engine, model, drafts, engine_arguments, folder, mode = sys.argv[1:]
+    run(
+        engine,
+        Launch(Path(model), int(drafts), json.loads(engine_arguments)),
+        RunFolder(Path(folder)),
+        Mode(mode),
+    )

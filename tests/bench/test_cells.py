@@ -3,7 +3,7 @@
 import pytest
 
 from indexfuse import IndexerSpec
-from indexfuse.bench import cells, command, groups, inputs
+from indexfuse.bench import attention, cells, command, groups, inputs
 from indexfuse.bench.cases import SUITES, Case, Part
 from indexfuse.bench.split import SplitBaseline
 from tests.indexer.grouped_support import SMALL_QSA, SMALL_V4
@@ -100,3 +100,13 @@ def test_suites_and_models_pair_up_by_family():
         names(["decode"], ["qwen-qsa"])
     with pytest.raises(ValueError, match="No --suite times qwen-qsa"):
         names(["decode"], ["glm-5", "qwen-qsa"])
+
+
+@pytest.mark.parametrize("scaled", [False, True])
+def test_attention_is_checked_on_both_sides_before_it_is_timed(measure, scaled):
+    case, baseline = Case(Part.ATTEND, 2, 1, KEYS, heads=2), attention.Unsplit()
+    baseline.scaled = scaled
+    assert attention.measure(SPEC, case, baseline, bandwidth=1e3).stock_us == 3.0
+    baseline.attend = lambda step: lambda: step.q_latent
+    with pytest.raises(cells.WrongResultError, match="stock's attention"):
+        attention.measure(SPEC, case, baseline, bandwidth=1e3)

@@ -37,7 +37,6 @@ from vllm.v1.worker.utils import AttentionGroup
 from indexfuse.hooks.patcher import State
 from indexfuse.plugin.entry import startup_of
 from tests.engines import frozen_shortcut
-from tests.plugin.conftest import install, write  # noqa: F401
 from tests.plugin.test_capture import answering
 
 load_general_plugins()
@@ -236,7 +235,7 @@ def test_nothing_is_patched_without_graphs(start):
     assert outcome("capture-bounds").state is State.NOT_NEEDED
 
 
-def test_an_extension_adds_a_bound(start, install):  # noqa: F811
+def test_an_extension_adds_a_bound(start, install):
     install("toy_a", answering("{'max_query_len': capture.num_tokens}"))
     config = start()
     metadata = capture(config, batch_parts(config, *DENSE))
@@ -244,7 +243,7 @@ def test_an_extension_adds_a_bound(start, install):  # noqa: F811
     assert outcome("capture-bounds").detail == "max_query_len and max_seq_len"
 
 
-def test_an_exact_size_is_refused_as_a_bound_before_the_model_loads(start, install):  # noqa: F811
+def test_an_exact_size_is_refused_as_a_bound_before_the_model_loads(start, install):
     install("toy_a", answering("{'num_reqs': 99}"))
     start()
     assert outcome("capture-bounds").state is State.FAILED

@@ -96,9 +96,10 @@ def test_the_flag_turns_the_plugin_on_for_the_workers(monkeypatch):
 
 def test_the_manuals_third_party_patch(start, install, monkeypatch, caplog):
     (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/extending.md").read_text("utf-8"), re.DOTALL)
+    # A process lists its extensions only once.
+    monkeypatch.setattr(startup_of("sglang"), "patches", [])
     install("my_patches", example)
-    # This process has already listed its extensions.
-    monkeypatch.setattr(startup_of("sglang"), "patches", collect_patches(plugin_manager(patches), "sglang"))
+    startup_of("sglang").patches = collect_patches(plugin_manager(patches), "sglang")
     with caplog.at_level(logging.INFO):
         build_indexer(start())
     assert "announce-indexers applied" in caplog.text

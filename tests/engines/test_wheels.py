@@ -10,9 +10,9 @@ from tests.support import run_python
 @pytest.mark.parametrize(
     ("engine", "subjects"),
     [
-        ("sglang", "sglang"),
+        ("sglang", "sglang sglang_invariant"),
         ("sglang", "sglang_grouped qsa offsets"),
-        ("vllm", "vllm"),
+        ("vllm", "vllm vllm_invariant"),
         ("vllm", "vllm_grouped"),
         ("vllm", "capture"),
     ],

@@ -179,15 +179,7 @@ def test_another_basis_is_refused_when_pages_are_shared(start, monkeypatch):
         start(change=lambda config: setattr(config, "kv_transfer_config", object()))
 
 
-def build_metadata(config, table, spans, drafts=0, use_shardq=False):
-    """vLLM's own metadata for requests that each bring the positions in one span."""
-    speculation = SimpleNamespace(num_speculative_tokens=drafts, enable_adaptive_verification=False)
-    config.speculative_config = speculation if drafts else None
-    spec = MLAAttentionSpec(block_size=64, num_kv_heads=1, head_size=132, dtype=torch.uint8)
-    builder = indexer.DeepseekV32IndexerMetadataBuilder(
-        spec, [K_CACHE], config, CPU, block_table_width=table.shape[1]
-    )
-    builder.use_shardq, builder.use_sp_shardq = use_shardq, False
+def common_metadata(table, spans):
     sizes, ends = ints([len(span) for span in spans]), ints([span.stop for span in spans])
     starts = torch.nn.functional.pad(sizes.cumsum(0), (1, 0)).int()
     requests, positions = (
@@ -199,6 +191,19 @@ def build_metadata(config, table, spans, drafts=0, use_shardq=False):
         *(starts, starts, ends, len(spans), len(slots), int(sizes.max()), int(ends.max()), table, slots),
         seq_lens_cpu_upper_bound=ends,
     )
+    return common, requests, positions
+
+
+def build_metadata(config, table, spans, drafts=0, use_shardq=False):
+    """vLLM's own metadata for requests that each bring the positions in one span."""
+    speculation = SimpleNamespace(num_speculative_tokens=drafts, enable_adaptive_verification=False)
+    config.speculative_config = speculation if drafts else None
+    spec = MLAAttentionSpec(block_size=64, num_kv_heads=1, head_size=132, dtype=torch.uint8)
+    builder = indexer.DeepseekV32IndexerMetadataBuilder(
+        spec, [K_CACHE], config, CPU, block_table_width=table.shape[1]
+    )
+    builder.use_shardq, builder.use_sp_shardq = use_shardq, False
+    common, requests, positions = common_metadata(table, spans)
     metadata = builder.build(0, common)
     config.speculative_config = None
     return metadata, requests, positions
@@ -338,7 +343,7 @@ def build_layer(config, folder, monkeypatch):
 
 
 @pytest.mark.parametrize(("model", "split"), [("deepseek-v3.2", "0"), ("glm-5", "0"), ("glm-5", "1")])
-def test_the_real_layer_selects_through_our_kernels(start, tmp_path, monkeypatch, model, split):
+def test_the_real_layer_selects_through_our_kernels(start, tmp_path, monkeypatch, request, model, split):
     monkeypatch.setenv("DISABLE_DSA_INDEXER_FUSION", split)
     config = start(model).vllm_config
     layer = build_layer(config, tmp_path, monkeypatch)
@@ -348,7 +353,9 @@ def test_the_real_layer_selects_through_our_kernels(start, tmp_path, monkeypatch
         seen.update(q_latent=arguments[0], q_fp8=arguments[3], weights=arguments[6])
         return select(*arguments, **options)
 
-    monkeypatch.setattr(attention, "sparse_attn_indexer", remember_queries)
+    # It wraps our patch, and so must go before that does.
+    request.addfinalizer(lambda: setattr(attention, "sparse_attn_indexer", select))
+    attention.sparse_attn_indexer = remember_queries
     folder, table = RunFolder(tmp_path), torch.randperm(2 * PAGES).view(2, PAGES).int()
     folder.set_stage(Stage("test", str(tmp_path)))
     inspector = Inspector(folder)

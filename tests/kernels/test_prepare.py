@@ -6,7 +6,7 @@ import triton.language as tl
 from indexfuse.kernels import reference
 from indexfuse.kernels.launch import launch
 from indexfuse.kernels.layout import Encoding
-from indexfuse.kernels.prepare import prepare, prepare_keys
+from indexfuse.kernels.prepare import FEW_TOKENS, prepare, prepare_keys, prepare_splits
 from indexfuse.kernels.primitives import await_inputs, encode_fp8, load_fp8
 from tests.support import DEVICE, POISON, counting, ints, poisoned_cache, randn, same_bytes
 
@@ -141,6 +141,16 @@ def test_a_token_does_not_depend_on_its_batch_or_its_strides():
     last = {**arguments, "positions": arguments["positions"][9:], "slots": arguments["slots"][9:]}
     alone = prepare(encoding, q.transpose(0, 1).contiguous().transpose(0, 1)[9:], key[9:], gates[9:], **last)
     assert all(same_bytes(part, full[9:]) for part, full in zip(alone, whole, strict=True))
+    assert torch.equal(arguments["cache"], cache)
+
+
+def test_every_variant_of_the_kernel_gives_a_token_the_same_bytes():
+    tokens, encoding = FEW_TOKENS + 1, Encoding(hadamard=True)
+    inputs, arguments = projections(tokens, 64 if DEVICE.type == "cuda" else 2), key_arguments(tokens)
+    whole, cache = prepare(encoding, *inputs, **arguments), arguments["cache"].clone()
+    first = {**arguments, "positions": arguments["positions"][:9], "slots": arguments["slots"][:9]}
+    few = prepare_splits(encoding, *(part[None, :9] for part in inputs), **first)
+    assert all(same_bytes(part, full[:9]) for part, full in zip(few, whole, strict=True))
     assert torch.equal(arguments["cache"], cache)
 
 

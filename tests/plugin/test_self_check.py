@@ -47,6 +47,15 @@ def test_right_kernels_pass_at_the_real_sizes():
     assert (counted.select_launches, counted.score_launches, counted.prepare_launches) == (3, 2, 1)
 
 
+def test_attention_passes_and_a_wrong_one_fails(monkeypatch):
+    with counting() as counted:
+        self_check.check_attention(DEVICE)
+    assert counted.attention_launches == 2
+    monkeypatch.setattr(self_check, "sparse_attention", lambda q_latent, *_, split: q_latent)
+    with pytest.raises(Unsupported, match="attention is not the reference's"):
+        self_check.check_attention(DEVICE)
+
+
 def test_another_cache_layout_fails():
     with pytest.raises(Unsupported, match="keys that the engine wrote"):
         self_check.check_scoring(SPEC, write_interleaved, DEVICE, keys=128)

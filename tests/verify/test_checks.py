@@ -160,7 +160,7 @@ def test_recall_must_stay_near_that_of_stock(inspect, ours, top_k, recall, passe
     def with_recall(value):
         run = inspect(ours)
         layer = run.steps[-1].layers[0]
-        rows = [replace(layer.rows[0], keys=4096, recall=value)] * 2
+        rows = [replace(layer.rows[0], tokens=4096, recall=value)] * 2
         return replace(run, steps=[replace(run.steps[-1], layers=[replace(layer, rows=rows)])])
 
     measures = checks.measure(with_recall(0.98), with_recall(recall), fused=True, top_k=top_k)

@@ -3,6 +3,7 @@
 from indexfuse.patches.fault_log import fault_log_patch
 from indexfuse.patches.sglang import (
     dsa_indexer,
+    invariant_attention,
     offset_width,
     qsa_gather_clamp,
     qsa_indexer,
@@ -17,6 +18,8 @@ PATCHES = (
     qsa_indexer.PATCH,
     qsa_steady_mix.PATCH,
     qsa_gather_clamp.PATCH,
+    invariant_attention.ARGUMENTS,
+    invariant_attention.ATTENTION,
     offset_width.GATHER,
     offset_width.TRITON_ATTENTION,
     fault_log_patch(ENGINE, f"{RUNNER}.forward", TESTED),

@@ -20,11 +20,15 @@ def _arguments(launch: Launch) -> dict[str, Any]:
         "random_seed": 0,
         "context_length": harness.CONTEXT_LENGTH,
         "max_total_tokens": harness.CACHE_TOKENS,
-        "chunked_prefill_size": harness.CHUNK_TOKENS,
-        "max_running_requests": harness.MAX_REQUESTS,
-        "cuda_graph_bs_decode": [1, harness.MAX_REQUESTS],
+        "chunked_prefill_size": launch.chunk_tokens,
+        "max_running_requests": launch.max_requests,
+        "cuda_graph_bs_decode": launch.decode_graph_requests,
         "cuda_graph_bs_prefill": list(harness.PREFILL_GRAPH_TOKENS),
     }
+    if launch.deterministic:
+        arguments["enable_deterministic_inference"] = True
+    if not launch.graphs:
+        arguments |= {"cuda_graph_backend_decode": "disabled", "cuda_graph_backend_prefill": "disabled"}
     if launch.drafts:
         arguments |= {
             "speculative_algorithm": "EAGLE",

@@ -1,5 +1,6 @@
 """Runs vLLM's offline engine."""
 
+import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -22,16 +23,20 @@ def _arguments(launch: Launch) -> dict[str, Any]:
         "skip_tokenizer_init": True,
         "seed": 0,
         "max_model_len": harness.CONTEXT_LENGTH,
-        "max_num_batched_tokens": harness.CHUNK_TOKENS,
-        "max_num_seqs": harness.MAX_REQUESTS,
+        "max_num_batched_tokens": launch.chunk_tokens,
+        "max_num_seqs": launch.max_requests,
         "kv_cache_memory_bytes": harness.CACHE_TOKENS * layers * LAYER_BYTES_PER_TOKEN[family],
         # With the cache's size given, this is only how much memory must be free at the start.
         "gpu_memory_utilization": 0.1,
         "enable_prefix_caching": True,
-        "compilation_config": releases.graph_sizes([1, harness.MAX_REQUESTS], [*harness.PREFILL_GRAPH_TOKENS]),
+        "compilation_config": releases.graph_sizes(
+            launch.decode_graph_requests, [*harness.PREFILL_GRAPH_TOKENS]
+        ),
     }
     if family is Family.V4:
         arguments["kv_cache_dtype"] = "fp8"
+    if not launch.graphs:
+        arguments |= {"enforce_eager": True, "compilation_config": {}}
     if launch.drafts:
         arguments["speculative_config"] = {"method": "mtp", "num_speculative_tokens": launch.drafts}
     return {**arguments, **launch.engine_arguments}
@@ -39,6 +44,8 @@ def _arguments(launch: Launch) -> dict[str, Any]:
 
 class Driver:
     def __init__(self, launch: Launch) -> None:
+        if launch.deterministic:
+            os.environ["VLLM_BATCH_INVARIANT"] = "1"
         self._engine = LLM(**_arguments(launch))
 
     def generate(self, prompts: Sequence[list[int]], new_tokens: int, *, logprobs: bool = True) -> list[Reply]:

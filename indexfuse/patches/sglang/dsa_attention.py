@@ -1,0 +1,63 @@
+"""Our attention, in the place of every kernel of SGLang's DSA backend."""
+
+from typing import Any
+
+import torch
+from sglang.srt.layers.attention.dsa.dsa_indexer import Indexer
+from sglang.srt.runtime_context import get_parallel
+
+from indexfuse.hooks import Call, PatchContext
+from indexfuse.kernels.attention import sparse_attention
+from indexfuse.kernels.layout import SCALED_LATENT_BYTES
+from indexfuse.patches import self_check
+from indexfuse.patches.sglang.invariant_attention import BACKEND
+from indexfuse.patches.sglang.start import warm_up_indexer
+from indexfuse.patches.warm_up import warm_up_attention
+
+# The one route that always reads the pool by slot. Others attend to a prefill's keys before their rounding.
+ROUTE = "fa3"
+_ROW_SHAPES = ("cache_seqlens", "cu_seqlens_q", "cu_seqlens_k", "max_seqlen_q")
+
+
+def _latents(pool: torch.Tensor) -> torch.Tensor:
+    """SGLang types the scaled format's bytes as FP8."""
+    return pool.view(torch.uint8) if pool.shape[-1] == SCALED_LATENT_BYTES else pool
+
+
+def _take_our_route(call: Call, self: Any) -> None:
+    call()
+    self.dsa_prefill_impl = self.dsa_decode_impl = ROUTE
+
+
+def _stay_sparse(call: Call, self: Any) -> None:
+    """Stock picks dense attention for the whole batch, by its longest prompt."""
+    self.use_mha = False
+
+
+def _attend(
+    call: Call,
+    q_nope: torch.Tensor,
+    q_rope: torch.Tensor,
+    kv_cache: torch.Tensor,
+    page_table: torch.Tensor,
+    sm_scale: float,
+) -> torch.Tensor:
+    # A prefill graph drops its padded queries, but not their indices.
+    return sparse_attention(q_nope, q_rope, _latents(kv_cache), page_table[: len(q_nope)], sm_scale)
+
+
+def _warm_up(runner: Any, indexer: Any) -> None:
+    pool = _latents(runner.token_to_kv_pool.get_key_buffer(indexer.layer_id))
+    heads = runner.model_config.num_attention_heads // get_parallel().attn_tp_size
+    warm_up_attention(heads, indexer.index_topk, pool, paged=False)
+
+
+def declare(context: PatchContext) -> None:
+    context.wrap(f"{BACKEND}.__init__")(_take_our_route)
+    context.replace(f"{BACKEND}.set_dsa_prefill_impl", ignores=["forward_batch"])(_stay_sparse)
+    constant_in_these_models = ("v_head_dim", "logit_cap", "page_size")
+    context.replace(f"{BACKEND}._forward_{ROUTE}", ignores=["self", *_ROW_SHAPES, *constant_in_these_models])(
+        _attend
+    )
+    warm_up_indexer(context, Indexer, _warm_up)
+    self_check.declare_attention(context)

@@ -1,0 +1,107 @@
+"""Let --enable-deterministic-inference serve DSA models, with our attention inside SGLang's backend.
+
+SGLang refuses while it resolves its arguments, before any worker exists. So one patch lets the
+arguments through, and the other then applies in each worker or stops it.
+"""
+
+from typing import Any
+
+from indexfuse.hooks import Call, Moment, NotNeeded, Patch, PatchContext, Unsupported
+from indexfuse.indexer.config import Family, family_of
+from indexfuse.patches import invariance
+from indexfuse.patches.support import NOT_RUN_ON_A_GPU, check_model, text_config_of
+
+BACKEND = "sglang.srt.layers.attention.dsa_backend:DeepseekSparseAttnBackend"
+RESOLVE = "sglang.srt.arg_groups.attention_hook:handle_deterministic_inference"
+RELEASES, PASSED = ">=1.0.1", NOT_RUN_ON_A_GPU
+# The others keep another cache layout, or prepare their queries differently.
+_REPLACED_KERNELS = ("fa3", "flashmla_auto", "flashmla_kv", "flashmla_sparse")
+
+
+def _is_ours(server_args: Any) -> bool:
+    from sglang.srt.arg_groups.attention_hook import model_config_of, resolved_view
+
+    if resolved_view(server_args).attention_backend != "dsa":
+        return False
+    config = text_config_of(model_config_of(server_args))
+    try:
+        check_model(config)
+    except Unsupported:
+        return False
+    return family_of(config) is Family.DSA
+
+
+def _admit_arguments(context: PatchContext) -> None:
+    if not invariance.may_lift_refusal(context.host.version, PASSED):
+        raise NotNeeded("SGLang's refusal stands on this release")
+    if invariance.ATTENTION_PATCH in context.settings.skip:
+        raise NotNeeded(f"{invariance.ATTENTION_PATCH} is left out")
+
+    from sglang.srt.arg_groups import choices
+
+    # The second list holds the other refusal, and decides whether the radix cache stays on.
+    accepted = (
+        choices.DETERMINISTIC_ATTENTION_BACKEND_CHOICES,
+        choices.RADIX_SUPPORTED_DETERMINISTIC_ATTENTION_BACKEND,
+    )
+
+    @context.wrap(RESOLVE)
+    def accept_dsa(call: Call, server_args: Any) -> Any:
+        if not _is_ours(server_args):
+            return call()
+        for backends in accepted:
+            backends.append("dsa")
+        try:
+            return call()
+        finally:
+            for backends in accepted:
+                backends.remove("dsa")
+
+
+def _replace_attention(context: PatchContext) -> None:
+    invariance.require_deterministic_dsa(context)
+
+    from sglang.srt.runtime_context import get_exec, get_parallel
+
+    kernel, parallel = get_exec().kernel, get_parallel()
+    if kernel.attention_backend != "dsa":
+        raise NotNeeded("the attention backend is not dsa")
+    modes = {
+        "another attention backend for one phase": not {None, "dsa"}.issuperset(
+            (kernel.prefill_attention_backend, kernel.decode_attention_backend)
+        ),
+        **{
+            f"the DSA backend {name}": name not in _REPLACED_KERNELS
+            for name in (kernel.dsa_prefill_backend, kernel.dsa_decode_backend)
+        },
+    }
+    invariance.require_lifting(context, PASSED, parallel.tp_size * parallel.pp_size, modes)
+
+    from indexfuse.patches.sglang import dsa_attention
+
+    dsa_attention.declare(context)
+
+
+ARGUMENTS = Patch(
+    name="invariant-arguments",
+    engine="sglang",
+    target=RESOLVE,
+    releases=RELEASES,
+    tested=PASSED,
+    why="The deterministic mode refuses the dsa backend twice, and would then turn the radix cache off.",
+    until=f"{invariance.ATTENTION_PATCH} goes.",
+    apply=_admit_arguments,
+    moment=Moment.IMPORT,
+    is_fix=False,
+)
+ATTENTION = Patch(
+    name=invariance.ATTENTION_PATCH,
+    engine="sglang",
+    target=f"{BACKEND}._forward_fa3",
+    releases=RELEASES,
+    tested=PASSED,
+    why=invariance.WHY,
+    until="SGLang's deterministic mode accepts the dsa backend.",
+    apply=_replace_attention,
+    is_fix=False,
+)

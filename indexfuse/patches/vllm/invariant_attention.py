@@ -1,0 +1,38 @@
+"""Let VLLM_BATCH_INVARIANT=1 serve DSA models, with our attention inside vLLM's sparse backends."""
+
+from indexfuse.hooks import Patch, PatchContext
+from indexfuse.patches import invariance
+from indexfuse.patches.support import NOT_RUN_ON_A_GPU
+
+BACKENDS = "vllm.v1.attention.backends.mla"
+PASSED = NOT_RUN_ON_A_GPU
+
+
+def _apply(context: PatchContext) -> None:
+    invariance.require_deterministic_dsa(context)
+    config = context.host.engine_config
+    attention, parallel = config.attention_config, config.parallel_config
+    modes = {
+        "HiSparse": attention.hisparse_config,
+        # A prefill's rows would be attended with more heads than a decode's, and so in another tiling.
+        "sparse_mla_shard_q": parallel.tensor_parallel_size > 1 and attention.sparse_mla_shard_q,
+        "an NVFP4 KV cache": "fp4" in config.cache_config.cache_dtype,
+    }
+    invariance.require_lifting(context, PASSED, parallel.world_size_across_dp, modes)
+
+    from indexfuse.patches.vllm import dsa_attention
+
+    dsa_attention.declare(context)
+
+
+PATCH = Patch(
+    name=invariance.ATTENTION_PATCH,
+    engine="vllm",
+    target=f"{BACKENDS}.flashattn_mla_sparse:FlashAttnMLASparseImpl.forward_mqa",
+    releases=">=0.35",
+    tested=PASSED,
+    why=invariance.WHY,
+    until="One of vLLM's sparse MLA backends supports batch invariance.",
+    apply=_apply,
+    is_fix=False,
+)

@@ -1,0 +1,135 @@
+"""--enable-deterministic-inference against SGLang's real argument checks and DSA backend, on the CPU."""
+# ruff: noqa: F811
+
+import argparse
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from tests.engines.sglang_start import start  # noqa: F401
+from tests.engines.support import TOP_K, tiny_model
+
+# isort: split
+from sglang.srt.arg_groups import attention_hook, choices
+from sglang.srt.layers.attention.dsa_backend import DeepseekSparseAttnBackend
+from sglang.srt.layers.radix_attention import RadixAttention
+from sglang.srt.mem_cache.memory_pool import DSATokenToKVPool, ReqToTokenPool
+from sglang.srt.model_executor.forward_batch_info import ForwardBatch, ForwardMode
+from sglang.srt.server_args import ServerArgs
+
+from indexfuse.hooks.patcher import State
+from indexfuse.kernels import reference_attention
+from indexfuse.patches.sglang import dsa_attention
+from indexfuse.patches.support import PROBE_VARIABLE
+from indexfuse.plugin.entry import startup_of
+from indexfuse.plugin.startup import StartupError
+from tests.kernels.test_attention import SCALED, tokens
+from tests.support import counting
+
+MODE = {"enable_deterministic_inference": True, "attention_backend": "dsa"}
+PAGES = 4
+
+
+def kernels(prefill, decode):
+    return {"dsa_prefill_backend": prefill, "dsa_decode_backend": decode, "page_size": 64}
+
+
+@pytest.fixture
+def under_verify(monkeypatch):
+    monkeypatch.setenv(PROBE_VARIABLE, "folder")
+
+
+@pytest.fixture
+def resolve(tmp_path, monkeypatch, start):
+    """Parses --indexfuse as a launcher does, and runs the step that holds both refusals."""
+
+    # No worker has started in a launcher's process.
+    monkeypatch.setattr(startup_of("sglang"), "_applied_with", None)
+
+    def run(**changes):
+        monkeypatch.setenv("INDEXFUSE_ENABLE", "0")
+        tiny_model(tmp_path, "deepseek-v3.2", **changes)
+        parser = argparse.ArgumentParser()
+        ServerArgs.add_cli_args(parser)
+        parser.parse_args(["--model-path", "any", "--indexfuse"])
+        arguments = ServerArgs(model_path=str(tmp_path), **MODE)
+        attention_hook.handle_deterministic_inference(arguments)
+        return attention_hook.resolved_view(arguments)
+
+    return run
+
+
+def test_both_refusals_are_lifted_and_the_radix_cache_stays(resolve, under_verify):
+    resolved = resolve()
+    assert (resolved.attention_backend, resolved.disable_radix_cache) == ("dsa", False)
+    assert "dsa" not in choices.DETERMINISTIC_ATTENTION_BACKEND_CHOICES
+
+
+def test_the_refusal_stands_where_the_check_has_not_passed(resolve):
+    with pytest.raises(ValueError, match="supported for deterministic inference"):
+        resolve()
+
+
+def test_the_refusal_stands_without_our_attention(resolve, under_verify, monkeypatch):
+    monkeypatch.setenv("INDEXFUSE_SKIP", "invariant-attention")
+    with pytest.raises(ValueError, match="supported for deterministic inference"):
+        resolve()
+
+
+def test_the_refusal_stands_for_an_indexer_that_is_not_ours(resolve, under_verify):
+    with pytest.raises(ValueError, match="supported for deterministic inference"):
+        resolve(index_topk=4096)
+
+
+def test_outside_the_mode_stock_attention_stays(start, under_verify):
+    start(attention_backend="dsa")
+    assert startup_of("sglang").patcher.outcomes["invariant-attention"].state is State.NOT_NEEDED
+
+
+def test_another_cache_layout_stops_the_worker(start, under_verify):
+    with pytest.raises(StartupError, match="the DSA backend trtllm"):
+        start(**MODE, **kernels("fa3", "trtllm"))
+
+
+@pytest.mark.parametrize(
+    ("kind", "dtype", "backends"),
+    [
+        (torch.bfloat16, torch.bfloat16, kernels("flashmla_sparse", "fa3")),
+        (SCALED, torch.float8_e4m3fn, kernels("flashmla_sparse", "flashmla_kv")),
+    ],
+)
+def test_a_short_prefill_and_a_decode_run_our_kernel(start, under_verify, monkeypatch, kind, dtype, backends):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda *_: (9, 0))
+    monkeypatch.setattr("sglang.srt.utils.get_device_sm", lambda: 90)
+    runner, latents = start(**MODE, **backends), tokens((PAGES + 1) * 64, kind).view(kind)[:, None]
+    pool = DSATokenToKVPool(PAGES * 64, 64, 512, dtype, 64, 1, "cpu", 128, False, latents.shape[2])
+    pool.get_key_buffer(0).view(latents.dtype).copy_(latents)
+    vars(runner).update(
+        token_to_kv_pool=pool,
+        req_to_token_pool=ReqToTokenPool(2, 256, "cpu", False),
+        **{"page_size": 64, "kv_cache_dtype": dtype, "hisparse_coordinator": None, "runner_ids": None},
+    )
+    backend, layer = DeepseekSparseAttnBackend(runner), RadixAttention(2, 576, 0.05, 1, 0, v_head_dim=512)
+    lengths = torch.tensor([3])
+    slots = torch.randperm(PAGES * 64)[: 4 * TOP_K].view(4, TOP_K).int()
+    slots[:, 3:] = -1
+    q_latent, q_rope = torch.randn(3, 2, 512).bfloat16(), torch.randn(3, 2, 64).bfloat16()
+    expected = reference_attention.sparse_attention(q_latent, q_rope, latents, slots[:3], 0.05)
+    unread = ("dsa_cache_seqlens_int32", "dsa_cu_seqlens_q", "dsa_cu_seqlens_k", "dsa_max_seqlen_q")
+    backend.forward_metadata = SimpleNamespace(**dict.fromkeys(unread), dcp_gathered_prefill=False)
+
+    for mode, forward in [
+        (ForwardMode.EXTEND, backend.forward_extend),
+        (ForwardMode.DECODE, backend.forward_decode),
+    ]:
+        batch = ForwardBatch(mode, 1, None, torch.arange(1), lengths, None, 3, seq_lens_cpu=lengths)
+        backend.set_dsa_prefill_impl(batch)
+        with counting() as counted:
+            attended = forward(q_latent, None, None, layer, batch, q_rope=q_rope, topk_indices=slots[:3])
+        torch.testing.assert_close(attended.float(), expected, atol=0.03, rtol=0.03)
+        assert (counted.attention_launches, counted.bad_slots) == (1, 0)
+
+    with counting() as counted:
+        dsa_attention._warm_up(runner, SimpleNamespace(layer_id=0, index_topk=TOP_K))
+    assert (counted.attention_launches, counted.bad_slots) == (2, 0)

@@ -1,0 +1,136 @@
+"""VLLM_BATCH_INVARIANT=1 against vLLM's real backends and metadata builder, on the CPU."""
+# ruff: noqa: E402, F811
+
+import sys
+from types import SimpleNamespace
+from unittest.mock import MagicMock
+
+import pytest
+import torch
+
+# FlashAttention's binaries need a GPU. Our attention takes their place, so nothing calls them.
+for module in ("vllm.vllm_flash_attn", "vllm.vllm_flash_attn.flash_attn_interface"):
+    sys.modules.setdefault(module, MagicMock())
+
+from vllm.model_executor.determinism import batch_invariant
+from vllm.model_executor.layers.attention.sparse_mla_attention import SparseMLAPrefillRoute
+from vllm.platforms.interface import DeviceCapability
+from vllm.v1.attention.backends.mla.flashattn_mla_sparse import FlashAttnMLASparseBackend
+from vllm.v1.attention.backends.mla.flashmla_sparse import FlashMLASparseBackend
+from vllm.v1.attention.backends.mla.indexer import DeepseekV32IndexerBackend
+from vllm.v1.kv_cache_interface import MLAAttentionSpec
+
+from indexfuse.kernels import reference_attention
+from indexfuse.patches.support import PROBE_VARIABLE
+from indexfuse.patches.vllm import dsa_attention, dsa_front, dsa_plan
+from indexfuse.plugin.startup import StartupError
+from tests.engines.support import TOP_K
+from tests.engines.vllm_cases import CPU, PAGES, build_layer, common_metadata, start  # noqa: F401
+from tests.kernels.test_attention import SCALED, tokens
+from tests.support import counting
+
+BACKENDS = (FlashAttnMLASparseBackend, FlashMLASparseBackend, DeepseekV32IndexerBackend)
+
+
+@pytest.fixture
+def under_verify(monkeypatch):
+    monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
+    monkeypatch.setenv(PROBE_VARIABLE, "folder")
+
+
+@pytest.fixture(autouse=True)
+def _no_pinned_memory(monkeypatch):
+    for module in ("sparse_mla_attention", "mla_attention"):
+        monkeypatch.setattr(f"vllm.model_executor.layers.attention.{module}.PIN_MEMORY", False)
+
+
+def refused():
+    selection = (576, torch.bfloat16, "auto", 64, True, False, True, False, False, DeviceCapability(9, 0))
+    reasons = (
+        each.validate_configuration(*selection, "decoder", use_batch_invariant=True) for each in BACKENDS
+    )
+    return ["batch invariance" in " ".join(each) for each in reasons]
+
+
+def test_outside_the_mode_stock_attention_stays(start):
+    stock = [backend.get_impl_cls().forward_mqa for backend in BACKENDS[:2]]
+    start()
+    assert all(refused())
+    assert [backend.get_impl_cls().forward_mqa for backend in BACKENDS[:2]] == stock
+
+
+def test_the_refusal_stands_where_the_check_has_not_passed(start, monkeypatch):
+    monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
+    with pytest.raises(StartupError, match="has not passed `indexfuse verify --deterministic`"):
+        start()
+    assert all(refused())
+
+
+@pytest.mark.parametrize(
+    ("name", "value"), [("INDEXFUSE_SKIP", "dsa-indexer"), ("INDEXFUSE_SELECTION_ONLY", "1")]
+)
+def test_our_attention_needs_our_whole_indexer(start, under_verify, monkeypatch, name, value):
+    monkeypatch.setenv(name, value)
+    with pytest.raises(StartupError, match="invariant-attention could not apply"):
+        start()
+    assert all(refused())
+
+
+def build_metadata(config, table, spans):
+    layer = MagicMock(use_shardq=False, get_attn_backend=lambda: FlashAttnMLASparseBackend)
+    config.compilation_config.static_forward_context["attention"] = layer
+    spec = MLAAttentionSpec(block_size=64, num_kv_heads=1, head_size=576, dtype=torch.bfloat16)
+    builder = FlashAttnMLASparseBackend.get_builder_cls()(spec, ["attention"], config, CPU)
+    builder.reorder_batch_threshold = 1
+    common, requests, positions = common_metadata(table, spans)
+    return builder.build(0, common), requests, positions
+
+
+@pytest.mark.parametrize(("backend", "kind"), [(BACKENDS[0], torch.bfloat16), (BACKENDS[1], SCALED)])
+def test_a_short_prefill_stays_sparse_and_runs_our_kernel(start, under_verify, backend, kind):
+    table, spans = torch.randperm(2 * PAGES).view(2, PAGES).int(), [range(99, 100), range(3)]
+    config = start().vllm_config
+    assert not any(refused())
+    metadata, requests, positions = build_metadata(config, table, spans)
+    assert metadata.prefill.route is SparseMLAPrefillRoute.SPARSE_MQA
+
+    impl, cache = (
+        object.__new__(backend.get_impl_cls()),
+        tokens(2 * PAGES * 64, kind).view(kind).unflatten(0, (-1, 64)),
+    )
+    last_keys = positions[:, None] - torch.arange(TOP_K)
+    impl.scale, impl.topk_indices_buffer = 0.05, last_keys.clamp(min=-1).int().repeat(2, 1)
+    q = torch.randn(4, 2, 512).bfloat16(), torch.randn(4, 2, 64).bfloat16()
+    with counting() as counted:
+        attended, _ = impl.forward_mqa(q, cache, metadata, None)
+    expected = reference_attention.sparse_attention(
+        *q, cache, last_keys, 0.05, block_table=table, requests=requests
+    )
+    torch.testing.assert_close(attended.float(), expected, atol=0.03, rtol=0.03)
+    assert (counted.attention_launches, counted.bad_slots) == (1, 0)
+
+    layer = SimpleNamespace(num_local_heads=2, topk_indices_buffer=impl.topk_indices_buffer, kv_cache=cache)
+    with counting() as counted:
+        dsa_attention._warm_up(layer, range(1))
+    assert (counted.attention_launches, counted.bad_slots) == (2, 0)
+
+
+def test_without_the_mode_that_prefill_is_dense(start):
+    table = torch.arange(2 * PAGES).view(2, PAGES).int()
+    metadata, *_ = build_metadata(start().vllm_config, table, [range(99, 100), range(3)])
+    assert metadata.prefill.route is SparseMLAPrefillRoute.DENSE_MHA
+
+
+def test_keys_and_gates_take_vllms_invariant_gemm(start, under_verify, tmp_path, monkeypatch):
+    config, shapes = start().vllm_config, []
+
+    def persistent(inputs, weight, out_dtype):
+        shapes.append(tuple(weight.shape))
+        return inputs.to(out_dtype) @ weight.to(out_dtype)
+
+    monkeypatch.setattr(batch_invariant, "matmul_persistent", persistent)
+    layer = build_layer(config, tmp_path, monkeypatch)
+    front = dsa_front.front_of(dsa_plan.Plan(dsa_plan.Path.FUSED, False, 1 << 24, own_gemms=False), layer)
+    hidden, places = torch.randn(2, 256).bfloat16(), torch.arange(2)
+    front.prepare(hidden, hidden[:, :128], places, places, layer.indexer.k_cache.kv_cache.flatten(1))
+    assert shapes == [(256, 128 + 64)]
