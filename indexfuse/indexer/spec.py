@@ -111,12 +111,6 @@ def check_spec(spec: object, family: Family = Family.DSA) -> None:
         raise UnsupportedModelError(f"The spec is for {spec.family.value}, but this needs {family.value}.")
 
 
-def dsa_spec(config: object) -> IndexerSpec:
-    spec = IndexerSpec.from_config(config)
-    check_spec(spec)
-    return spec
-
-
 def _dsa_spec(values: Mapping[str, Any]) -> IndexerSpec:
     _refuse_other_indexers(values)
     rope_dim_key = "qk_rope_head_dim" if values.get("index_rope_dim") is None else "index_rope_dim"
