@@ -117,7 +117,9 @@ def prepare(
 
 def score(queries: torch.Tensor, weights: torch.Tensor, keys: torch.Tensor) -> torch.Tensor:
     """One row's fp64 scores [keys], from queries [heads, 128], weights [heads], keys [keys, 128]."""
-    return (keys.double() @ queries.double().T).relu() @ weights.double()
+    # SGLang's deterministic mode swaps in an mm and a bmm that have no fp64.
+    dots = torch.addbmm(keys.new_zeros((), dtype=torch.float64), keys.double()[None], queries.double().T[None])
+    return dots.relu() @ weights.double()
 
 
 def read_keys(cache: torch.Tensor, pages: torch.Tensor, length: int) -> tuple[torch.Tensor, torch.Tensor]:

@@ -46,7 +46,7 @@ class FaultLog:
             self._reader.request()
 
 
-def fault_log_patch(engine: Engine, step: str, tested: str) -> Patch:
+def fault_log_patch(engine: Engine, warm_up: str, step: str, tested: str) -> Patch:
     def apply(context: PatchContext) -> None:
         if family_of(context.host.model_config) is None:
             raise NotNeeded("the model has no indexer")
@@ -54,9 +54,19 @@ def fault_log_patch(engine: Engine, step: str, tested: str) -> Patch:
 
         log = FaultLog(CounterReader(), logging.getLogger(engine.logger))
 
+        is_warm = False
+
+        # vLLM's warm-up takes steps too, before it captures on dummy batches.
+        @context.wrap(warm_up)
+        def warm_up_unwatched(call: Call) -> Any:
+            nonlocal is_warm
+            result, is_warm = call(), True
+            return result
+
         @context.wrap(step)
         def poll_then_step(call: Call) -> Any:
-            log.poll()
+            if is_warm:
+                log.poll()
             return call()
 
     return Patch(

@@ -72,14 +72,23 @@ class Inspector:
         exact = self._truths[step.layer].scores(step, row, pages, length)
         chosen = torch.zeros(length, dtype=torch.bool, device=exact.device)
         chosen[picked.long()] = True
-        recall = chosen[exact.topk(self._spec.top_k).indices].double().mean()
+        recall = _mean(chosen[exact.topk(self._spec.top_k).indices].double())
         if step.queries is None:
             return Row(tokens, torch.inf, torch.inf, float(recall))
         keys, scales = reference.read_keys(step.cache, pages, length)
         quantized = reference.score(step.queries[0][row], step.queries[1][row], keys) * scales
-        shortfall = (quantized[~chosen].max() - quantized[chosen].min()).clamp(min=0) / quantized.std()
-        error = (quantized - exact).square().mean().sqrt() / exact.std()
+        shortfall = (quantized[~chosen].max() - quantized[chosen].min()).clamp(min=0) / _deviation(quantized)
+        error = _mean((quantized - exact).square()).sqrt() / _deviation(exact)
         return Row(tokens, *torch.stack([shortfall, error, recall]).nan_to_num(torch.inf, torch.inf).tolist())
+
+
+def _mean(values: torch.Tensor) -> torch.Tensor:
+    """SGLang's deterministic mode swaps in a mean that has no fp64, and gets a whole tensor's wrong."""
+    return values.sum() / len(values)
+
+
+def _deviation(values: torch.Tensor) -> torch.Tensor:
+    return _mean((values - _mean(values)).square()).sqrt()
 
 
 def well_formed(picked: torch.Tensor, lengths: torch.Tensor) -> torch.Tensor:

@@ -8,14 +8,16 @@ import pytest
 import torch
 
 from tests.engines.sglang_start import start  # noqa: F401
-from tests.engines.support import TOP_K, tiny_model
+from tests.engines.support import TOP_K, Watched, tiny_model
 
 # isort: split
 from sglang.srt.arg_groups import attention_hook, choices
+from sglang.srt.batch_invariant_ops import batch_invariant_ops
 from sglang.srt.layers.attention.dsa_backend import DeepseekSparseAttnBackend
 from sglang.srt.layers.radix_attention import RadixAttention
 from sglang.srt.mem_cache.memory_pool import DSATokenToKVPool, ReqToTokenPool
 from sglang.srt.model_executor.forward_batch_info import ForwardBatch, ForwardMode
+from sglang.srt.models.deepseek_v2 import DeepseekV2AttentionMLA
 from sglang.srt.server_args import ServerArgs
 
 from indexfuse.hooks.patcher import State
@@ -24,6 +26,7 @@ from indexfuse.patches.sglang import dsa_attention
 from indexfuse.patches.support import PROBE_VARIABLE
 from indexfuse.plugin.entry import startup_of
 from indexfuse.plugin.startup import StartupError
+from tests.engines.sglang_cases import Server
 from tests.kernels.test_attention import SCALED, tokens
 from tests.support import counting
 
@@ -133,3 +136,33 @@ def test_a_short_prefill_and_a_decode_run_our_kernel(start, under_verify, monkey
     with counting() as counted:
         dsa_attention._warm_up(runner, SimpleNamespace(layer_id=0, index_topk=TOP_K))
     assert (counted.attention_launches, counted.bad_slots) == (2, 0)
+
+
+def test_the_query_projection_keeps_one_kernel(start, under_verify):
+    start(**MODE, **kernels("fa3", "fa3"))
+    layer = SimpleNamespace(
+        _use_min_latency_q_b_gemm=True,
+        q_b_proj=lambda latent: (latent + 1, None),
+        num_local_heads=1,
+        qk_head_dim=2,
+    )
+    assert DeepseekV2AttentionMLA.q_b_proj_forward(layer, torch.zeros(1, 2)).tolist() == [[[1, 1]]]
+
+
+def test_verify_judges_rows_under_the_modes_own_operators(start, tmp_path, monkeypatch):
+    monkeypatch.setattr(batch_invariant_ops, "get_dispatch_device_backend", lambda: "CPU")
+    monkeypatch.setattr(batch_invariant_ops, "get_device_core_count", lambda *_: 2)
+    server, watched = Server(start(), tmp_path, "paged"), Watched(tmp_path)
+    judge = watched.inspector._row
+
+    def judge_in_the_mode(*arguments):
+        batch_invariant_ops.enable_batch_invariant_mode()
+        try:
+            return judge(*arguments)
+        finally:
+            batch_invariant_ops.disable_batch_invariant_mode()
+
+    watched.inspector._row = judge_in_the_mode
+    server.step(watched.inspector, ForwardMode.EXTEND, [range(TOP_K + 1), range(1)])
+    (step,) = watched.finish()
+    assert [0.9 < row.recall <= 1 for row in step.layers[0].rows] == [True]

@@ -33,6 +33,7 @@ from vllm.v1.worker import gpu_worker
 import indexfuse
 from indexfuse.hooks.patcher import State
 from indexfuse.kernels import reference
+from indexfuse.patches.fault_log import FaultLog
 from indexfuse.patches.harness import Copies
 from indexfuse.patches.vllm import dsa_probe, probe
 from indexfuse.plugin.entry import startup_of
@@ -424,6 +425,18 @@ def test_warm_up_runs_every_kernel_and_leaves_the_cache_alone(start, tmp_path, m
         assert worker.compile_or_warm_up_model() == "captured"
     assert (counted.project_launches, counted.prepare_launches, counted.select_launches) == (3, 5, 3)
     assert not layer.indexer.k_cache.kv_cache.any()
+
+
+def test_the_fault_log_ignores_the_steps_of_the_warm_up(start, monkeypatch):
+    polls = []
+    monkeypatch.setattr(FaultLog, "poll", lambda self: polls.append(self))
+    monkeypatch.setattr(gpu_worker.Worker, "execute_model", lambda self, scheduler_output: None)
+    monkeypatch.setattr(gpu_worker.Worker, "compile_or_warm_up_model", lambda self: self.execute_model(None))
+    worker = start()
+    worker.compile_or_warm_up_model()
+    assert not polls
+    worker.execute_model(None)
+    assert len(polls) == 1
 
 
 def test_selection_alone_leaves_the_front_and_the_scorer_to_vllm(start, monkeypatch):

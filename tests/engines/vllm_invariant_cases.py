@@ -12,15 +12,20 @@ import torch
 for module in ("vllm.vllm_flash_attn", "vllm.vllm_flash_attn.flash_attn_interface"):
     sys.modules.setdefault(module, MagicMock())
 
+from vllm.config import set_current_vllm_config
+from vllm.model_executor import parameter
 from vllm.model_executor.determinism import batch_invariant
 from vllm.model_executor.layers.attention.sparse_mla_attention import SparseMLAPrefillRoute
+from vllm.model_executor.models import deepseek_v2
 from vllm.platforms.interface import DeviceCapability
+from vllm.utils.torch_utils import set_default_torch_dtype
 from vllm.v1.attention.backends.mla.flashattn_mla_sparse import FlashAttnMLASparseBackend
 from vllm.v1.attention.backends.mla.flashmla_sparse import FlashMLASparseBackend
 from vllm.v1.attention.backends.mla.indexer import DeepseekV32IndexerBackend
 from vllm.v1.kv_cache_interface import MLAAttentionSpec
 
 from indexfuse.kernels import reference_attention
+from indexfuse.patches import self_check
 from indexfuse.patches.support import PROBE_VARIABLE
 from indexfuse.patches.vllm import dsa_attention, dsa_front, dsa_plan
 from indexfuse.plugin.startup import StartupError
@@ -134,3 +139,26 @@ def test_keys_and_gates_take_vllms_invariant_gemm(start, under_verify, tmp_path,
     hidden, places = torch.randn(2, 256).bfloat16(), torch.arange(2)
     front.prepare(hidden, hidden[:, :128], places, places, layer.indexer.k_cache.kv_cache.flatten(1))
     assert shapes == [(256, 128 + 64)]
+
+
+@pytest.mark.parametrize("deterministic", ["0", "1"])
+def test_the_fused_projection_keeps_one_kernel(start, under_verify, monkeypatch, deterministic):
+    monkeypatch.setenv("VLLM_BATCH_INVARIANT", deterministic)
+    config = start().vllm_config
+    monkeypatch.setattr(deepseek_v2, "current_platform", MagicMock())
+    monkeypatch.setattr(parameter, "get_tensor_model_parallel_rank", lambda: 0)
+    monkeypatch.setattr(parameter, "get_tensor_model_parallel_world_size", lambda: 1)
+    with set_current_vllm_config(config), set_default_torch_dtype(torch.bfloat16), torch.device("meta"):
+        projection = deepseek_v2.DeepSeekV2FusedQkvAProjLinear(7168, [1536, 576])
+    assert bool(projection._use_min_latency_gemm) == (deterministic == "0")
+
+
+def test_the_self_check_avoids_the_modes_softmax():
+    def refuse(*_):
+        pytest.fail("vLLM's softmax has no fp64")
+
+    with torch.library._scoped_library("aten", "IMPL") as overrides:
+        overrides.impl("aten::_softmax", refuse, "CPU")
+        with counting() as counted:
+            self_check.check_attention(CPU)
+    assert counted.attention_launches == 2

@@ -22,7 +22,7 @@ PATCHES = (
     invariant_attention.ATTENTION,
     offset_width.GATHER,
     offset_width.TRITON_ATTENTION,
-    fault_log_patch(ENGINE, f"{RUNNER}.forward", TESTED),
+    fault_log_patch(ENGINE, f"{RUNNER}.init_cuda_graphs", f"{RUNNER}.forward", TESTED),
 )
 
 __all__ = ["ENGINE", "PATCHES"]

@@ -34,6 +34,12 @@ def _stay_sparse(call: Call, self: Any) -> None:
     self.use_mha = False
 
 
+def _keep_one_gemm(call: Call, self: Any) -> Any:
+    """Even in this mode, GLM's sharded bf16 projection would change its kernel above 16 tokens."""
+    self._use_min_latency_q_b_gemm = False
+    return call()
+
+
 def _attend(
     call: Call,
     q_nope: torch.Tensor,
@@ -59,5 +65,6 @@ def declare(context: PatchContext) -> None:
     context.replace(f"{BACKEND}._forward_{ROUTE}", ignores=["self", *_ROW_SHAPES, *constant_in_these_models])(
         _attend
     )
+    context.wrap("sglang.srt.models.deepseek_v2:DeepseekV2AttentionMLA.q_b_proj_forward")(_keep_one_gemm)
     warm_up_indexer(context, Indexer, _warm_up)
     self_check.declare_attention(context)

@@ -18,7 +18,7 @@ PATCHES = (
     invariant_attention.PATCH,
     capture_bounds.PATCH,
     compressor_boundary.PATCH,
-    fault_log_patch(ENGINE, f"{WORKER}.execute_model", TESTED),
+    fault_log_patch(ENGINE, f"{WORKER}.compile_or_warm_up_model", f"{WORKER}.execute_model", TESTED),
 )
 
 __all__ = ["ENGINE", "PATCHES"]

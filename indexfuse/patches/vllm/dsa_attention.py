@@ -10,6 +10,7 @@ from indexfuse.hooks import Call, PatchContext
 from indexfuse.kernels.attention import sparse_attention
 from indexfuse.kernels.layout import LATENT_DIM
 from indexfuse.patches import self_check
+from indexfuse.patches.vllm.dsa_indexer import MODULE
 from indexfuse.patches.vllm.invariant_attention import BACKENDS
 from indexfuse.patches.vllm.start import warm_up_layers
 from indexfuse.patches.warm_up import warm_up_attention
@@ -25,6 +26,12 @@ def _accept(call: Call) -> bool:
 def _stay_sparse(call: Call) -> Any:
     """Stock picks dense attention for the whole batch, by its longest prompt."""
     return SparseMLAPrefillRoute.SPARSE_MQA
+
+
+def _keep_one_gemm(call: Call, self: Any) -> None:
+    """Even in this mode, V3.2's bf16 projection would change its kernel above 16 tokens."""
+    call()
+    self._use_min_latency_gemm = False
 
 
 def _attend(
@@ -55,5 +62,6 @@ def declare(context: PatchContext) -> None:
     for backend in SPARSE_BACKENDS:
         context.replace(f"{BACKENDS}.{backend}Impl.forward_mqa", ignores=["layer"])(_attend)
     context.wrap(f"{BUILDER}._prefill_route")(_stay_sparse)
+    context.wrap(f"{MODULE}:DeepSeekV2FusedQkvAProjLinear.__init__")(_keep_one_gemm)
     warm_up_layers(context, DeepseekV32Attention, _warm_up)
     self_check.declare_attention(context)
