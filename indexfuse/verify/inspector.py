@@ -88,7 +88,7 @@ def _mean(values: torch.Tensor) -> torch.Tensor:
 
 
 def _deviation(values: torch.Tensor) -> torch.Tensor:
-    return _mean((values - _mean(values)).square()).sqrt()
+    return ((values - _mean(values)).square().sum() / (len(values) - 1)).sqrt()
 
 
 def well_formed(picked: torch.Tensor, lengths: torch.Tensor) -> torch.Tensor:
