@@ -12,9 +12,7 @@ from indexfuse.kernels import reference, reference_attention
 from indexfuse.kernels.attention import sparse_attention
 from indexfuse.kernels.layout import HEAD_DIM, LATENT_DIM, LATENT_ROPE_DIM, PAGE_SIZE
 from indexfuse.patches.baseline import Attender, Attention
-
-# bf16 rounding gives about 0.003.
-MAX_ERROR = 0.02
+from indexfuse.patches.self_check import MAX_ATTENTION_ERROR
 
 
 def _latents(slots: int, scaled: bool) -> torch.Tensor:
@@ -54,7 +52,7 @@ def _check(side: str, attended: torch.Tensor, step: Attention) -> None:
         step.q_latent[rows], step.q_rope[rows], step.latents, step.slots[rows], step.scale
     )
     error = float((attended[rows].view_as(expected) - expected).norm() / expected.norm())
-    if not error < MAX_ERROR:
+    if not error < MAX_ATTENTION_ERROR:
         raise cells.WrongResultError(f"{side} attention is {error:.0%} away from the reference")
 
 

@@ -1,6 +1,6 @@
 """Checks and times one case."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from indexfuse.bench.cases import Case, Part
 from indexfuse.bench.inputs import make_layers, moved_bytes
 from indexfuse.bench.split import cache_arguments, row_arguments
-from indexfuse.bench.timing import median_microseconds, peak_bytes
+from indexfuse.bench.timing import Calls, median_microseconds, peak_bytes
 from indexfuse.indexer.front import linear_fp32
 from indexfuse.indexer.spec import IndexerSpec
 from indexfuse.kernels import reference
@@ -25,8 +25,6 @@ FP8_FLOPS_PER_MICROSECOND = 1.979e9
 # Different FP8 rounding alone changes a few picks in a hundred.
 MIN_SHARED_PICKS = 0.85
 MAX_QUERY_ERROR = 0.08
-
-Calls = Sequence[Callable[[], Any]]
 
 
 class WrongResultError(RuntimeError):

@@ -40,8 +40,8 @@ def sparse_attention(
         if len(slots):
             chosen = read_tokens(keys, slots) * cache_scale
             latents = chosen[:, :LATENT_DIM] if values is None else read_tokens(values, slots) * cache_scale
-            scores = torch.cat([q_latent[row], q_rope[row]], dim=1).double() @ chosen.T
+            scores = scale * (torch.cat([q_latent[row], q_rope[row]], dim=1).double() @ chosen.T)
             # vLLM's batch-invariant mode swaps in a softmax that has no fp64.
-            weights = (scale * scores - (scale * scores).logsumexp(dim=1, keepdim=True)).exp()
+            weights = (scores - scores.logsumexp(dim=1, keepdim=True)).exp()
             out[row] = weights @ latents
     return out

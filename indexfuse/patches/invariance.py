@@ -12,7 +12,7 @@ from indexfuse.patches.support import (
     refuse_modes,
     require_family,
     require_indexer,
-    scores_too,
+    why_selection_alone,
 )
 
 ATTENTION_PATCH = "invariant-attention"
@@ -39,7 +39,7 @@ def require_lifting(context: PatchContext, passed: str, ranks: int, modes: Mappi
     refuse_modes(
         {
             "dsa-indexer left out": "dsa-indexer" in context.settings.skip,
-            "the selection alone": not scores_too(PatchContext(context.host, context.settings)),
+            "the selection alone": why_selection_alone(context),
             "these MLA sizes": not _has_usual_latents(context.host.model_config),
             **modes,
         }

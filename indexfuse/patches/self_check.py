@@ -71,10 +71,12 @@ def check_scoring(spec: IndexerSpec, write: KeyWriter | None, device: torch.devi
     lengths = table.new_full((TOKENS,), keys)
     decode = topk_paged(q[-1:], weights[-1:], cache, table, lengths[-1:], spec.top_k)
     prefill = topk_paged(q, weights, cache, table, lengths, spec.top_k, requests=torch.zeros_like(lengths))
+    before_rounding = reference.score(q[-1], weights[-1], exact)
+    from_same_bytes = reference.score(q[-1], weights[-1], stored) * scales
     for step, picked in (("decode", decode[-1]), ("prefill", prefill[-1])):
-        if not _shortfall(picked, reference.score(q[-1], weights[-1], exact)) <= MAX_ROUNDED_SHORTFALL:
+        if not _shortfall(picked, before_rounding) <= MAX_ROUNDED_SHORTFALL:
             raise Unsupported(f"{step} misses the best of the keys that the engine wrote")
-        if not _shortfall(picked, reference.score(q[-1], weights[-1], stored) * scales) <= MAX_SHORTFALL:
+        if not _shortfall(picked, from_same_bytes) <= MAX_SHORTFALL:
             raise Unsupported(f"{step} does not select what the reference does")
 
 

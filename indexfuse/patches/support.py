@@ -60,22 +60,24 @@ def require_indexer(host: Host, family: Family) -> None:
     counter_storage(torch.device("cpu") if INTERPRETED else torch.device("cuda", torch.cuda.current_device()))
 
 
-def scores_too(context: PatchContext, other_reason: str = "") -> bool:
-    """False, with a note, where only the selection is replaced. That is enough for answers to repeat."""
+def why_selection_alone(context: PatchContext) -> str:
     import torch
 
     from indexfuse.kernels.launch import INTERPRETED
 
     if context.settings.selection_only:
-        why = "INDEXFUSE_SELECTION_ONLY is set"
-    elif not INTERPRETED and torch.cuda.get_device_capability() != (9, 0):
-        why = "not a Hopper GPU, where this mode has yet to run"
-    elif context.settings.split and family_of(context.host.model_config) is not Family.DSA:
+        return "INDEXFUSE_SELECTION_ONLY is set"
+    if not INTERPRETED and torch.cuda.get_device_capability() != (9, 0):
+        return "not a Hopper GPU, where this mode has yet to run"
+    if context.settings.split and family_of(context.host.model_config) is not Family.DSA:
         # V4 and QSA keep the host's front anyway, so their split path keeps its scorer too.
-        why = "DISABLE_DSA_INDEXER_FUSION is set"
-    else:
-        why = other_reason
-    if why:
+        return "DISABLE_DSA_INDEXER_FUSION is set"
+    return ""
+
+
+def scores_too(context: PatchContext, other_reason: str = "") -> bool:
+    """False, with a note, where only the selection is replaced. That is enough for answers to repeat."""
+    if why := why_selection_alone(context) or other_reason:
         context.note(f"selection alone: {why}")
     return not why
 

@@ -9,20 +9,17 @@ from indexfuse.indexer.spec import IndexerSpec
 from indexfuse.patches import self_check
 from indexfuse.patches.vllm.dsa_front import front_of
 from indexfuse.patches.vllm.dsa_plan import Path, Plan
-from indexfuse.patches.vllm.selector import pages_of
+from indexfuse.patches.vllm.selector import pages_of, warm_up_scoring
 from indexfuse.patches.vllm.start import warm_up_layers, write_keys
-from indexfuse.patches.warm_up import warm_up_front, warm_up_selection
+from indexfuse.patches.warm_up import warm_up_front
 
 
 def declare(context: PatchContext, plan: Plan) -> None:
     def warm_up(layer: Any, steps: range) -> None:
-        indexer = layer.indexer
-        cache = pages_of(indexer.k_cache.kv_cache)
         if plan.path is Path.FUSED:
-            warm_up_front(front_of(plan, layer), indexer.q_lora_rank, cache, key_only=False)
-        warm_up_selection(
-            indexer.n_head, indexer.topk_tokens, cache, rows_per_request=steps, to_slots=False, offsets=False
-        )
+            cache = pages_of(layer.indexer.k_cache.kv_cache)
+            warm_up_front(front_of(plan, layer), layer.indexer.q_lora_rank, cache, key_only=False)
+        warm_up_scoring(layer, steps)
 
     warm_up_layers(context, DeepseekV32Attention, warm_up)
     conventions = {"hadamard": plan.hadamard, "pow2_query_scales": True, "pow2_key_scales": True}

@@ -8,11 +8,19 @@ import torch
 from indexfuse.kernels.layout import PAGE_BYTES, pages_for
 from indexfuse.kernels.topk import topk_paged
 from indexfuse.patches.vllm import releases
+from indexfuse.patches.warm_up import warm_up_selection
 
 
 def pages_of(kv_cache: torch.Tensor) -> torch.Tensor:
     """vLLM shapes the cache [pages, 64, 132], though a page's bytes are laid out as ours are."""
     return kv_cache.view(len(kv_cache), PAGE_BYTES)
+
+
+def warm_up_scoring(layer: Any, steps: range) -> None:
+    indexer, cache = layer.indexer, pages_of(layer.indexer.k_cache.kv_cache)
+    warm_up_selection(
+        indexer.n_head, indexer.topk_tokens, cache, rows_per_request=steps, to_slots=False, offsets=False
+    )
 
 
 @dataclass(frozen=True)

@@ -12,10 +12,9 @@ from indexfuse.kernels.layout import GROUP_SIZE
 from indexfuse.patches import self_check
 from indexfuse.patches.support import require_stock_basis, scores_too
 from indexfuse.patches.vllm import host_scores, releases
-from indexfuse.patches.vllm.selector import Selector, pages_of
+from indexfuse.patches.vllm.selector import Selector, pages_of, warm_up_scoring
 from indexfuse.patches.vllm.start import refuse_other_modes, warm_up_layers, write_keys
 from indexfuse.patches.vllm.v4_indexer import SCORING_OP
-from indexfuse.patches.warm_up import warm_up_selection
 
 
 def declare(context: PatchContext) -> None:
@@ -24,17 +23,10 @@ def declare(context: PatchContext) -> None:
     require_stock_basis(context.settings, stock_hadamard=False)
     if scores_too(context, releases.why_host_scorer(config)):
         _replace_scoring_op(context)
-        warm_up_layers(context, DeepseekV4Attention, _warm_up)
+        warm_up_layers(context, DeepseekV4Attention, warm_up_scoring)
         self_check.declare(context, write_keys, scores=True)
     else:
         host_scores.declare(context, DeepseekV4Attention)
-
-
-def _warm_up(layer: Any, steps: range) -> None:
-    indexer, cache = layer.indexer, pages_of(layer.indexer.k_cache.kv_cache)
-    warm_up_selection(
-        indexer.n_head, indexer.topk_tokens, cache, rows_per_request=steps, to_slots=False, offsets=False
-    )
 
 
 def _replace_scoring_op(context: PatchContext) -> None:
