@@ -15,7 +15,7 @@ def startup_of(engine: str) -> Startup:
     if folder := os.environ.get(PROBE_VARIABLE):
         from indexfuse.verify.inspector import probe_patch
 
-        startup.observers.append(probe_patch(engine, folder))
+        startup.observers.append(probe_patch(engine, folder, startup.patcher.outcomes))
     return startup
 
 

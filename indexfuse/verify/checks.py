@@ -38,8 +38,8 @@ def verdicts(measures: list[Measure]) -> dict[str, bool]:
     return results
 
 
-def measure(stock: Run, ours: Run, *, fused: bool | None, top_k: int = MAX_TOP_K) -> list[Measure]:
-    """`fused` says whether our query and key kernels must have run, or must not. None allows both."""
+def measure(stock: Run, ours: Run, *, fused: bool, top_k: int = MAX_TOP_K) -> list[Measure]:
+    """`fused` says whether our query and key kernels must have run, or must not."""
     return [*_reference(stock, ours, fused, top_k), *_repeatable(stock, ours), *_graph_vs_eager(stock, ours)]
 
 
@@ -55,7 +55,7 @@ def _worst(run: Run, error: Callable[[Row], float]) -> float:
     return max(map(error, _rows(run)), default=float("inf"))
 
 
-def _reference(stock: Run, ours: Run, fused: bool | None, top_k: int) -> Iterator[Measure]:
+def _reference(stock: Run, ours: Run, fused: bool, top_k: int) -> Iterator[Measure]:
     def both(name: str, value: Callable[[Run], float], style: str, passed: bool | None) -> Measure:
         return Measure("reference", name, format(value(stock), style), format(value(ours), style), passed)
 
@@ -90,7 +90,7 @@ def _reference(stock: Run, ours: Run, fused: bool | None, top_k: int) -> Iterato
             )
     all_ours = selected_by_us(ours) == layers_total("scored")(ours) and selected_by_us(stock) == 0
     yield both("selections by our kernels", selected_by_us, "d", all_ours)
-    front_as_planned = None if fused is None else (total(ours, "prepare_launches") > 0) == fused
+    front_as_planned = (total(ours, "prepare_launches") > 0) == fused
     yield both(
         "fused query and key launches", lambda run: total(run, "prepare_launches"), "d", front_as_planned
     )
@@ -100,13 +100,19 @@ def _reference(stock: Run, ours: Run, fused: bool | None, top_k: int) -> Iterato
     yield both("tokens from the prefix cache", lambda run: run.answers.cached_tokens, "d", None)
 
 
-def own_scores(stock: Run, ours: Run, *, expected: bool) -> Measure:
+def measure_in_engine(stock: Run, ours: Run, top_k: int) -> list[Measure]:
+    """The kernels that must have run are those that the worker announced in its log."""
     theirs, mine = (total(run, "score_launches") for run in (stock, ours))
-    return Measure("reference", "launches of our scorer", str(theirs), str(mine), (mine > 0) == expected)
+    scored_as_planned = (mine > 0) == ("selection alone" not in ours.plan)
+    return [
+        Measure("reference", "launches of our scorer", str(theirs), str(mine), scored_as_planned),
+        *measure(stock, ours, fused="fused" in ours.plan.split(", "), top_k=top_k),
+        _late_compiles(stock, ours),
+    ]
 
 
-def late_compiles(stock: Run, ours: Run) -> Measure:
-    """For engines, whose warm-up must leave nothing to compile on the request path."""
+def _late_compiles(stock: Run, ours: Run) -> Measure:
+    """An engine's warm-up must leave nothing to compile on the request path."""
     theirs, mine = (total(run, "compiles") for run in (stock, ours))
     return Measure("warm_up", "our kernels compiled while serving", str(theirs), str(mine), mine == 0)
 

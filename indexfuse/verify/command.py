@@ -117,23 +117,22 @@ def verify(request: Request, console: Console) -> dict[str, Any]:
         else:
             ours, stock = run(enable=True), run(enable=False)
 
-    # In an engine, V4 and QSA keep the host's front, and their split path its scorer too.
-    host_front = engine != "none" and spec.family is not Family.DSA
-    measures = checks.measure(stock, ours, fused=not settings.split and not host_front, top_k=spec.top_k)
-    if host_front:
-        measures.append(checks.own_scores(stock, ours, expected=not settings.split))
+    if engine == "none":
+        measures = checks.measure(stock, ours, fused=not settings.split, top_k=spec.top_k)
+    else:
+        measures = checks.measure_in_engine(stock, ours, spec.top_k)
     if request.deterministic:
         measures += invariance.measure(stock, ours, restarted)
-    if engine != "none":
-        measures.append(checks.late_compiles(stock, ours))
     record = {
         "engine": engine,
         "version": ours.answers.version,
         "gpu": ours.answers.gpu,
         "model": request.model,
         "checks": checks.verdicts(measures),
+        "plan": ours.plan,
         "options": {
             "split": settings.split,
+            "selection alone": settings.selection_only,
             "fp8": request.fp8,
             "drafts": request.drafts,
             "deterministic": request.deterministic,
@@ -195,6 +194,7 @@ def _table(record: dict[str, Any], measures: list[checks.Measure]) -> Table:
     device = "CPU" if record["gpu"] == "none" else record["gpu"]
     title = escape(f"{record['model']}, {engine}, {device}")
     table = Table("check", "measure", _side(record["engine"], False), "indexfuse", "", title=title, box=None)
+    table.caption = escape(record["plan"])
     marks = {True: "[green]ok", False: "[bold red]FAIL", None: ""}
     for previous, measure in zip([None, *measures], measures, strict=False):
         check = "" if previous and previous.check == measure.check else measure.check

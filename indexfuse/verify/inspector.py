@@ -1,12 +1,13 @@
 """Measures each observed step inside the engine's worker, where the live tensors are."""
 
 import importlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import torch
 
-from indexfuse.hooks import Patch
+from indexfuse.hooks import Patch, PatchContext
+from indexfuse.hooks.patcher import Outcome
 from indexfuse.indexer.spec import IndexerSpec
 from indexfuse.kernels import reference, reference_groups
 from indexfuse.kernels.counters import read_counters
@@ -132,8 +133,17 @@ def _replay_difference(step: LayerStep, tokens_per_key: int) -> str:
     return OTHER_ORDER if torch.equal(picked.sort().values, step.picked.sort().values) else "indices"
 
 
-def probe_patch(engine: str, folder: str) -> Patch:
-    inspector = Inspector(RunFolder(Path(folder)))
+def probe_patch(engine: str, path: str, outcomes: Mapping[str, Outcome]) -> Patch:
+    """It applies last, when `outcomes` holds the other patches'."""
+    folder = RunFolder(Path(path))
+    inspector = Inspector(folder)
+
+    def apply(context: PatchContext) -> None:
+        family = IndexerSpec.from_config(context.host.model_config).family
+        if outcome := outcomes.get(f"{family.name.lower()}-indexer"):
+            folder.set_plan(outcome.detail)
+        importlib.import_module(f"indexfuse.patches.{engine}.probe").declare(context, inspector)
+
     return Patch(
         name="verify-probe",
         engine=engine,
@@ -141,7 +151,5 @@ def probe_patch(engine: str, folder: str) -> Patch:
         tested="",
         why="indexfuse verify inspects the indexers' live tensors.",
         until="The run ends.",
-        apply=lambda context: importlib.import_module(f"indexfuse.patches.{engine}.probe").declare(
-            context, inspector
-        ),
+        apply=apply,
     )

@@ -66,12 +66,15 @@ class Answers:
 class Run:
     answers: Answers
     steps: list[Step] = field(default_factory=list)
+    # What the worker's log line says of its indexer patch, such as "fused, plain basis".
+    plan: str = ""
 
 
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.log = path / "engine.log"
+        self._plan = path / "plan.txt"
 
     def set_stage(self, stage: Stage) -> None:
         draft = self.path / "stage.new"
@@ -81,6 +84,9 @@ class RunFolder:
     def stage(self) -> Stage:
         path = self.path / "stage.json"
         return Stage(**json.loads(path.read_text())) if path.exists() else Stage("starting")
+
+    def set_plan(self, plan: str) -> None:
+        self._plan.write_text(plan)
 
     def add_step(self, step: Step) -> None:
         with (self.path / f"steps-{os.getpid()}.jsonl").open("a") as file:
@@ -96,7 +102,8 @@ class RunFolder:
             return None
         lines = (line for path in self.path.glob("steps-*.jsonl") for line in path.read_text().splitlines())
         steps = sorted((_step(json.loads(line)) for line in lines), key=lambda step: step.number)
-        return Run(Answers(**json.loads(answers.read_text())), steps)
+        plan = self._plan.read_text() if self._plan.exists() else ""
+        return Run(Answers(**json.loads(answers.read_text())), steps, plan)
 
 
 def _step(values: dict[str, Any]) -> Step:

@@ -71,7 +71,9 @@ def inspect(model, tmp_path_factory):
             inspector.end_step(kind, [layer if layer.picked is None else damage(layer) for layer in copies])
         folder.finish(ANSWERS)
         run = folder.read()
-        counted = [replace(step, counters=seen[2]) for step, seen in zip(run.steps, steps, strict=True)]
+        counted = [
+            replace(step, counters=step.counters | seen[2]) for step, seen in zip(run.steps, steps, strict=True)
+        ]
         return replace(run, steps=counted)
 
     return inspect
@@ -145,6 +147,25 @@ def test_kernels_that_did_not_run_fail_reference(inspect, failures, stock):
 
 def test_fused_kernels_on_the_split_path_fail_reference(inspect, failures, ours):
     assert failures(inspect(ours), fused=False) == {("reference", "fused query and key launches")}
+
+
+@pytest.mark.parametrize(
+    ("plan", "ran", "unexpected"),
+    [
+        ("fused, plain basis", {"prepare", "score"}, set()),
+        ("split path: this release cannot fuse this model, Hadamard basis", {"score"}, set()),
+        ("selection alone: INDEXFUSE_SELECTION_ONLY is set", set(), set()),
+        ("fused, plain basis", set(), {"fused query and key launches", "launches of our scorer"}),
+        ("selection alone: not a Hopper GPU", {"score"}, {"launches of our scorer"}),
+    ],
+)
+def test_in_an_engine_the_kernels_must_be_those_of_the_workers_plan(
+    inspect, stock, ours, plan, ran, unexpected
+):
+    run, idle = inspect(ours), {f"{kernel}_launches": 0 for kernel in {"prepare", "score"} - ran}
+    run = replace(run, plan=plan, steps=[replace(step, counters=step.counters | idle) for step in run.steps])
+    measures = checks.measure_in_engine(inspect(stock), run, TOP_K)
+    assert {measure.name for measure in measures if measure.passed is False} == unexpected
 
 
 def test_fault_on_the_device_fails_reference(inspect, failures, ours):

@@ -57,7 +57,7 @@ def test_stocks_order_does_not_hide_a_graph_that_selects_other_keys():
         for number, difference in enumerate([OTHER_ORDER, "indices"], start=1)
     ]
     run = Run(ANSWERS, steps)
-    assert checks.measure(run, run, fused=None)[-1].ours.startswith("indices: layer 2, step 2")
+    assert checks.measure(run, run, fused=True)[-1].ours.startswith("indices: layer 2, step 2")
 
 
 @pytest.mark.parametrize("options", [{"fp8": True}, {"draft_layer": True}])
