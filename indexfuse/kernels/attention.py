@@ -1,9 +1,4 @@
-"""Sparse MLA attention: softmax(scale * q . key) over a row's selected tokens, times their latents.
-
-A row's indices are cut into segments of a fixed size. Each is attended from a fresh start, and the
-results are merged in order. One program may take a row's segments in turn, or each may get its own
-program. The arithmetic is the same, so a row's bytes do not depend on that choice or on its batch.
-"""
+"""Sparse MLA attention: softmax(scale * q . key) over a row's selected tokens, times their latents."""
 
 import math
 from dataclasses import dataclass
@@ -25,72 +20,66 @@ from indexfuse.kernels.checks import (
 )
 from indexfuse.kernels.counters import ATTENTION_LAUNCHES, BAD_SLOTS, count, count_launch, counter_storage
 from indexfuse.kernels.latents import (
+    ALIGNED,
     BLOCK,
-    LATENT_DIM,
     ROPE_DIM,
     Latents,
+    Paging,
     check_latents,
     load_block,
     load_rope,
+    locate,
     token_starts,
 )
 from indexfuse.kernels.launch import INTERPRETED, kernel, launch, target_of
-from indexfuse.kernels.paged import operand_view, request_of
+from indexfuse.kernels.paged import operand_view
 from indexfuse.kernels.primitives import await_inputs, device_range, dot, load_unstaged, release_next_kernel
+from indexfuse.kernels.score import KNOWN_GLUON
+from indexfuse.kernels.segments import (
+    MAX_TOP_K,
+    PARTIAL_WIDTH,
+    SEGMENT,
+    _merge_kernel,
+    merge,
+    nothing,
+    program_share,
+    raise_highest,
+    store_output,
+    store_partial,
+)
 
-SEGMENT = tl.constexpr(256)
-MAX_TOP_K = tl.constexpr(layout.MAX_TOP_K)
-# A segment's result for one head: the weighted sum of latents, the highest score and the sum of weights.
-PARTIAL_WIDTH = tl.constexpr(layout.LATENT_DIM + 4)
 MAX_PARTIAL_BYTES = 256 << 20
 
 
 @dataclass(frozen=True)
 class Tiling:
-    """It orders the sums, so it depends on the device and the model alone. Sized to fit, and not measured."""
+    """It orders the sums, so it depends on the device, the cache and the model alone."""
 
     keys: int
     heads: int
     warps: int
-    stages: int
 
 
-def _tiling_for(heads: int, device: torch.device) -> Tiling:
+def _suits_hopper_kernel(keys: torch.Tensor, values: torch.Tensor | None) -> bool:
+    """Its asynchronous copies need aligned tokens, and its language changes between releases."""
+    return (
+        target_of(keys.device).arch == 90
+        and KNOWN_GLUON
+        and values is None
+        and keys.dtype != torch.float8_e4m3fn
+        and not any(step % 16 for step in (keys.data_ptr(), *keys.stride()[:2]))
+    )
+
+
+def _tiling_for(heads: int, keys: torch.Tensor, on_hopper: bool) -> Tiling:
+    if on_hopper:
+        # Two sets of sums stay in registers, which 64 heads would overflow.
+        few_warps = heads <= 16 and keys.dtype == torch.bfloat16
+        return Tiling(keys=64, heads=32 if heads > 16 else 16, warps=4 if few_warps else 8)
     if INTERPRETED:
-        return Tiling(keys=SEGMENT.value // 2, heads=16, warps=4, stages=1)
-    arch = target_of(device).arch
-    if arch // 10 != 9:
-        return Tiling(keys=32 if arch else 16, heads=16, warps=4, stages=1)
-    # Two sets of sums stay in registers, which 64 heads would overflow.
-    return Tiling(keys=64, heads=32, warps=8, stages=2) if heads > 16 else Tiling(64, 16, 4, 2)
-
-
-@triton.jit
-def _merge(total, part):
-    """Each is (four blocks of sums [128, heads], highest scores, weights). Explicit FMAs fix the rounding."""
-    highest = tl.maximum(total[1], part[1])
-    origin = tl.where(highest == float("-inf"), 0.0, highest)
-    old, new = tl.exp2(total[1] - origin), tl.exp2(part[1] - origin)
-    sums = [tl.fma(total[0][index], old[None, :], part[0][index] * new[None, :]) for index in (0, 1, 2, 3)]
-    return sums, highest, tl.fma(total[2], old, part[2] * new)
-
-
-@triton.jit
-def _nothing(HEAD_TILE: tl.constexpr):
-    sums = [tl.zeros((BLOCK, HEAD_TILE), tl.float32) for _ in (0, 1, 2, 3)]
-    return sums, tl.full((HEAD_TILE,), float("-inf"), tl.float32), tl.zeros((HEAD_TILE,), tl.float32)
-
-
-@triton.jit
-def _block_offsets(INDEX: tl.constexpr):
-    return (tl.arange(0, BLOCK) + INDEX * BLOCK)[:, None]
-
-
-@triton.jit
-def _store_output(total, starts, is_head, value_scale):
-    factor = tl.where(total[2] == 0, 0.0, value_scale / total[2])
-    for index in tl.static_range(4):
-        tl.store(starts[None, :] + _block_offsets(index), total[0][index] * factor[None, :], is_head[None, :])
+        return Tiling(keys=SEGMENT.value // 2, heads=16, warps=4)
+    # Sized to fit the smallest shared memory, and not measured.
+    return Tiling(keys=32 if target_of(keys.device).arch else 16, heads=16, warps=4)
 
 
 @triton.jit
@@ -105,9 +94,8 @@ def _attend_tile(
     for index in tl.static_range(4):
         scores = dot(blocks[index], queries[index], scores)
     scores = tl.where(present[:, None], scores * scale, float("-inf"))
-    highest = tl.maximum(state[1], tl.max(scores, axis=0))
-    origin = tl.where(highest == float("-inf"), 0.0, highest)
-    old, weights = tl.exp2(state[1] - origin), tl.exp2(scores - origin[None, :])
+    highest, origin, old = raise_highest(state[1], tl.max(scores, axis=0))
+    weights = tl.exp2(scores - origin[None, :])
     if values.base is not None:
         starts = token_starts(values, page, in_page, OFFSET)
         blocks = [load_block(starts, present, index, False, ARCH) for index in (0, 1, 2, 3)]
@@ -116,88 +104,54 @@ def _attend_tile(
     return sums, highest, tl.fma(state[2], old, tl.sum(weights, axis=0))
 
 
-@kernel(
-    aligned=(
-        *("q_latent", "q_row_stride", "q_head_stride", "q_rope", "rope_row_stride", "rope_head_stride"),
-        *("keys", "key_page_stride", "key_slot_stride", "values", "value_page_stride", "value_slot_stride"),
-        *("out", "partials"),
-    )
-)
+@kernel(aligned=ALIGNED)
 def _attention_kernel(
     q_latent, q_row_stride, q_head_stride, q_rope, rope_row_stride, rope_head_stride, heads,
     keys, key_page_stride, key_slot_stride, values, value_page_stride, value_slot_stride, pool_pages,
     indices, indices_stride, k, block_table, table_stride, table_rows, table_width, requests,
     scale, value_scale, out, partials, parts, counters,
     PAGE_SIZE: tl.constexpr, SCALED: tl.constexpr, KEY_TILE: tl.constexpr, HEAD_TILE: tl.constexpr,
-    STAGES: tl.constexpr, OFFSET: tl.constexpr, ARCH: tl.constexpr,
+    OFFSET: tl.constexpr, ARCH: tl.constexpr,
 ):  # fmt: skip
     """`parts` is 1, or the number of segments. It is no constant, so that both run the same instructions."""
     await_inputs(ARCH)
     release_next_kernel(ARCH)
-    head_tiles = tl.cdiv(heads, HEAD_TILE)
-    head = tl.program_id(0) % head_tiles * HEAD_TILE + tl.arange(0, HEAD_TILE)
-    part = tl.program_id(0) // head_tiles % parts
-    row = (tl.program_id(0) // head_tiles // parts).to(tl.int64)
+    row, part, first_head = program_share(heads, parts, HEAD_TILE)
+    head, dims = first_head + tl.arange(0, HEAD_TILE), tl.arange(0, BLOCK)
     # Padding repeats the last head.
     read = tl.minimum(head, heads - 1).to(tl.int64)[None, :]
-    first = q_latent + row * q_row_stride + read * q_head_stride
-    queries = [tl.load(first + _block_offsets(index)) for index in (0, 1, 2, 3)]
+    first = q_latent + row * q_row_stride + read * q_head_stride + dims[:, None]
+    queries = [tl.load(first + index * BLOCK) for index in (0, 1, 2, 3)]
     rope = tl.load(q_rope + row * rope_row_stride + read * rope_head_stride + tl.arange(0, ROPE_DIM)[:, None])
 
     listed, everywhere = indices + row * indices_stride, tl.arange(0, MAX_TOP_K)
     end = tl.max(tl.where(tl.load(listed + everywhere, mask=everywhere < k, other=-1) >= 0, everywhere + 1, 0))
     if parts > 1:
         end = tl.minimum(end, (part + 1) * SEGMENT)
-    if block_table is not None:
-        request = request_of(row, True, requests, 0, 1, table_rows)
-        table_row = block_table + tl.maximum(request, 0).to(tl.int64) * table_stride
+    paging = Paging(block_table, table_stride, table_rows, table_width, requests, pool_pages)
 
-    total = _nothing(HEAD_TILE)
+    total = nothing(HEAD_TILE)
     missing = tl.zeros((KEY_TILE,), tl.int32)
     for segment in device_range(part * SEGMENT, end, SEGMENT):
-        state = _nothing(HEAD_TILE)
-        for start in device_range(segment, tl.minimum(segment + SEGMENT, end), KEY_TILE, num_stages=STAGES):
+        state = nothing(HEAD_TILE)
+        for start in device_range(segment, tl.minimum(segment + SEGMENT, end), KEY_TILE, num_stages=1):
             places = start + tl.arange(0, KEY_TILE)
-            token = load_unstaged(listed + tl.minimum(places, k - 1), ARCH)
-            wanted = (places < end) & (token >= 0)
-            page, in_page, present = tl.maximum(token, 0) // PAGE_SIZE, tl.maximum(token, 0) % PAGE_SIZE, wanted
-            if block_table is not None:
-                present &= (request >= 0) & (page < table_width)
-                page = load_unstaged(table_row + tl.minimum(page, table_width - 1), ARCH)
-            present &= (page >= 0) & (page < pool_pages)
-            missing += (wanted & ~present).to(tl.int32)
+            token = tl.where(places < end, load_unstaged(listed + tl.minimum(places, k - 1), ARCH), -1)
+            page, in_page, present = locate(paging, row, token, PAGE_SIZE, ARCH)
+            missing += ((token >= 0) & ~present).to(tl.int32)
             state = _attend_tile(
                 state, queries, rope, Latents(keys, key_page_stride, key_slot_stride),
                 Latents(values, value_page_stride, value_slot_stride), page, in_page, present, scale,
                 SCALED, OFFSET, ARCH,
             )  # fmt: skip
-        total = _merge(total, state)
+        total = merge(total, state)
 
     if parts == 1:
-        _store_output(total, out + (row * heads + head) * LATENT_DIM, head < heads, value_scale)
+        store_output(total, dims, row, head, heads, value_scale, out)
     else:
-        starts = partials + ((row * parts + part) * heads + head) * PARTIAL_WIDTH
-        for index in tl.static_range(4):
-            tl.store(starts[None, :] + _block_offsets(index), total[0][index], (head < heads)[None, :])
-        tl.store(starts + LATENT_DIM, total[1], head < heads)
-        tl.store(starts + LATENT_DIM + 1, total[2], head < heads)
-    count(counters, BAD_SLOTS, tl.where(tl.program_id(0) % head_tiles == 0, tl.sum(missing), 0))
+        store_partial(total, dims, row, part, parts, head, heads, partials)
+    count(counters, BAD_SLOTS, tl.where(first_head == 0, tl.sum(missing), 0))
     count_launch(counters, ATTENTION_LAUNCHES)
-
-
-@kernel(aligned=("out", "partials"))
-def _merge_kernel(partials, parts, heads, value_scale, out, HEAD_TILE: tl.constexpr, ARCH: tl.constexpr):
-    await_inputs(ARCH)
-    release_next_kernel(ARCH)
-    head_tiles = tl.cdiv(heads, HEAD_TILE)
-    head = tl.program_id(0) % head_tiles * HEAD_TILE + tl.arange(0, HEAD_TILE)
-    row = (tl.program_id(0) // head_tiles).to(tl.int64)
-    total = _nothing(HEAD_TILE)
-    for part in device_range(0, parts):
-        starts = partials + ((row * parts + part) * heads + tl.minimum(head, heads - 1)) * PARTIAL_WIDTH
-        sums = [tl.load(starts[None, :] + _block_offsets(index)) for index in (0, 1, 2, 3)]
-        total = _merge(total, (sums, tl.load(starts + LATENT_DIM), tl.load(starts + LATENT_DIM + 1)))
-    _store_output(total, out + (row * heads + head) * LATENT_DIM, head < heads, value_scale)
 
 
 def _checked_table(
@@ -252,7 +206,8 @@ def sparse_attention(
     out = q_latent.new_empty(q_latent.shape)
     if not rows:
         return out
-    tiling = _tiling_for(heads, device)
+    on_hopper = _suits_hopper_kernel(keys, values)
+    tiling = _tiling_for(heads, keys, on_hopper)
     programs, parts = rows * triton.cdiv(heads, tiling.heads), triton.cdiv(indices.shape[1], SEGMENT.value)
     if split is None:
         split = programs < target_of(device).multiprocessors
@@ -267,11 +222,24 @@ def sparse_attention(
         "out": out,
     }
     read_values = keys if values is None else values
-    launch(
+    function, of_values = (
         _attention_kernel,
+        {
+            "values": None if values is None else operand_view(values),
+            "value_page_stride": read_values.stride(0),
+            "value_slot_stride": read_values.stride(1),
+        },
+    )
+    if on_hopper:
+        from indexfuse.kernels.attention_hopper import _hopper_attention_kernel
+
+        function, of_values = _hopper_attention_kernel, {}
+    launch(
+        function,
         programs * parts,
         device,
         **shared,
+        **of_values,
         q_latent=q_latent,
         q_row_stride=q_latent.stride(0),
         q_head_stride=q_latent.stride(1),
@@ -281,9 +249,6 @@ def sparse_attention(
         keys=operand_view(keys),
         key_page_stride=keys.stride(0),
         key_slot_stride=keys.stride(1),
-        values=None if values is None else operand_view(values),
-        value_page_stride=read_values.stride(0),
-        value_slot_stride=read_values.stride(1),
         pool_pages=len(keys),
         indices=indices,
         indices_stride=indices.stride(0),
@@ -299,7 +264,6 @@ def sparse_attention(
         SCALED=keys.dtype == torch.uint8,
         KEY_TILE=tiling.keys,
         HEAD_TILE=tiling.heads,
-        STAGES=tiling.stages if values is None else 1,
         OFFSET=offset_type(keys, read_values),
         num_warps=tiling.warps,
     )

@@ -8,7 +8,8 @@ import triton.language as tl
 
 from indexfuse.kernels import layout
 from indexfuse.kernels.checks import check_tensor
-from indexfuse.kernels.primitives import decode_fp8
+from indexfuse.kernels.paged import request_of
+from indexfuse.kernels.primitives import decode_fp8, load_unstaged
 
 LATENT_DIM = tl.constexpr(layout.LATENT_DIM)
 ROPE_DIM = tl.constexpr(layout.LATENT_ROPE_DIM)
@@ -16,6 +17,11 @@ ROPE_DIM = tl.constexpr(layout.LATENT_ROPE_DIM)
 BLOCK = tl.constexpr(layout.LATENT_DIM // 4)
 ROPE_BYTE = tl.constexpr(layout.SCALED_ROPE_BYTE)
 
+ALIGNED = (
+    *("q_latent", "q_row_stride", "q_head_stride", "q_rope", "rope_row_stride", "rope_head_stride"),
+    *("keys", "key_page_stride", "key_slot_stride", "values", "value_page_stride", "value_slot_stride"),
+    *("out", "partials"),
+)
 _WIDTHS = {
     torch.bfloat16: layout.LATENT_DIM + layout.LATENT_ROPE_DIM,
     torch.float8_e4m3fn: layout.LATENT_DIM + layout.LATENT_ROPE_DIM,
@@ -31,6 +37,17 @@ class Latents(NamedTuple):
     slot_stride: Any
 
 
+class Paging(NamedTuple):
+    """Without a block table, tokens are slots."""
+
+    block_table: Any
+    table_stride: Any
+    table_rows: Any
+    table_width: Any
+    requests: Any
+    pool_pages: Any
+
+
 def check_latents(keys: object, values: object, device: torch.device) -> None:
     dtype = keys.dtype if isinstance(keys, torch.Tensor) else torch.bfloat16
     keys = check_tensor("keys", keys, ("pages", "slots", _WIDTHS.get(dtype, "width")), tuple(_WIDTHS), device)
@@ -44,6 +61,18 @@ def check_latents(keys: object, values: object, device: torch.device) -> None:
         values = check_tensor("values", values, (*keys.shape[:2], layout.LATENT_DIM), (dtype,), device)
         if values.stride(2) != 1:
             raise ValueError("values must have a contiguous last dimension.")
+
+
+@triton.jit
+def locate(paging, row, token, PAGE_SIZE: tl.constexpr, ARCH: tl.constexpr):
+    """Each token's page, its place there, and whether it is in the pool. A negative token is not."""
+    page, in_page, present = tl.maximum(token, 0) // PAGE_SIZE, tl.maximum(token, 0) % PAGE_SIZE, token >= 0
+    if paging.block_table is not None:
+        request = request_of(row, True, paging.requests, 0, 1, paging.table_rows)
+        table_row = paging.block_table + tl.maximum(request, 0).to(tl.int64) * paging.table_stride
+        present &= (request >= 0) & (page < paging.table_width)
+        page = load_unstaged(table_row + tl.minimum(page, paging.table_width - 1), ARCH)
+    return page, in_page, present & (page >= 0) & (page < paging.pool_pages)
 
 
 @triton.jit

@@ -29,7 +29,7 @@ _COPY_SCALES = tl.constexpr(gl.BlockedLayout([4], [32], [4], [0]))
 _PLAIN = tl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
 _OPERAND = tl.constexpr(gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=8, rank=2))
 # Later releases renamed it.
-_start_copy: Any = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
+start_copy: Any = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
 
 
 @gluon.jit
@@ -52,7 +52,7 @@ def _load_half(
     row, head, _ = _columns(first_row, last_row, WIDTH, gl.SliceLayout(1, _COPY), HEADS, PADDED_HEADS, OFFSET)
     dims = gl.arange(0, HEAD_DIM, layout=gl.SliceLayout(0, _COPY))
     offsets = (row * inputs.q_row_stride + head * inputs.q_head_stride)[:, None] + dims[None, :]
-    _start_copy(queries, inputs.q_fp8.to(gl.pointer_type(gl.float8e4nv)) + offsets)
+    start_copy(queries, inputs.q_fp8.to(gl.pointer_type(gl.float8e4nv)) + offsets)
     row, head, real = _columns(first_row, last_row, WIDTH, gl.SliceLayout(0, MMA), HEADS, PADDED_HEADS, OFFSET)
     return gl.where(real, 0.5 * gl.load(inputs.weights + row * inputs.weights_stride + head), 0.0)
 
@@ -66,9 +66,9 @@ def _copy_page(inputs, page, pool_pages, keys, scales, stage, OFFSET: tl.constex
     dims = gl.arange(0, HEAD_DIM, layout=gl.SliceLayout(0, _COPY))[None, :]
     # In two steps, a thread's four copies share one address.
     first = base.to(gl.pointer_type(gl.float8e4nv)) + (rows % 16 * HEAD_DIM + dims)
-    _start_copy(keys.index(stage), first + (rows - rows % 16) * HEAD_DIM)
+    start_copy(keys.index(stage), first + (rows - rows % 16) * HEAD_DIM)
     page_scales = (base + PAGE_KEY_BYTES).to(gl.pointer_type(gl.float32))
-    _start_copy(scales.index(stage), page_scales + gl.arange(0, PAGE_SIZE, layout=_COPY_SCALES))
+    start_copy(scales.index(stage), page_scales + gl.arange(0, PAGE_SIZE, layout=_COPY_SCALES))
     async_copy.commit_group()
     return 1 - in_pool.to(gl.int32)
 

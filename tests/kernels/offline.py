@@ -154,7 +154,9 @@ def main(target):
     select_topk(torch.zeros(5, 40), torch.zeros(5, dtype=torch.int32), 5)
     to_slots(*torch.zeros(2, 5, 5, dtype=torch.int32))
     latent, rope = torch.zeros(2, 64, 576, dtype=torch.bfloat16).tensor_split([512], dim=2)
-    for keys in (latent.new_zeros(4, 64, 576), torch.zeros(4, 64, 656, dtype=torch.uint8)):
+    caches = [latent.new_zeros(4, 64, 576), torch.zeros(4, 64, 656, dtype=torch.uint8)]
+    # On Hopper, only this format takes the portable kernel.
+    for keys in caches + [caches[0].to(torch.float8_e4m3fn)] * (target == "sm90"):
         sparse_attention(latent, rope, keys, torch.zeros(2, 2048, dtype=torch.int32), 0.1)
     shared = [
         (binary.name, binary.metadata.shared, "cells[" in binary.asm.get("ptx", ""))

@@ -19,7 +19,9 @@ def declared_kernels():
 @pytest.mark.parametrize("target", TARGETS)
 def test_every_kernel_compiles_once_and_fits_in_shared_memory(target):
     report = json.loads(run_python("-m", "tests.kernels.offline", target, TRITON_INTERPRET=None).stdout)
-    hopper_only = set() if target == "sm90" else {"_project_kernel", "_score_groups_kernel"}
+    hopper_only = (
+        set() if target == "sm90" else {"_project_kernel", "_score_groups_kernel", "_hopper_attention_kernel"}
+    )
     assert {name for name, *_ in report["shared"]} == declared_kernels() - hopper_only
     for _, size, has_workspace in report["shared"]:
         assert size <= (DEFAULT_SHARED_BYTES - 4 * CELLS.value - 1024 if has_workspace else TARGETS[target][1])
