@@ -13,7 +13,7 @@ import time
 from collections.abc import Iterator, Mapping
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from indexfuse.patches.harness import LOOPBACK, Driver, Launch
 from indexfuse.verify import models
@@ -21,9 +21,21 @@ from indexfuse.verify.processes import log_tail, process_group
 
 # Enough layers that the GPU sets the pace of a decode step, and not the engine's Python.
 LAYERS = 32
-DECODE_STEPS = 64
-ROUNDS = 3
-CASES = ("decode step, 1x4K", "decode step, 1x32K", "prefill of 32K")
+DECODE_STEPS = 48
+
+
+class Step(NamedTuple):
+    context: int
+    is_prefill: bool
+    rounds: int
+
+
+# The prefill comes first, and leaves the prompt in the prefix cache. The host's pace makes decode noisier.
+CASES = {
+    "prefill of 32K": Step(32768, is_prefill=True, rounds=3),
+    "decode step, 1x4K": Step(4096, is_prefill=False, rounds=7),
+    "decode step, 1x32K": Step(32768, is_prefill=False, rounds=7),
+}
 
 
 def _microseconds(driver: Driver, prompt: list[int], new_tokens: int) -> float:
@@ -32,24 +44,21 @@ def _microseconds(driver: Driver, prompt: list[int], new_tokens: int) -> float:
     return (time.perf_counter() - started) * 1e6
 
 
-def _one_round(driver: Driver, prompt: list[int]) -> list[float]:
-    """The times of CASES. Decode is timed with its prompt in the prefix cache."""
-    driver.clear_prefix_cache()
-    prefill = _microseconds(driver, prompt, 1)
-    steps = [
-        (_microseconds(driver, context, 1 + DECODE_STEPS) - _microseconds(driver, context, 1)) / DECODE_STEPS
-        for context in (prompt[:4096], prompt)
-    ]
-    return [*steps, prefill]
+def _one_round(driver: Driver, step: Step) -> float:
+    prompt = random.Random(0).choices(range(2, 4096), k=step.context)
+    if step.is_prefill:
+        driver.clear_prefix_cache()
+        return _microseconds(driver, prompt, 1)
+    return (_microseconds(driver, prompt, 1 + DECODE_STEPS) - _microseconds(driver, prompt, 1)) / DECODE_STEPS
 
 
 def _serve(engine: str, launch: Launch, parent: Connection) -> None:
     driver: Driver = importlib.import_module(f"indexfuse.patches.{engine}.driver").Driver(launch)
-    prompt = random.Random(0).choices(range(2, 4096), k=32768)
-    _one_round(driver, prompt)
-    parent.send([])
-    while parent.recv():
-        parent.send(_one_round(driver, prompt))
+    for step in CASES.values():
+        _one_round(driver, step)
+    parent.send(0.0)
+    while True:
+        parent.send(_one_round(driver, CASES[parent.recv()]))
 
 
 @contextlib.contextmanager
@@ -73,12 +82,16 @@ def _started(
         yield ours, log
 
 
-def _receive(connection: Connection, log: Path) -> list[float]:
+def _receive(connection: Connection, log: Path) -> float:
     try:
-        times: list[float] = connection.recv()
+        return float(connection.recv())
     except (EOFError, ConnectionError) as error:
         raise RuntimeError(f"{log_tail(log)}\n\nThe engine stopped. Its log ends above.") from error
-    return times
+
+
+def _ask(case: str, connection: Connection, log: Path) -> float:
+    connection.send(case)
+    return _receive(connection, log)
 
 
 def measure(
@@ -98,13 +111,14 @@ def measure(
         ]
         for side in sides:
             _receive(*side)
-        rounds: list[list[list[float]]] = [[], []]
-        for _ in range(ROUNDS):
-            for times, side in zip(rounds, sides, strict=True):
-                side[0].send(True)
-                times.append(_receive(*side))
-    stock, ours = ([statistics.median(case) for case in zip(*times, strict=True)] for times in rounds)
-    return dict(zip(CASES, zip(stock, ours, strict=True), strict=True))
+        rounds = {
+            case: [[_ask(case, *side) for side in sides] for _ in range(step.rounds)]
+            for case, step in CASES.items()
+        }
+    return {
+        case: (statistics.median(pair[0] for pair in times), statistics.median(pair[1] for pair in times))
+        for case, times in rounds.items()
+    }
 
 
 if __name__ == "__main__":
