@@ -1,0 +1,366 @@
+"""Soak a real server on one GPU: `vllm serve --indexfuse` or `sglang serve --indexfuse`, over HTTP.
+
+    python -m tests.engines.soak ENGINE [--requests N] [--engine-arg KEY=VALUE ...] [--log FILE]
+
+The server runs verify's small random model on loopback, with prefix caching and MTP speculation.
+A JSON summary goes to stdout. The exit status is 0 if every check passes, 1 if one fails, and 2 if
+the server did not last.
+"""
+
+import argparse
+import contextlib
+import http.client
+import importlib.metadata
+import json
+import math
+import os
+import random
+import re
+import signal
+import socket
+import sys
+import tempfile
+import time
+import uuid
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from indexfuse.patches import harness
+from indexfuse.patches.fault_log import MEANINGS
+from indexfuse.patches.harness import Reply
+from indexfuse.verify import models
+from indexfuse.verify.processes import log_tail, process_group
+from tests.engines import soak_probe
+
+HOST = "127.0.0.1"
+DRAFTS = 3
+CLIENTS = 16
+DECODE_GRAPHS = [1, harness.MAX_REQUESTS, CLIENTS]
+ROUNDS = 5
+LONGEST_PROMPT = 32768
+START_SECONDS, REPLY_SECONDS = 900, 300
+# Lets an overlapped scheduler finish the step that it began before the last reply.
+SETTLE_SECONDS = 0.2
+# From the end of the first round, which has met every kind of step. torch's cache may still fragment a little.
+MAX_ALLOCATED_GROWTH = 8 << 20
+MAX_RESERVED_RATIO = 1.1
+LAUNCH_COUNTERS = ("prepare_launches", "score_launches", "select_launches")
+
+
+class ServerError(RuntimeError):
+    pass
+
+
+class Request(NamedTuple):
+    prompt: list[int]
+    new_tokens: int
+    # Requests share cached prefixes only under one salt.
+    salt: str | None = None
+
+
+class Server:
+    def __init__(self):
+        with socket.socket() as unused:
+            unused.bind((HOST, 0))
+            self.port = unused.getsockname()[1]
+
+    def command(self, model, config, overrides):
+        """What the console script runs. An unpacked wheel has the entry point without the script."""
+        (entry,) = importlib.metadata.distribution(self.name).entry_points.select(
+            group="console_scripts", name=self.name
+        )
+        script = f"import sys, {entry.module}; sys.exit({entry.module}.{entry.attr}())"
+        arguments = {"host": HOST, "port": self.port, "skip_tokenizer_init": True}
+        arguments |= self.arguments(config) | overrides
+        flags = [word for name, value in arguments.items() for word in _flag(name, value)]
+        return [sys.executable, "-c", script, "serve", str(model), "--indexfuse", *flags]
+
+    def fetch(self, path, body=None):
+        with contextlib.closing(http.client.HTTPConnection(HOST, self.port, timeout=REPLY_SECONDS)) as link:
+            method, data = ("GET", None) if body is None else ("POST", json.dumps(body).encode())
+            link.request(method, path, data, {"Content-Type": "application/json"})
+            response = link.getresponse()
+            text = response.read().decode()
+        if response.status != http.HTTPStatus.OK:
+            raise ServerError(f"{path} answered {response.status}: {text[:300]}")
+        return text
+
+    def wait_until_ready(self, process):
+        deadline = time.monotonic() + START_SECONDS
+        while process.poll() is None and time.monotonic() < deadline:
+            with contextlib.suppress(OSError):
+                self.fetch("/v1/models")
+                return
+            time.sleep(0.2)
+        raise ServerError("The server did not start.")
+
+
+def _flag(name, value):
+    flag = "--" + name.replace("_", "-")
+    if isinstance(value, bool):
+        return [flag] if value else []
+    if isinstance(value, list):
+        return [flag, *map(str, value)]
+    return [flag, value if isinstance(value, str) else json.dumps(value)]
+
+
+class Vllm(Server):
+    name = "vllm"
+    # A bf16 MLA entry and an index key.
+    LAYER_BYTES_PER_TOKEN = 1300
+
+    def arguments(self, config):
+        layers = config["num_hidden_layers"] + config["num_nextn_predict_layers"]
+        return {
+            "seed": 0,
+            "max_model_len": harness.CONTEXT_LENGTH,
+            "max_num_batched_tokens": harness.CHUNK_TOKENS,
+            "max_num_seqs": CLIENTS,
+            "kv_cache_memory_bytes": harness.CACHE_TOKENS * layers * self.LAYER_BYTES_PER_TOKEN,
+            # With the cache's size given, this is only how much memory must be free at the start.
+            "gpu_memory_utilization": 0.1,
+            "enable_prefix_caching": True,
+            "enable_prompt_tokens_details": True,
+            "disable_uvicorn_access_log": True,
+            "speculative_config": {"method": "mtp", "num_speculative_tokens": DRAFTS},
+            "compilation_config": {
+                "decode_cudagraph_capture_request_sizes": DECODE_GRAPHS,
+                "prefill_cudagraph_capture_token_sizes": harness.PREFILL_GRAPH_TOKENS,
+            },
+        }
+
+    def generate(self, request):
+        body = {
+            "prompt": request.prompt,
+            "max_tokens": request.new_tokens,
+            "cache_salt": request.salt,
+            "temperature": 0,
+            "ignore_eos": True,
+            "logprobs": 1,
+            "return_token_ids": True,
+            # There is no tokenizer to name the logprobs' tokens.
+            "return_tokens_as_token_ids": True,
+        }
+        answer = json.loads(self.fetch("/v1/completions", body))
+        (choice,), details = answer["choices"], answer["usage"].get("prompt_tokens_details") or {}
+        return Reply(choice["token_ids"], choice["logprobs"]["token_logprobs"], details.get("cached_tokens", 0))
+
+    def verified_drafts(self):
+        counts = re.findall(r"^vllm:spec_decode_num_drafts_total\S* (\S+)$", self.fetch("/metrics"), re.M)
+        return int(sum(map(float, counts)))
+
+
+class Sglang(Server):
+    name = "sglang"
+
+    def __init__(self):
+        super().__init__()
+        self._verified = []
+
+    def arguments(self, config):
+        return {
+            "random_seed": 0,
+            "log_level": "info",
+            "log_level_http": "warning",
+            # Its request would come before the first reading, and could hide a late compilation.
+            "skip_server_warmup": True,
+            "context_length": harness.CONTEXT_LENGTH,
+            "max_total_tokens": harness.CACHE_TOKENS,
+            "chunked_prefill_size": harness.CHUNK_TOKENS,
+            "max_running_requests": CLIENTS,
+            "cuda_graph_bs_decode": DECODE_GRAPHS,
+            "cuda_graph_bs_prefill": list(harness.PREFILL_GRAPH_TOKENS),
+            "speculative_algorithm": "EAGLE",
+            "speculative_eagle_topk": 1,
+            "speculative_num_steps": DRAFTS,
+            "speculative_num_draft_tokens": DRAFTS + 1,
+        }
+
+    def generate(self, request):
+        body = {
+            "input_ids": request.prompt,
+            "sampling_params": {"temperature": 0, "max_new_tokens": request.new_tokens, "ignore_eos": True},
+            "cache_salt": request.salt,
+            "return_logprob": True,
+        }
+        answer = json.loads(self.fetch("/generate", body))
+        details = answer["meta_info"]
+        self._verified.append(details.get("spec_verify_ct", 0))
+        logprobs = [logprob for logprob, *_ in details["output_token_logprobs"]]
+        return Reply(answer["output_ids"], logprobs, details["cached_tokens"])
+
+    def verified_drafts(self):
+        return sum(self._verified)
+
+
+SERVERS = {server.name: server for server in (Vllm, Sglang)}
+
+
+class Traffic:
+    def __init__(self, config):
+        self._rng = random.Random(0)
+        self._vocabulary, self._top_k = range(2, config["vocab_size"]), config["index_topk"]
+        self._prefixes = [self._tokens(length) for length in (200, self._top_k - 30, 5000)]
+        self.repeated = Request(self._tokens(harness.CHUNK_TOKENS), 12)
+
+    def _tokens(self, length):
+        return self._rng.choices(self._vocabulary, k=length)
+
+    def _request(self):
+        rng = self._rng
+        (kind,) = rng.choices(["tiny", "short", "top-k", "long", "shared"], [15, 57, 10, 3, 15])
+        length = {
+            "tiny": rng.randint(1, 3),
+            "short": round(2 ** rng.uniform(2, 9.5)),
+            # Those just below cross top-k as they decode.
+            "top-k": self._top_k + rng.randint(-6, 6),
+            "long": rng.randint(2500, 9000),
+            "shared": rng.randint(0, 70),
+        }[kind]
+        prefix = rng.choice(self._prefixes) if kind == "shared" else []
+        return Request(prefix + self._tokens(length), rng.choice([1, 2, 3, 4, 6, 12]))
+
+    def round(self, count):
+        """Even a small round has the extremes. Over several, they push cached prefixes out of the pool."""
+        extremes = [Request(self._tokens(length), 6) for length in (1, 2, 3, LONGEST_PROMPT)]
+        requests = (extremes + [self._request() for _ in range(count - len(extremes))])[:count]
+        self._rng.shuffle(requests)
+        return requests
+
+
+def is_whole(request, reply):
+    # SGLang sends NaN as null, and vLLM sends -inf as -9999.
+    finite = all(logprob is not None and -9999 < logprob < math.inf for logprob in reply.logprobs)
+    return finite and len(reply.tokens) == len(reply.logprobs) == request.new_tokens
+
+
+def soak(server, traffic, count, pool, probe):
+    """The checks, and the figures behind them."""
+    readings, repeats, exchanges = [soak_probe.read_worker(probe)], [], []
+
+    def repeat_alone():
+        time.sleep(SETTLE_SECONDS)
+        repeats.append(server.generate(traffic.repeated._replace(salt=uuid.uuid4().hex)))
+        time.sleep(SETTLE_SECONDS)
+
+    repeat_alone()
+    started = time.monotonic()
+    for index in range(ROUNDS):
+        requests = traffic.round(len(range(index, count, ROUNDS)))
+        exchanges += zip(requests, pool.map(server.generate, requests), strict=True)
+        # The engine holds on to its last step's tensors, so every reading follows the same request.
+        repeat_alone()
+        readings.append(soak_probe.read_worker(probe))
+        print(
+            f"{len(exchanges)} requests in {time.monotonic() - started:.0f} s: {readings[-1]}", file=sys.stderr
+        )
+
+    broken = [(request, reply) for request, reply in exchanges if not is_whole(request, reply)]
+    for request, reply in broken[:5]:
+        print(f"Asked for {request.new_tokens} after {len(request.prompt)} tokens: {reply}", file=sys.stderr)
+    warm, settled, last = readings[0], readings[1], readings[-1]
+    counted = {name: total - warm["counters"][name] for name, total in last["counters"].items()}
+    figures = {
+        "requests": count,
+        "answered": len(exchanges) - len(broken),
+        "seconds": round(time.monotonic() - started, 1),
+        "prompt_tokens": sum(len(request.prompt) for request, _ in exchanges),
+        "cached_tokens": sum(reply.cached_tokens for _, reply in exchanges),
+        "verified_drafts": server.verified_drafts(),
+        "identical_reruns": sum(reply == repeats[0] for reply in repeats[1:]),
+        "counters": counted,
+        "variants_after_warm_up": warm["variants"],
+        "late_compiles": last["variants"] - warm["variants"],
+        "allocated_mib": [reading["allocated"] >> 20 for reading in readings],
+        "reserved_mib": [reading["reserved"] >> 20 for reading in readings],
+        "self_check_seconds": {run: round(seconds, 3) for run, seconds in last["self_check_seconds"].items()},
+    }
+    checks = {
+        "answered": figures["answered"] == count,
+        "kernels_ran": all(counted[name] > 0 for name in LAUNCH_COUNTERS),
+        "no_fault": not any(counted[name] for name in MEANINGS),
+        "no_late_compile": figures["late_compiles"] == 0,
+        "flat_allocated": last["allocated"] <= settled["allocated"] + MAX_ALLOCATED_GROWTH,
+        "flat_reserved": last["reserved"] <= settled["reserved"] * MAX_RESERVED_RATIO,
+        "prefix_cache": figures["cached_tokens"] > 0,
+        "speculation": figures["verified_drafts"] > 0,
+        "repeatable": figures["identical_reruns"] == ROUNDS and is_whole(traffic.repeated, repeats[0]),
+    }
+    return checks, figures
+
+
+def run(options, config, folder, log):
+    server, model, probe = SERVERS[options.engine](), folder / "model", folder / "probe"
+    command = server.command(model, config, dict(options.engine_arg))
+    models.write_model(model, config, options.engine)
+    torch.cuda.empty_cache()
+    variables = os.environ | harness.LOOPBACK | soak_probe.install(probe) | {"INDEXFUSE_STRICT": "1"}
+    # The flag alone must turn the plugin on.
+    variables.pop("INDEXFUSE_ENABLE", None)
+    started = time.monotonic()
+    # In this order the server stops first, which frees any client that still waits for it.
+    with ThreadPoolExecutor(CLIENTS) as pool, process_group(command, variables, log) as process:
+        server.wait_until_ready(process)
+        print(f"The server was ready after {time.monotonic() - started:.0f} s", file=sys.stderr)
+        checks, figures = soak(server, Traffic(config), options.requests, pool, probe)
+    text = log.read_text(errors="replace")
+    checks |= {"applied": "dsa-indexer applied" in text, "no_warning": "Answers may be wrong" not in text}
+    return {
+        "engine": options.engine,
+        "version": importlib.metadata.version(options.engine),
+        "gpu": torch.cuda.get_device_name(),
+        "model": options.model,
+        "engine_arguments": dict(options.engine_arg),
+        "checks": checks,
+        **figures,
+    }
+
+
+def _engine_argument(text):
+    name, equals, value = text.partition("=")
+    if not name or not equals:
+        raise argparse.ArgumentTypeError(f"{text!r} is not KEY=VALUE")
+    with contextlib.suppress(ValueError):
+        value = json.loads(value)
+    return name.replace("-", "_"), value
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("engine", choices=SERVERS)
+    parser.add_argument("--requests", type=int, default=1500)
+    parser.add_argument("--model", choices=["deepseek-v3.2", "glm-5", "glm-5.2"], default="deepseek-v3.2")
+    parser.add_argument(
+        "--engine-arg",
+        type=_engine_argument,
+        action="append",
+        default=[],
+        metavar="KEY=VALUE",
+        help="a server flag and its value, as JSON or text; true adds a bare flag, false drops one",
+    )
+    parser.add_argument("--log", type=Path, help="keeps the server's log")
+    options = parser.parse_args()
+    if options.requests < ROUNDS:
+        parser.error(f"--requests must be at least {ROUNDS}")
+    if not torch.cuda.is_available():
+        parser.error("the servers need a GPU")
+    # By default this signal would skip the clean-up, and leave the server on the GPU.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(2))
+    config = models.small_config(models.find_config(options.model), draft_layer=True)
+    with tempfile.TemporaryDirectory(prefix="indexfuse-") as folder:
+        log = options.log or Path(folder, "server.log")
+        log.write_text("")
+        try:
+            summary = run(options, config, Path(folder), log)
+        except (ServerError, OSError, http.client.HTTPException) as error:
+            print(f"{log_tail(log)}\n\nThe soak stopped, and the log ends above: {error!r}", file=sys.stderr)
+            return 2
+    print(json.dumps(summary))
+    return 0 if all(summary["checks"].values()) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
