@@ -91,7 +91,7 @@ def _copy_tile(buffers, keys, tile, end, SCALED: tl.constexpr):
         for index in gl.static_range(4):
             block = starts + _columns(BLOCK, ROWS) + index * BLOCK
             start_copy(buffers.blocks[index].index(stage), block, present)
-        rope, scales = starts + LATENT_DIM, ()
+        rope, scales = starts + LATENT_DIM, []
     start_copy(buffers.rope.index(stage), rope + _columns(ROPE_DIM, ROWS), present)
     async_copy.commit_group()
     return scales
