@@ -30,6 +30,8 @@ class Settings:
     skip: frozenset[str] = frozenset()
     scratch_mib: int = 256
     selection_only: bool = False
+    # Makes a Hopper GPU run what an A100 would.
+    portable: bool = False
 
     @classmethod
     def from_environment(cls, environment: Mapping[str, str]) -> "Settings":

@@ -12,7 +12,10 @@ import triton.language as tl
 
 INTERPRETED: bool = triton.knobs.runtime.interpret
 
+AMPERE = 80
+
 _kernels: list[Any] = []
+_posing_as_ampere = False
 
 
 @dataclass(frozen=True)
@@ -32,8 +35,15 @@ def target_of(device: torch.device) -> Target:
     if INTERPRETED:
         return Target(arch=0, multiprocessors=2)
     properties = torch.cuda.get_device_properties(device)
-    arch = 0 if torch.version.hip else properties.major * 10 + properties.minor
-    return Target(arch, properties.multi_processor_count)
+    arch = AMPERE if _posing_as_ampere else properties.major * 10 + properties.minor
+    return Target(0 if torch.version.hip else arch, properties.multi_processor_count)
+
+
+def pose_as_ampere(posing: bool) -> None:
+    """From now on, any NVIDIA GPU gets an A100's tilings and twins: no FP8 instruction, no dependent launch."""
+    global _posing_as_ampere
+    _posing_as_ampere = posing
+    target_of.cache_clear()
 
 
 def kernel(*, aligned: tuple[str, ...] = (), jit: Any = triton.jit) -> Callable[[Callable[..., None]], Any]:

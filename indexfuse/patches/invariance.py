@@ -2,13 +2,14 @@
 
 import os
 from collections.abc import Mapping
-from typing import Any
 
 from indexfuse.hooks import NotNeeded, PatchContext, Unsupported
 from indexfuse.hooks.patcher import in_range
 from indexfuse.indexer.config import Family
 from indexfuse.patches.support import (
     PROBE_VARIABLE,
+    has_usual_latents,
+    is_portable,
     refuse_modes,
     require_family,
     require_indexer,
@@ -40,15 +41,10 @@ def require_lifting(context: PatchContext, passed: str, ranks: int, modes: Mappi
         {
             "dsa-indexer left out": "dsa-indexer" in context.settings.skip,
             "the selection alone": why_selection_alone(context),
-            "these MLA sizes": not _has_usual_latents(context.host.model_config),
+            "the portable path": is_portable(context),
+            "these MLA sizes": not has_usual_latents(context.host.model_config),
             **modes,
         }
     )
     if not may_lift_refusal(context.host.version, passed, ranks):
         raise Unsupported("this configuration has not passed `indexfuse verify --deterministic` on a GPU")
-
-
-def _has_usual_latents(config: Mapping[str, Any]) -> bool:
-    from indexfuse.kernels.layout import LATENT_DIM, LATENT_ROPE_DIM
-
-    return (config.get("kv_lora_rank"), config.get("qk_rope_head_dim")) == (LATENT_DIM, LATENT_ROPE_DIM)

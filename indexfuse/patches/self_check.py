@@ -16,6 +16,7 @@ from indexfuse.kernels.layout import HEAD_DIM, LATENT_DIM, LATENT_ROPE_DIM, PAGE
 from indexfuse.kernels.project import Matrix
 from indexfuse.kernels.select import select_topk
 from indexfuse.kernels.topk import topk_paged
+from indexfuse.patches.support import is_portable
 
 # The host's own writer: (bf16 keys, int64 slots, cache).
 KeyWriter = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], None]
@@ -54,6 +55,10 @@ def _shortfall(picked: torch.Tensor, scores: torch.Tensor) -> float:
         return torch.inf
     chosen = torch.zeros_like(scores, dtype=torch.bool).index_fill_(0, picked.long(), True)
     return float((scores[~chosen].max() - scores[chosen].min()) / scores.std())
+
+
+def _write_by_reference(keys: torch.Tensor, slots: torch.Tensor, cache: torch.Tensor) -> None:
+    reference.write_cache(cache, slots, *reference.quantize(keys.float(), pow2_scales=False))
 
 
 def check_scoring(spec: IndexerSpec, write: KeyWriter | None, device: torch.device, keys: int = KEYS) -> None:
@@ -144,6 +149,9 @@ def declare(context: PatchContext, write: KeyWriter, *, scores: bool, front: Ind
         IndexerSpec.from_config(context.host.model_config),
         torch.device("cuda", torch.cuda.current_device()),
     )
+    if is_portable(context):
+        # The host's writer never runs there, and may not compile.
+        write = _write_by_reference
     if scores:
         context.check(
             functools.partial(check_scoring, spec, None if spec.family is Family.QSA else write, device)

@@ -4,6 +4,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from indexfuse.hooks import Host, NotNeeded, PatchContext, Unsupported
+from indexfuse.hooks.patcher import in_range
 from indexfuse.indexer.config import Family, family_of
 from indexfuse.settings import Settings, SettingsError
 
@@ -17,6 +18,8 @@ ARCHITECTURES = {
 NOT_RUN_ON_A_GPU = "<0"
 # Set only by verify, for the engines that it starts. It names the folder of one run.
 PROBE_VARIABLE = "_INDEXFUSE_PROBE"
+# In the log line of a DSA patch that brings our attention too.
+PORTABLE_NOTE = "portable with our attention"
 
 
 def text_config_of(model: Any) -> dict[str, Any]:
@@ -60,15 +63,29 @@ def require_indexer(host: Host, family: Family) -> None:
     counter_storage(torch.device("cpu") if INTERPRETED else torch.device("cuda", torch.cuda.current_device()))
 
 
-def why_selection_alone(context: PatchContext) -> str:
+def _gpu_generation(settings: Settings) -> int:
+    """The major compute capability that the patches plan for."""
     import torch
 
     from indexfuse.kernels.launch import INTERPRETED
 
+    major = 9 if INTERPRETED else torch.cuda.get_device_capability()[0]
+    if settings.portable and major not in (8, 9):
+        # The engines keep other cache layouts there.
+        raise Unsupported("INDEXFUSE_PORTABLE needs an Ampere, Ada or Hopper GPU")
+    return 8 if settings.portable else major
+
+
+def is_portable(context: PatchContext) -> bool:
+    """Whether the engine has no DSA kernels for this GPU, so that ours must score and attend."""
+    return _gpu_generation(context.settings) == 8 and family_of(context.host.model_config) is Family.DSA
+
+
+def why_selection_alone(context: PatchContext) -> str:
     if context.settings.selection_only:
         return "INDEXFUSE_SELECTION_ONLY is set"
-    if not INTERPRETED and torch.cuda.get_device_capability() != (9, 0):
-        return "not a Hopper GPU, where this mode has yet to run"
+    if _gpu_generation(context.settings) != 9 and not is_portable(context):
+        return "not a Hopper GPU"
     if context.settings.split and family_of(context.host.model_config) is not Family.DSA:
         # V4 and QSA keep the host's front anyway, so their split path keeps its scorer too.
         return "DISABLE_DSA_INDEXER_FUSION is set"
@@ -77,6 +94,10 @@ def why_selection_alone(context: PatchContext) -> str:
 
 def scores_too(context: PatchContext, other_reason: str = "") -> bool:
     """False, with a note, where only the selection is replaced. That is enough for answers to repeat."""
+    from indexfuse.kernels.launch import pose_as_ampere
+
+    # Now, because the self-check runs before anything is installed.
+    pose_as_ampere(context.settings.portable)
     if why := why_selection_alone(context) or other_reason:
         context.note(f"selection alone: {why}")
     return not why
@@ -90,6 +111,26 @@ def require_stock_basis(settings: Settings, stock_hadamard: bool) -> None:
 def refuse_modes(modes: Mapping[str, object]) -> None:
     if active := [name for name, is_on in modes.items() if is_on]:
         raise Unsupported(f"not handled with {', '.join(active)}")
+
+
+def has_usual_latents(config: Mapping[str, Any]) -> bool:
+    from indexfuse.kernels.layout import LATENT_DIM, LATENT_ROPE_DIM
+
+    return (config.get("kv_lora_rank"), config.get("qk_rope_head_dim")) == (LATENT_DIM, LATENT_ROPE_DIM)
+
+
+def require_portable(context: PatchContext, since: str, modes: Mapping[str, object]) -> None:
+    """Raises unless our attention can serve this worker, in a release from `since` on."""
+    modes = {
+        f"a release before {since}": in_range(context.host.version, f"<{since}"),
+        "these MLA sizes": not has_usual_latents(context.host.model_config),
+        **modes,
+    }
+    try:
+        refuse_modes(modes)
+    except Unsupported as error:
+        raise Unsupported(f"the portable path is {error}") from None
+    context.note(PORTABLE_NOTE)
 
 
 def cache_basis(settings: Settings, stock_hadamard: bool, shared_through: Collection[str]) -> bool:

@@ -2,11 +2,12 @@
 
 import statistics
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from indexfuse.kernels.layout import MAX_TOP_K
 from indexfuse.patches.fault_log import MEANINGS
-from indexfuse.verify.records import OTHER_ORDER, Row, Run
+from indexfuse.patches.support import PORTABLE_NOTE
+from indexfuse.verify.records import NOT_RUN, OTHER_ORDER, Row, Run
 
 # Hopper's FP8 dot products accumulate in about 14 bits.
 MAX_SHORTFALL = 0.005
@@ -83,6 +84,9 @@ def _reference(stock: Run, ours: Run, fused: bool, top_k: int) -> Iterator[Measu
             expected, recall = statistics.mean(theirs), statistics.mean(mine)
             passed = recall >= expected - max(MAX_RECALL_LOSS, PICKS_LOST_TO_ROUNDING / (len(mine) * top_k))
             yield Measure("reference", f"recall at {label}", f"{expected:.2%}", f"{recall:.2%}", passed)
+        elif mine and stock is NOT_RUN:
+            # The score error still bounds it.
+            yield Measure("reference", f"recall at {label}", "not run", f"{statistics.mean(mine):.2%}", None)
         else:
             in_interpreter = ours.answers.gpu == "none"
             yield Measure(
@@ -104,11 +108,19 @@ def measure_in_engine(stock: Run, ours: Run, top_k: int) -> list[Measure]:
     """The kernels that must have run are those that the worker announced in its log."""
     theirs, mine = (total(run, "score_launches") for run in (stock, ours))
     scored_as_planned = (mine > 0) == ("selection alone" not in ours.plan)
-    return [
+    measures = [
         Measure("reference", "launches of our scorer", str(theirs), str(mine), scored_as_planned),
+        *_our_attention(stock, ours),
         *measure(stock, ours, fused="fused" in ours.plan.split(", "), top_k=top_k),
         _late_compiles(stock, ours),
     ]
+    return [replace(each, stock="not run") for each in measures] if stock is NOT_RUN else measures
+
+
+def _our_attention(stock: Run, ours: Run) -> Iterator[Measure]:
+    if PORTABLE_NOTE in ours.plan:
+        theirs, mine = (total(run, "attention_launches") for run in (stock, ours))
+        yield Measure("reference", "launches of our attention", str(theirs), str(mine), mine > 0)
 
 
 def _late_compiles(stock: Run, ours: Run) -> Measure:

@@ -7,7 +7,7 @@ import os
 import sys
 import tempfile
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -24,11 +24,11 @@ from indexfuse.indexer.config import positive_integer, read_config
 from indexfuse.indexer.spec import Family, IndexerSpec
 from indexfuse.patches import ENGINES
 from indexfuse.patches.harness import LOOPBACK
-from indexfuse.patches.support import PROBE_VARIABLE
+from indexfuse.patches.support import PORTABLE_NOTE, PROBE_VARIABLE
 from indexfuse.settings import Settings
 from indexfuse.verify import checks, invariance, models
 from indexfuse.verify.processes import log_tail, process_group
-from indexfuse.verify.records import Run, RunFolder
+from indexfuse.verify.records import NOT_RUN, Run, RunFolder
 from indexfuse.verify.session import Mode, positions_needed
 from indexfuse.verify.truth import check_indexer_tensors
 
@@ -115,7 +115,8 @@ def verify(request: Request, console: Console) -> dict[str, Any]:
             ours, restarted = (run(enable=True, mode=mode) for mode in (Mode.DETERMINISTIC, Mode.RESTARTED))
             stock = run(enable=False, mode=Mode.VARIED_BATCHES)
         else:
-            ours, stock = run(enable=True), run(enable=False)
+            ours = run(enable=True)
+            stock = _stock_beside(ours, run, console)
 
     if engine == "none":
         measures = checks.measure(stock, ours, fused=not settings.split, top_k=spec.top_k)
@@ -133,6 +134,7 @@ def verify(request: Request, console: Console) -> dict[str, Any]:
         "options": {
             "split": settings.split,
             "selection alone": settings.selection_only,
+            "portable": settings.portable,
             "fp8": request.fp8,
             "drafts": request.drafts,
             "deterministic": request.deterministic,
@@ -144,6 +146,18 @@ def verify(request: Request, console: Console) -> dict[str, Any]:
     }
     console.print(_table(record, measures))
     return record
+
+
+def _stock_beside(ours: Run, run: Callable[..., Run], console: Console) -> Run:
+    try:
+        return run(enable=False)
+    except RunError as error:
+        if PORTABLE_NOTE not in ours.plan:
+            raise
+        console.print(
+            f"{escape(str(error))}\nThat is expected on a GPU for which the engine has no DSA kernels."
+        )
+        return NOT_RUN
 
 
 def _side(engine: str, enable: bool) -> str:

@@ -70,6 +70,10 @@ class Run:
     plan: str = ""
 
 
+# Stands for a stock engine that cannot start on this GPU.
+NOT_RUN = Run(Answers("", "", 0, 0, 0, False))
+
+
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path

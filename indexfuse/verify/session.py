@@ -4,6 +4,7 @@ import enum
 import importlib
 import importlib.metadata
 import json
+import os
 import random
 import sys
 from dataclasses import dataclass, replace
@@ -14,6 +15,7 @@ import torch
 from indexfuse.indexer.config import positive_integer, read_config
 from indexfuse.indexer.spec import IndexerSpec
 from indexfuse.patches.harness import CONTEXT_LENGTH, Driver, Launch
+from indexfuse.settings import Settings
 from indexfuse.verify import invariance
 from indexfuse.verify.records import Answers, RunFolder, Stage
 
@@ -64,9 +66,11 @@ def _scenarios(vocabulary: int, budget: int, *, brief: bool) -> list[Scenario]:
 
 def _start(engine: str, launch: Launch, folder: RunFolder) -> Driver:
     if engine == "none":
+        from indexfuse.kernels.launch import pose_as_ampere
         from indexfuse.verify.inspector import Inspector
         from indexfuse.verify.standalone import Standalone
 
+        pose_as_ampere(Settings.from_environment(os.environ).portable)
         return Standalone(launch.model, Inspector(folder))
     driver: Driver = importlib.import_module(f"indexfuse.patches.{engine}.driver").Driver(launch)
     return driver

@@ -10,9 +10,9 @@ from tests.support import run_python
 @pytest.mark.parametrize(
     ("engine", "subjects"),
     [
-        ("sglang", "sglang sglang_invariant"),
+        ("sglang", "sglang sglang_invariant sglang_portable"),
         ("sglang", "sglang_grouped qsa offsets"),
-        ("vllm", "vllm vllm_invariant"),
+        ("vllm", "vllm vllm_invariant vllm_portable"),
         ("vllm", "vllm_grouped"),
         ("vllm", "capture"),
     ],

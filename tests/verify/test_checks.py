@@ -5,13 +5,15 @@ from dataclasses import replace
 
 import pytest
 import torch
+from rich.console import Console
 
 from indexfuse.kernels import reference
 from indexfuse.kernels.counters import read_counters
+from indexfuse.patches.support import PORTABLE_NOTE
 from indexfuse.plugin.cli import main
 from indexfuse.verify import checks, command, models, session
 from indexfuse.verify.inspector import Inspector, well_formed
-from indexfuse.verify.records import Answers, RunFolder, Stage
+from indexfuse.verify.records import NOT_RUN, Answers, RunFolder, Stage
 from indexfuse.verify.standalone import Standalone
 from tests.verify.support import TOP_K, tiny_config
 
@@ -156,6 +158,7 @@ def test_fused_kernels_on_the_split_path_fail_reference(inspect, failures, ours)
         ("split path: this release cannot fuse this model, Hadamard basis", {"score"}, set()),
         ("selection alone: INDEXFUSE_SELECTION_ONLY is set", set(), set()),
         ("fused, plain basis", set(), {"fused query and key launches", "launches of our scorer"}),
+        (f"{PORTABLE_NOTE}, fused, plain basis", {"prepare", "score"}, {"launches of our attention"}),
         ("selection alone: not a Hopper GPU", {"score"}, {"launches of our scorer"}),
     ],
 )
@@ -166,6 +169,23 @@ def test_in_an_engine_the_kernels_must_be_those_of_the_workers_plan(
     run = replace(run, plan=plan, steps=[replace(step, counters=step.counters | idle) for step in run.steps])
     measures = checks.measure_in_engine(inspect(stock), run, TOP_K)
     assert {measure.name for measure in measures if measure.passed is False} == unexpected
+
+
+def test_only_the_portable_path_is_judged_without_a_stock_run(inspect, ours, monkeypatch):
+    def stop(enable):
+        raise command.RunError("No valid attention backend")
+
+    monkeypatch.setitem(checks.CONTEXTS, "4K", range(len(PROMPT) + 2))
+    run = replace(inspect(ours), plan="fused")
+    with pytest.raises(command.RunError):
+        command._stock_beside(run, stop, Console(quiet=True))
+    assert command._stock_beside(replace(run, plan=PORTABLE_NOTE), stop, Console(quiet=True)) is NOT_RUN
+    measures = checks.measure_in_engine(NOT_RUN, run, TOP_K)
+    assert ({measure.stock for measure in measures}, all(checks.verdicts(measures).values())) == (
+        {"not run"},
+        True,
+    )
+    assert next(measure.ours for measure in measures if measure.name == "recall at 4K").endswith("%")
 
 
 def test_fault_on_the_device_fails_reference(inspect, failures, ours):

@@ -72,6 +72,7 @@ def test_passes_without_a_gpu(tmp_path, new_user):
         "options": {
             "split": False,
             "selection alone": False,
+            "portable": False,
             "fp8": False,
             "drafts": 0,
             "deterministic": False,

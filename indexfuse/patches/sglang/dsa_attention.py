@@ -58,13 +58,18 @@ def _warm_up(runner: Any, indexer: Any) -> None:
     warm_up_attention(heads, indexer.index_topk, pool, paged=False)
 
 
-def declare(context: PatchContext) -> None:
+def declare_kernels(context: PatchContext) -> None:
     context.wrap(f"{BACKEND}.__init__")(_take_our_route)
     context.replace(f"{BACKEND}.set_dsa_prefill_impl", ignores=["forward_batch"])(_stay_sparse)
     constant_in_these_models = ("v_head_dim", "logit_cap", "page_size")
     context.replace(f"{BACKEND}._forward_{ROUTE}", ignores=["self", *_ROW_SHAPES, *constant_in_these_models])(
         _attend
     )
-    context.wrap("sglang.srt.models.deepseek_v2:DeepseekV2AttentionMLA.q_b_proj_forward")(_keep_one_gemm)
     warm_up_indexer(context, Indexer, _warm_up)
     self_check.declare_attention(context)
+
+
+def declare(context: PatchContext) -> None:
+    """For the deterministic mode."""
+    context.wrap("sglang.srt.models.deepseek_v2:DeepseekV2AttentionMLA.q_b_proj_forward")(_keep_one_gemm)
+    declare_kernels(context)

@@ -3,7 +3,7 @@
 from indexfuse.hooks import Patch, PatchContext
 from indexfuse.indexer.config import Family
 from indexfuse.patches.sglang.engine import TESTED
-from indexfuse.patches.support import require_indexer
+from indexfuse.patches.support import is_portable, require_indexer
 
 INDEXER = "sglang.srt.layers.attention.dsa.dsa_indexer:Indexer"
 
@@ -17,6 +17,10 @@ def _apply(context: PatchContext) -> None:
         dsa_front.declare(context, plan)
         dsa_selection.declare(context, plan)
         dsa_warm_up.declare(context, plan)
+        if is_portable(context):
+            from indexfuse.patches.sglang import dsa_portable
+
+            dsa_portable.declare(context)
     else:
         dsa_host_scores.declare(context)
 

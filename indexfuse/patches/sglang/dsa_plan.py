@@ -8,8 +8,15 @@ from indexfuse.hooks import PatchContext
 from indexfuse.kernels.gathered import HostScorer
 from indexfuse.patches.sglang import releases
 from indexfuse.patches.sglang.deep_gemm import host_scorer
+from indexfuse.patches.sglang.invariant_attention import other_backends
 from indexfuse.patches.sglang.start import refuse_other_modes
-from indexfuse.patches.support import cache_basis, require_stock_basis, scores_too
+from indexfuse.patches.support import (
+    cache_basis,
+    is_portable,
+    require_portable,
+    require_stock_basis,
+    scores_too,
+)
 
 # These load parameters by the names that a stock server gave them.
 _STOCK_LAYOUT_FORMATS = ("sharded_state", "remote", "remote_instance")
@@ -40,13 +47,15 @@ def make_plan(context: PatchContext) -> Plan | None:
     hadamard = cache_basis(context.settings, stock_hadamard, _page_sharing())
 
     why_split = _why_split(context, stock_fuses)
+    if portable := is_portable(context):
+        require_portable(context, "1.0.1", _needs_stock_kernels(why_split))
     context.note(f"split path: {why_split}" if why_split else "fused")
     context.note("Hadamard basis" if hadamard else "plain basis")
     return Plan(
         fused=not why_split,
         hadamard=hadamard,
         scratch_bytes=context.settings.scratch_bytes,
-        host_scorer=host_scorer(context),
+        host_scorer=None if portable else host_scorer(context),
         own_gemms=not context.host.deterministic,
         renames_parameters=not why_split and not stock_fuses,
     )
@@ -57,6 +66,17 @@ def _other_indexers() -> dict[str, bool]:
         "--enable-dsa-cache-layer-split": get_parallel().enable_dsa_cache_layer_split,
         "--enable-fp4-indexer": releases.field(get_exec().kernel, "enable_fp4_indexer"),
         "--enable-flashindexer": releases.field(get_exec().kernel, "enable_flashindexer"),
+    }
+
+
+def _needs_stock_kernels(why_split: str) -> dict[str, bool]:
+    kernel = get_exec().kernel
+    return {
+        # SGLang's kernels for these two have FP8 instructions.
+        f"the split path ({why_split})": bool(why_split),
+        "a KV cache other than bf16": get_model().kv_cache_dtype not in ("auto", "bf16", "bfloat16"),
+        "an attention backend other than dsa": kernel.attention_backend != "dsa",
+        **other_backends(kernel),
     }
 
 

@@ -58,15 +58,9 @@ def _admit_arguments(context: PatchContext) -> None:
                 backends.remove("dsa")
 
 
-def _replace_attention(context: PatchContext) -> None:
-    invariance.require_deterministic_dsa(context)
-
-    from sglang.srt.runtime_context import get_exec, get_parallel
-
-    kernel, parallel = get_exec().kernel, get_parallel()
-    if kernel.attention_backend != "dsa":
-        raise NotNeeded("the attention backend is not dsa")
-    modes = {
+def other_backends(kernel: Any) -> dict[str, bool]:
+    """The choices among SGLang's kernel arguments that our attention cannot stand in for."""
+    return {
         "another attention backend for one phase": not {None, "dsa"}.issuperset(
             (kernel.prefill_attention_backend, kernel.decode_attention_backend)
         ),
@@ -75,7 +69,17 @@ def _replace_attention(context: PatchContext) -> None:
             for name in (kernel.dsa_prefill_backend, kernel.dsa_decode_backend)
         },
     }
-    invariance.require_lifting(context, PASSED, parallel.tp_size * parallel.pp_size, modes)
+
+
+def _replace_attention(context: PatchContext) -> None:
+    invariance.require_deterministic_dsa(context)
+
+    from sglang.srt.runtime_context import get_exec, get_parallel
+
+    kernel, parallel = get_exec().kernel, get_parallel()
+    if kernel.attention_backend != "dsa":
+        raise NotNeeded("the attention backend is not dsa")
+    invariance.require_lifting(context, PASSED, parallel.tp_size * parallel.pp_size, other_backends(kernel))
 
     from indexfuse.patches.sglang import dsa_attention
 

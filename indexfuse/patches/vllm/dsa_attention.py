@@ -55,13 +55,18 @@ def _warm_up(layer: Any, steps: range) -> None:
     warm_up_attention(layer.num_local_heads, layer.topk_indices_buffer.shape[1], layer.kv_cache, paged=True)
 
 
+def declare_kernels(context: PatchContext) -> None:
+    for backend in SPARSE_BACKENDS:
+        context.replace(f"{BACKENDS}.{backend}Impl.forward_mqa", ignores=["layer"])(_attend)
+    warm_up_layers(context, DeepseekV32Attention, _warm_up)
+    self_check.declare_attention(context)
+
+
 def declare(context: PatchContext) -> None:
+    """For the batch-invariant mode."""
     context.require("vllm.model_executor.determinism.batch_invariant:mm_dtype_batch_invariant")
     for backend in (*SPARSE_BACKENDS, "indexer:DeepseekV32Indexer"):
         context.replace(f"{BACKENDS}.{backend}Backend.supports_batch_invariance", ignores=["cls"])(_accept)
-    for backend in SPARSE_BACKENDS:
-        context.replace(f"{BACKENDS}.{backend}Impl.forward_mqa", ignores=["layer"])(_attend)
     context.wrap(f"{BUILDER}._prefill_route")(_stay_sparse)
     context.wrap(f"{MODULE}:DeepSeekV2FusedQkvAProjLinear.__init__")(_keep_one_gemm)
-    warm_up_layers(context, DeepseekV32Attention, _warm_up)
-    self_check.declare_attention(context)
+    declare_kernels(context)

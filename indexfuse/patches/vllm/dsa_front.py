@@ -27,16 +27,22 @@ def _invariant_linear(inputs: torch.Tensor, weight: torch.Tensor) -> torch.Tenso
     return product
 
 
+def encoding_of(rope_dim: int, interleaved: bool, norm_eps: float, *, hadamard: bool = False) -> Encoding:
+    return Encoding(
+        rope_dim=rope_dim,
+        rope_interleaved=interleaved,
+        norm_eps=norm_eps,
+        hadamard=hadamard,
+        pow2_query_scales=True,
+        pow2_key_scales=True,
+    )
+
+
 def front_of(plan: Plan, attention: Any) -> Front:
     indexer = attention.indexer
     return Front(
-        encoding=Encoding(
-            rope_dim=indexer.rope_dim,
-            rope_interleaved=attention._index_rope_interleave,
-            norm_eps=indexer.k_norm.eps,
-            hadamard=plan.hadamard,
-            pow2_query_scales=True,
-            pow2_key_scales=True,
+        encoding=encoding_of(
+            indexer.rope_dim, attention._index_rope_interleave, indexer.k_norm.eps, hadamard=plan.hadamard
         ),
         key_gates=indexer.wk_weights_proj.weight,
         wq_b=lambda latent: indexer.wq_b(latent)[0],

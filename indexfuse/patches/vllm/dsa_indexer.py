@@ -3,7 +3,7 @@
 from indexfuse.hooks import Patch, PatchContext
 from indexfuse.hooks.seams import resolve
 from indexfuse.indexer.config import Family
-from indexfuse.patches.support import require_indexer
+from indexfuse.patches.support import is_portable, require_indexer
 from indexfuse.patches.vllm.engine import TESTED
 
 MODULE = "vllm.models.deepseek_v32.attention"
@@ -19,6 +19,10 @@ def _apply(context: PatchContext) -> None:
         dsa_front.declare(context, plan)
         dsa_selection.declare(context, plan)
         dsa_warm_up.declare(context, plan)
+        if is_portable(context):
+            from indexfuse.patches.vllm import dsa_portable
+
+            dsa_portable.declare(context)
     else:
         host_scores.declare(context, resolve(ATTENTION))
 

@@ -7,7 +7,13 @@ from typing import Any
 from vllm.v1.attention.backends.mla.indexer import dsa_indexer_uses_fp4
 
 from indexfuse.hooks import PatchContext, Unsupported
-from indexfuse.patches.support import cache_basis, require_stock_basis, scores_too
+from indexfuse.patches.support import (
+    cache_basis,
+    is_portable,
+    require_portable,
+    require_stock_basis,
+    scores_too,
+)
 from indexfuse.patches.vllm import releases
 from indexfuse.patches.vllm.start import refuse_other_modes
 
@@ -35,6 +41,13 @@ def make_plan(context: PatchContext) -> Plan | None:
     if not scores_too(context, releases.why_host_scorer(config)):
         require_stock_basis(settings, stock_hadamard=False)
         return None
+    if is_portable(context):
+        modes = {
+            # vLLM writes those with FP8 instructions.
+            "a KV cache other than bf16": config.cache_config.cache_dtype not in ("auto", "bfloat16"),
+            "HiSparse": getattr(config.attention_config, "hisparse_config", None),
+        }
+        require_portable(context, "0.35", modes)
     hadamard = cache_basis(settings, False, ["--kv-transfer-config"] if config.kv_transfer_config else [])
     why = _why_host_front(config)
     # vLLM's front has no Hadamard, and it also serves large tensor-parallel steps.
