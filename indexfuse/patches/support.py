@@ -45,6 +45,12 @@ def check_model(config: Mapping[str, Any]) -> None:
         raise Unsupported(f"the indexer of {architecture} is not handled")
 
 
+def on_rocm() -> bool:
+    import torch
+
+    return torch.version.hip is not None
+
+
 def require_indexer(host: Host, family: Family) -> None:
     """Raises unless this is a model of that family that indexfuse can serve on this GPU."""
     require_family(host, family)
@@ -57,19 +63,19 @@ def require_indexer(host: Host, family: Family) -> None:
 
     if not INTERPRETED and not torch.cuda.is_available():
         raise Unsupported("there is no GPU")
-    if torch.version.hip:
-        raise Unsupported("the engines' ROCm paths are not handled")
+    if on_rocm() and family is not Family.DSA:
+        raise Unsupported(f"the engines' ROCm paths for {family.name} are not handled")
     # vLLM's memory profiling captures graphs before any warm-up, and its eager pass may skip our kernels.
     counter_storage(torch.device("cpu") if INTERPRETED else torch.device("cuda", torch.cuda.current_device()))
 
 
 def _gpu_generation(settings: Settings) -> int:
-    """The major compute capability that the patches plan for."""
+    """The major compute capability that the patches plan for. Zero on ROCm, which reports 9 as Hopper does."""
     import torch
 
     from indexfuse.kernels.launch import INTERPRETED
 
-    major = 9 if INTERPRETED else torch.cuda.get_device_capability()[0]
+    major = 0 if on_rocm() else 9 if INTERPRETED else torch.cuda.get_device_capability()[0]
     if settings.portable and major not in (8, 9):
         # The engines keep other cache layouts there.
         raise Unsupported("INDEXFUSE_PORTABLE needs an Ampere, Ada or Hopper GPU")

@@ -2,6 +2,7 @@
 # ruff: noqa: F811
 
 import argparse
+import inspect
 import logging
 import os
 import re
@@ -374,6 +375,20 @@ def test_selection_alone_gives_the_hosts_scores_in_each_form(start, tmp_path, mo
         indices = server.backend.get_indexer_metadata(0, batch).topk_transform(scores, TOP_K, ks=starts)
         picked = dsa_probe._as_positions(probe.Step(server.runner, batch), server.indexer, indices)
         assert torch.equal(picked, reference.select_topk(scores, positions + 1, TOP_K, starts=starts).long())
+
+
+def test_rocm_gets_the_selection_alone_without_its_shortcuts(start, monkeypatch):
+    from sglang.srt.layers.attention.dsa import dsa_indexer_hip
+
+    start()
+    monkeypatch.setattr(torch.version, "hip", "7.0")
+    start(page_size=1)
+    assert ("a page size other than 64" in outcome().detail, is_stock()) == (True, True)
+    start(page_size=64)
+    assert outcome().detail == "selection alone: not a Hopper GPU"
+    fused_decode = dsa_indexer.Indexer._gfx950_fused_decode
+    assert fused_decode(**dict.fromkeys(inspect.signature(fused_decode).parameters)) is None
+    assert dsa_indexer_hip.filter_topk_usable(*[None] * 5) is False
 
 
 def test_the_self_check_passes_with_the_hosts_writer():

@@ -448,6 +448,33 @@ def test_selection_alone_leaves_the_front_and_the_scorer_to_vllm(start, monkeypa
     assert torch.equal(out, reference.select_topk(scores, lengths[:, 0], TOP_K))
 
 
+def test_rocm_gets_the_selection_alone_inside_its_own_op(start, monkeypatch):
+    from vllm.models.deepseek_v32.amd.model import DeepseekV32ForCausalLM as RocmModel
+    from vllm.v1.attention.ops import rocm_aiter_mla_sparse as rocm
+
+    monkeypatch.setattr(torch.version, "hip", "7.0")
+    monkeypatch.setattr(type(ModelRegistry), "resolve_model_cls", lambda *_, **__: (RocmModel, ""))
+    config = start().vllm_config
+    assert outcome().detail == "selection alone: not a Hopper GPU"
+    scores, spans = torch.randn(4, 200), [range(99, 100), range(70, 73)]
+    # What needs an AMD GPU: the gather and both scorers.
+    monkeypatch.setattr(rocm, "current_workspace_manager", MagicMock())
+    rocm.current_workspace_manager().get_simultaneous.return_value = scores, scores
+    monkeypatch.setattr(rocm, "cp_gather_indexer_k_quant_cache_triton", MagicMock())
+    monkeypatch.setattr(rocm, "rocm_fp8_paged_mqa_logits", lambda *_, **__: scores[:1])
+    monkeypatch.setattr(rocm, "rocm_fp8_mqa_logits", lambda *_, **__: scores[1:])
+    cache, table = filled_cache([span.stop for span in spans], PAGES)
+    metadata, _, positions = build_metadata(config, table, spans)
+    (q_fp8, weights), out = queries(4, 64), torch.full((4, TOP_K), 7, dtype=torch.int32)
+    with set_forward_context({K_CACHE: metadata}, config):
+        rocm.rocm_aiter_sparse_attn_indexer(
+            *(weights, K_CACHE, cache.view(-1, 64, 132), q_fp8, None, weights, 128, "ue8m0", TOP_K, 128),
+            *(PAGES * 64, 200, out),
+            skip_k_cache_insert=True,
+        )
+    assert torch.equal(out, reference.select_topk(scores, positions + 1, TOP_K))
+
+
 def test_a_changed_target_leaves_stock_whole_or_stops_a_strict_start(start, monkeypatch):
     def with_new_parameter(self, positions, q_c, index_q_fp4, index_weights_out): ...
 

@@ -6,14 +6,17 @@ import torch
 from sglang.srt.environ import envs
 from sglang.srt.layers.attention.dsa.dsa_indexer import Indexer
 from sglang.srt.layers.attention.dsa.dsa_topk_backend import TopkTransformMethod
+from sglang.srt.runtime_context import get_schedule
 
 from indexfuse.hooks import Call, PatchContext
+from indexfuse.kernels.layout import PAGE_SIZE
 from indexfuse.kernels.mapping import to_slots
 from indexfuse.kernels.select import select_topk
 from indexfuse.patches import self_check
 from indexfuse.patches.sglang import releases
+from indexfuse.patches.sglang.dsa_indexer import INDEXER
 from indexfuse.patches.sglang.start import warm_up_indexer, write_keys
-from indexfuse.patches.support import refuse_modes
+from indexfuse.patches.support import on_rocm, refuse_modes
 from indexfuse.patches.warm_up import warm_up_selector
 
 TOP_K = "sglang.srt.layers.attention.dsa.dsa_topk_backend:DSATopKBackend.topk_transform"
@@ -26,7 +29,22 @@ def _warm_up(runner: Any, indexer: Any) -> None:
         to_slots(zero, zero, requests=requests)
 
 
+def _leave_rocm_shortcuts(context: PatchContext) -> None:
+    refuse_modes(
+        {
+            "ROCm before SGLang 1.0": not releases.HAS_ROCM_SHORTCUTS,
+            # SGLang has pages of one token where AITER cannot preshuffle the keys.
+            f"a page size other than {PAGE_SIZE}": get_schedule().page_size != PAGE_SIZE,
+        }
+    )
+    # On gfx950, these two score and select in one go. Each may decline, and then the usual top-k runs.
+    context.wrap(f"{INDEXER}._gfx950_fused_decode")(lambda call: None)
+    context.wrap("sglang.srt.layers.attention.dsa.dsa_indexer_hip:filter_topk_usable")(lambda call: False)
+
+
 def declare(context: PatchContext) -> None:
+    if on_rocm():
+        _leave_rocm_shortcuts(context)
     sampled = releases.field(envs, "SGLANG_OPT_USE_PREFILL_LITE_TOPK")
     refuse_modes({"SGLANG_OPT_USE_PREFILL_LITE_TOPK": sampled is not None and sampled.get()})
 

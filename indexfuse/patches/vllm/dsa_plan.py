@@ -10,6 +10,7 @@ from indexfuse.hooks import PatchContext, Unsupported
 from indexfuse.patches.support import (
     cache_basis,
     is_portable,
+    on_rocm,
     require_portable,
     require_stock_basis,
     scores_too,
@@ -37,7 +38,8 @@ class Plan:
 def make_plan(context: PatchContext) -> Plan | None:
     """None if only the selection is replaced."""
     config, settings = context.host.engine_config, context.settings
-    refuse_other_modes(config, "vllm.models.deepseek_v32.nvidia", fp4_cache=dsa_indexer_uses_fp4(config))
+    package = f"vllm.models.deepseek_v32.{'amd' if on_rocm() else 'nvidia'}"
+    refuse_other_modes(config, package, fp4_cache=dsa_indexer_uses_fp4(config))
     if not scores_too(context, releases.why_host_scorer(config)):
         require_stock_basis(settings, stock_hadamard=False)
         return None

@@ -19,6 +19,7 @@ def _before(release: str) -> bool:
 
 
 HAS_PREFILL_SELECTOR = not _before("0.35")
+HAS_ROCM_SELECTORS = not _before("0.35")
 HAS_EXTENSIBLE_CACHE = not _before("0.34")
 _HAS_SHARD_Q = not _before("0.34")
 _HAS_LONGEST_ROW = not _before("0.33")
