@@ -162,4 +162,5 @@ def test_the_real_layer_selects_and_attends_without_stock_kernels(start, portabl
     )
     expected = layer.o_proj(torch.einsum("thl,hlv->thv", attended.bfloat16(), layer.W_UV).flatten(1))[0]
     assert ((output - expected).norm(dim=1) < 0.05 * expected.norm(dim=1)).all()
+    monkeypatch.setattr(dsa_portable, "FEW_TOKENS", 1)
     dsa_portable._warm_up(layer, range(1))
