@@ -1,6 +1,8 @@
 """V4 and QSA in vLLM's real models, loader, key writers and metadata builders, on the CPU."""
 # ruff: noqa: E402
 
+import subprocess
+import sys
 from types import SimpleNamespace
 from unittest.mock import MagicMock
 
@@ -346,3 +348,9 @@ def test_other_v4_modes_run_stock(start, monkeypatch, variables, change, reason)
         monkeypatch.setenv(name, value)
     start("deepseek-v4", lambda config: vars(config.parallel_config).update(change))
     assert (outcome("v4-indexer").state, reason in outcome("v4-indexer").detail) == (State.FAILED, True)
+
+
+def test_the_qsa_patch_can_be_the_first_to_import_the_model():
+    """So it is in a worker, and two of the model's modules import each other."""
+    allow = "from tests.engines.support import allow_missing_torchvision as allow; allow()"
+    subprocess.run([sys.executable, "-c", f"{allow}; import indexfuse.patches.vllm.qsa_selection"], check=True)

@@ -7,8 +7,12 @@ from typing import Any
 from sglang.srt.entrypoints.engine import Engine
 from sglang.srt.managers.io_struct import GenerateReqInput
 
+from indexfuse.indexer.config import Family, family_of, read_config
 from indexfuse.patches import harness
 from indexfuse.patches.harness import Launch, Reply
+
+# A running request holds up to five, and the rest serve the prefix cache.
+STATES_PER_REQUEST = 16
 
 
 def _arguments(launch: Launch) -> dict[str, Any]:
@@ -25,6 +29,13 @@ def _arguments(launch: Launch) -> dict[str, Any]:
         "cuda_graph_bs_decode": launch.decode_graph_requests,
         "cuda_graph_bs_prefill": list(harness.PREFILL_GRAPH_TOKENS),
     }
+    family = family_of(read_config(launch.model))
+    if family is Family.QSA:
+        # By default, recurrent states take half of the free memory, whatever the cache's size.
+        arguments["max_mamba_cache_size"] = STATES_PER_REQUEST * launch.max_requests
+    if family is Family.V4:
+        # The default tenth of so small a cache would not hold two chunks' sliding windows.
+        arguments["swa_full_tokens_ratio"] = 0.5
     if launch.deterministic:
         arguments["enable_deterministic_inference"] = True
     if not launch.graphs:

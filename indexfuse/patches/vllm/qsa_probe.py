@@ -16,7 +16,7 @@ PACKAGE = "vllm.models.qwen4_exp.nvidia"
 def watch(context: PatchContext, tap: LayerTap) -> None:
     queries: list[torch.Tensor] = []
 
-    @context.wrap(f"{PACKAGE}.qsa:Qwen4ExpQSAAttention.forward")
+    @context.wrap(f"{PACKAGE}.model:Qwen4ExpQSAAttention.forward")
     def copy_inputs_and_indices(
         call: Call, self: Any, positions: torch.Tensor, hidden_states: torch.Tensor
     ) -> Any:

@@ -4,7 +4,9 @@ from typing import Any
 
 import torch
 from vllm import envs
-from vllm.models.qwen4_exp.nvidia.qsa import Qwen4ExpQSAAttention
+
+# Its own module and this one import each other, which works only from this side.
+from vllm.models.qwen4_exp.nvidia.model import Qwen4ExpQSAAttention
 
 from indexfuse.hooks import Call, PatchContext
 from indexfuse.kernels.layout import GROUP_SIZE
