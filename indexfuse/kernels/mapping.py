@@ -13,7 +13,7 @@ from indexfuse.kernels.workspace import BINS
 
 
 @triton.jit
-def store_selection(selection, row, request, k, slot_table, slot_table_stride, offsets, out, out_stride):
+def mapped(selection, row, request, slot_table, slot_table_stride, offsets):
     if slot_table is not None:
         selection = tl.where(request >= 0, selection, -1)
         table_row = slot_table + request.to(tl.int64) * slot_table_stride
@@ -21,6 +21,12 @@ def store_selection(selection, row, request, k, slot_table, slot_table_stride, o
         selection = tl.where(pages >= 0, pages * PAGE_SIZE + selection % PAGE_SIZE, -1).to(tl.int32)
     if offsets is not None:
         selection = tl.where(selection >= 0, selection + tl.load(offsets + row).to(tl.int32), -1)
+    return selection
+
+
+@triton.jit
+def store_selection(selection, row, request, k, slot_table, slot_table_stride, offsets, out, out_stride):
+    selection = mapped(selection, row, request, slot_table, slot_table_stride, offsets)
     places = tl.arange(0, BINS)
     tl.store(out + row.to(tl.int64) * out_stride + places, selection, mask=places < k)
 

@@ -12,7 +12,7 @@ import torch
 import triton
 import triton.language as tl
 
-from indexfuse.kernels import layout, score
+from indexfuse.kernels import layout, score, select_short
 from indexfuse.kernels.checks import INTEGERS, check_flags, check_input, check_integer, indices_output
 from indexfuse.kernels.counters import (
     NAN_ROWS,
@@ -151,11 +151,22 @@ class Selection:
 
     def from_packed(self, chunk: PagedRows, scores: torch.Tensor, row_starts: torch.Tensor) -> None:
         """Select from scratch that `launch_scoring` has filled."""
-        launch(
-            _select_packed_kernel,
-            **selection_launch(len(chunk), chunk.capacity, chunk.device, many_rows=chunk.requests is not None),
-            **self.arguments(chunk, scores, row_starts),
-        )
+        arguments, is_prefill = self.arguments(chunk, scores, row_starts), chunk.requests is not None
+        if (
+            is_prefill
+            and chunk.capacity <= select_short.SHORT_ROW.value
+            and self.k < select_short.SHORT_ROW.value
+        ):
+            launch(
+                select_short._select_short_kernel,
+                len(chunk),
+                chunk.device,
+                **arguments,
+                num_warps=select_short.WARPS,
+            )
+        else:
+            grid = selection_launch(len(chunk), chunk.capacity, chunk.device, many_rows=is_prefill)
+            launch(_select_packed_kernel, **grid, **arguments)
 
     def from_matrix(self, chunk: PagedRows, scores: torch.Tensor) -> None:
         """Select from fp32 scores [rows, capacity]."""

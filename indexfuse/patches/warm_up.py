@@ -8,12 +8,13 @@ import torch
 from indexfuse.indexer.front import Front
 from indexfuse.kernels import gathered
 from indexfuse.kernels.attention import sparse_attention
-from indexfuse.kernels.layout import HEAD_DIM, LATENT_DIM, LATENT_ROPE_DIM, keys_per_page, pages_for
+from indexfuse.kernels.layout import HEAD_DIM, LATENT_DIM, LATENT_ROPE_DIM, MAX_TOP_K, keys_per_page, pages_for
 from indexfuse.kernels.paged import PagedRows
 from indexfuse.kernels.prepare import FEW_TOKENS
 from indexfuse.kernels.project import TOKEN_TILES
 from indexfuse.kernels.score import MAX_FEW_ROWS
 from indexfuse.kernels.select import select_topk
+from indexfuse.kernels.select_short import SHORT_ROW
 from indexfuse.kernels.topk import DEFAULT_SCRATCH_BYTES, SCRATCH_PAGE_BYTES, Selection, topk_paged
 
 
@@ -48,9 +49,13 @@ def warm_up_selection(
         inputs = (*unused_queries(rows, heads, cache), cache, table, zeros[:rows], k)
         # With room for only one row, the overflow kernel is launched too.
         topk_paged(*inputs, rows_per_request=count, slot_table=slot_table, scratch_bytes=one_row)
-    topk_paged(*inputs, requests=zeros, slot_table=slot_table)
-    if offsets:
-        topk_paged(*inputs, requests=zeros, offsets=zeros)
+    # Short and long prefills have a selector each.
+    for pages in (1, SHORT_ROW.value // keys_per_page(cache.shape) + 1):
+        table = zeros.new_zeros(1, pages)
+        inputs = (*unused_queries(most_rows, heads, cache), cache, table, zeros, k)
+        topk_paged(*inputs, requests=zeros, slot_table=table if to_slots else None)
+        if offsets:
+            topk_paged(*inputs, requests=zeros, offsets=zeros)
 
 
 def warm_up_selector(k: int, device: torch.device) -> None:
@@ -64,7 +69,7 @@ def warm_up_host_scorer(scorer: gathered.HostScorer, cache: torch.Tensor, *, to_
     q_fp8, weights = (tensor.contiguous() for tensor in unused_queries(1, gathered.HEADS, cache))
     zero = torch.zeros(1, dtype=torch.int32, device=cache.device)
     rows = PagedRows(q_fp8, weights, cache, zero[None], zero + 1, zero, 1)
-    selection = Selection.checked(rows, 1, None, rows.block_table if to_slots else None, None)
+    selection = Selection.checked(rows, MAX_TOP_K, None, rows.block_table if to_slots else None, None)
     gathered.topk_gathered(rows, selection, scorer, DEFAULT_SCRATCH_BYTES)
 
 

@@ -2,8 +2,10 @@ import pytest
 import torch
 
 from indexfuse import score_paged, topk_paged
-from indexfuse.kernels import reference
-from indexfuse.kernels.topk import SCRATCH_PAGE_BYTES
+from indexfuse.kernels import reference, topk
+from indexfuse.kernels.paged import PagedRows
+from indexfuse.kernels.topk import SCRATCH_PAGE_BYTES, Selection
+from tests.kernels.test_select import PATTERNS
 from tests.support import DEVICE, captured, counting, filled_cache, ints, queries
 
 
@@ -55,9 +57,24 @@ def test_prefill_in_chunks_gives_the_same_indices(rows_that_fit):
     assert torch.equal(picked, composed(*inputs, requests=requests))
 
 
-def test_slots_and_offsets_keep_position_order():
+@pytest.mark.parametrize("pattern", PATTERNS)
+@pytest.mark.parametrize("k", [1, 600])
+def test_short_prefill_rows_match_a_stable_sort(monkeypatch, pattern, k):
+    monkeypatch.setattr(topk, "_select_packed_kernel", None)
+    lengths = ints([2048, 1001, k + 1, k, 0])
+    scores = torch.stack([PATTERNS[pattern](2048) for _ in lengths]).to(DEVICE)
+    rows = PagedRows(*queries(5, 64), *filled_cache([0], table_width=32), lengths, lengths * 0, 1)
+    selection = Selection.checked(rows, k, None, None, None)
+    with counting() as counted:
+        selection.from_matrix(rows, scores)
+    assert torch.equal(selection.out, reference.select_topk(scores, lengths, k))
+    assert counted.nan_rows == sum(bool(scores[row, : lengths[row]].isnan().any()) for row in range(3))
+
+
+@pytest.mark.parametrize("table_width", [7, 33], ids=["short rows", "long rows"])
+def test_slots_and_offsets_keep_position_order(table_width):
     requests, offsets = ints([1, 0, 1]), ints([1000, 0, 77])
-    cache, table = filled_cache([20, 400])
+    cache, table = filled_cache([20, 400], table_width)
     inputs = (*queries(3, 64), cache, table, ints([399, 20, 400]), 48)
     positions = topk_paged(*inputs, requests=requests)
     slots = table[requests].gather(1, positions.clamp(min=0).long() // 64) * 64 + positions % 64
