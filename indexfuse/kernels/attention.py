@@ -210,7 +210,8 @@ def sparse_attention(
     tiling = _tiling_for(heads, keys, on_hopper)
     programs, parts = rows * triton.cdiv(heads, tiling.heads), triton.cdiv(indices.shape[1], SEGMENT.value)
     if split is None:
-        split = programs < target_of(device).multiprocessors
+        # On an H200, 64 programs gain 4% (bf16) to 23% (FP8) from splitting, and 128 lose 50% or more.
+        split = 2 * programs <= target_of(device).multiprocessors
     partial_count = rows * parts * heads * PARTIAL_WIDTH.value
     if not split or 4 * partial_count > MAX_PARTIAL_BYTES:
         parts = 1

@@ -127,7 +127,7 @@ def load_unstaged(pointers, ARCH: tl.constexpr):
 
 @triton.jit
 def store_in_place(pointers, values, mask, ARCH: tl.constexpr):
-    """`tl.store` of fp32 values by the threads that hold them, with no exchange through shared memory."""
+    """`tl.store` of 32-bit values by the threads that hold them, with no exchange through shared memory."""
     if ARCH:
         tl.inline_asm_elementwise(
             "{ .reg .pred p; setp.ne.b32 p, $3, 0; @p st.global.b32 [$1], $2; }",

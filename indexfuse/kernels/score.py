@@ -49,8 +49,9 @@ MANY_NARROW_ROWS = Tiling(stages=3, programs_per_multiprocessor=7, registers=72)
 # Wide groups need over 200 registers a thread.
 WIDE_GROUPS = Tiling(stages=6, programs_per_multiprocessor=2, registers=None)
 
-# Sized by the registers and shared memory that they compile to, and not measured.
-PLAIN_KEYS = Tiling(stages=3, programs_per_multiprocessor=3, registers=168)
+# Four programs are 7% faster than three at 16 x 8K on an H200, and as fast on long rows.
+PLAIN_KEYS = Tiling(stages=3, programs_per_multiprocessor=4, registers=128)
+# With room for three programs, these spill and take 40% longer.
 WIDE_PLAIN_GROUPS = Tiling(stages=3, programs_per_multiprocessor=2, registers=None)
 
 MAX_FEW_ROWS = 2

@@ -12,6 +12,7 @@ from indexfuse.kernels.latents import BLOCK, LATENT_DIM
 from indexfuse.kernels.launch import kernel
 from indexfuse.kernels.primitives import await_inputs, release_next_kernel
 
+# On an H200, 512 is 15% faster for 64 rows of 16 heads, and takes 1.6 times as long for one row.
 SEGMENT = tl.constexpr(256)
 MAX_TOP_K = tl.constexpr(layout.MAX_TOP_K)
 # A segment's result for one head: the weighted sum of latents, the highest score and the sum of weights.

@@ -9,8 +9,8 @@ import triton.language as tl
 from indexfuse.kernels.checks import FLOATS, INTEGERS, check_input, check_keys, indices_output, kernel_device
 from indexfuse.kernels.counters import NAN_ROWS, SELECT_LAUNCHES, count, count_launch, counter_storage
 from indexfuse.kernels.launch import kernel, launch, target_of
-from indexfuse.kernels.primitives import await_inputs, release_next_kernel
-from indexfuse.kernels.radix import WARPS, best_of_tile
+from indexfuse.kernels.primitives import await_inputs, load_in_place, release_next_kernel
+from indexfuse.kernels.radix import WARPS, best_of_tile, tile_indices, tile_mask
 from indexfuse.kernels.sieve import HANDOVER_CELLS, MAX_PARTS, TILE, UNSHARED_TILES, load_tile, select_long_row
 from indexfuse.kernels.workspace import BINS, allocate_workspaces, open_workspace
 
@@ -48,9 +48,12 @@ def row_and_part(row_count):
 @triton.jit
 def select_row(
     scores, length, k, row, part, parts, handovers, tickets, workspaces, counters,
-    PADDING: tl.constexpr, ARCH: tl.constexpr,
+    SMALL_K: tl.constexpr, PADDING: tl.constexpr, ARCH: tl.constexpr,
 ):  # fmt: skip
-    """Whether this program has the row's selection, and its 2048 values: ascending positions, then -1."""
+    """Whether this program has the row's selection, and its 2048 values: ascending positions, then -1.
+
+    With SMALL_K, rows of up to 2048 scores have something to select, and get a tile of that size.
+    """
     workspace = open_workspace(workspaces)
     places = tl.arange(0, BINS)
     selection = places
@@ -63,7 +66,11 @@ def select_row(
             workspace, PADDING, ARCH,
         )  # fmt: skip
     elif finishes & (length > k):
-        selection, _, has_nan, _ = best_of_tile(load_tile(scores, 0, length, PADDING), length, k, workspace)
+        if SMALL_K and length <= BINS:
+            bits = load_in_place(scores + tile_indices(0, 1), tile_mask(length, 1), 0, ARCH)
+            selection, _, has_nan, _ = best_of_tile(bits.to(tl.float32, bitcast=True), length, k, workspace)
+        else:
+            selection, _, has_nan, _ = best_of_tile(load_tile(scores, 0, length, PADDING), length, k, workspace)
     count(counters, NAN_ROWS, finishes & has_nan)
     return finishes, tl.where(places < tl.minimum(length, k), selection, -1)
 
@@ -81,7 +88,7 @@ def _select_kernel(
     length = tl.where(start < 0, 0, tl.maximum(tl.minimum(length, columns - start), 0)).to(tl.int32)
     row_scores = scores + row.to(tl.int64) * scores_stride + start
     finishes, selection = select_row(
-        row_scores, length, k, row, part, parts, handovers, tickets, workspaces, counters, 1, ARCH
+        row_scores, length, k, row, part, parts, handovers, tickets, workspaces, counters, False, 1, ARCH
     )
     if finishes:
         places = tl.arange(0, BINS)

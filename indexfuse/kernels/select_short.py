@@ -10,13 +10,12 @@ from indexfuse.kernels.counters import NAN_ROWS, SELECT_LAUNCHES, count, count_l
 from indexfuse.kernels.launch import kernel
 from indexfuse.kernels.mapping import mapped
 from indexfuse.kernels.paged import request_of, visible_keys
-from indexfuse.kernels.primitives import await_inputs, device_range, release_next_kernel
+from indexfuse.kernels.primitives import await_inputs, device_range, release_next_kernel, store_in_place
 from indexfuse.kernels.radix import NAN_RANK, ranks_of
 from indexfuse.kernels.schedule import NO_ROOM, PAGE_SIZE
 
 SHORT_ROW = tl.constexpr(2048)
 PACKED = tl.constexpr(512)
-WARPS = 1
 
 
 @triton.jit
@@ -55,7 +54,7 @@ def _select_short_kernel(
             ranks = ranks_of(tl.load(scores + start * PAGE_SIZE + positions, readable), positions < length)
             count(counters, NAN_ROWS, tl.sum((ranks != NAN_RANK).to(tl.int32)) < length)
             wins = _winners(ranks, k)
-            tl.store(destination + tl.cumsum(wins.to(tl.int32)) - 1, positions, wins)
+            store_in_place(destination + tl.cumsum(wins.to(tl.int32)) - 1, positions, wins, ARCH)
             tl.debug_barrier()
         # Winners are mapped once they are packed, when there are fewer to look up.
         if (length <= k) | (slot_table is not None or offsets is not None):

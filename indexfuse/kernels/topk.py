@@ -12,7 +12,7 @@ import torch
 import triton
 import triton.language as tl
 
-from indexfuse.kernels import layout, score, select_short
+from indexfuse.kernels import layout, score
 from indexfuse.kernels.checks import INTEGERS, check_flags, check_input, check_integer, indices_output
 from indexfuse.kernels.counters import (
     NAN_ROWS,
@@ -29,6 +29,7 @@ from indexfuse.kernels.primitives import await_inputs, release_next_kernel
 from indexfuse.kernels.schedule import NO_ROOM, PAGE_SIZE
 from indexfuse.kernels.score import group_rows_of, launch_scoring, rows_per_launch, score_pages
 from indexfuse.kernels.select import row_and_part, select_row, selection_launch
+from indexfuse.kernels.select_short import SHORT_ROW, _select_short_kernel
 from indexfuse.kernels.sieve import select_long_row
 from indexfuse.kernels.workspace import BINS, global_workspaces, open_workspace
 
@@ -44,7 +45,7 @@ MAX_OVERFLOW_PROGRAMS = 32
 def _select_packed_kernel(
     scores, row_starts, row_count, lengths, capacity, requests, first_row, rows_per_request, table_rows,
     k, slot_table, slot_table_stride, offsets, out, out_stride, handovers, workspaces, counters,
-    ARCH: tl.constexpr,
+    SMALL_K: tl.constexpr, ARCH: tl.constexpr,
 ):  # fmt: skip
     row, part, parts = row_and_part(row_count)
     await_inputs(ARCH)
@@ -55,7 +56,7 @@ def _select_packed_kernel(
     if start != NO_ROOM:
         finishes, selection = select_row(
             scores + start * PAGE_SIZE, length, k, row, part, parts, handovers, row_starts + row_count,
-            workspaces, counters, PAGE_SIZE, ARCH,
+            workspaces, counters, SMALL_K, PAGE_SIZE, ARCH,
         )  # fmt: skip
         if finishes:
             store_selection(selection, row, request, k, slot_table, slot_table_stride, offsets, out, out_stride)
@@ -152,21 +153,12 @@ class Selection:
     def from_packed(self, chunk: PagedRows, scores: torch.Tensor, row_starts: torch.Tensor) -> None:
         """Select from scratch that `launch_scoring` has filled."""
         arguments, is_prefill = self.arguments(chunk, scores, row_starts), chunk.requests is not None
-        if (
-            is_prefill
-            and chunk.capacity <= select_short.SHORT_ROW.value
-            and self.k < select_short.SHORT_ROW.value
-        ):
-            launch(
-                select_short._select_short_kernel,
-                len(chunk),
-                chunk.device,
-                **arguments,
-                num_warps=select_short.WARPS,
-            )
+        small_k = self.k < SHORT_ROW.value
+        if small_k and is_prefill and chunk.capacity <= SHORT_ROW.value:
+            launch(_select_short_kernel, len(chunk), chunk.device, **arguments, num_warps=1)
         else:
             grid = selection_launch(len(chunk), chunk.capacity, chunk.device, many_rows=is_prefill)
-            launch(_select_packed_kernel, **grid, **arguments)
+            launch(_select_packed_kernel, **grid, **arguments, SMALL_K=small_k)
 
     def from_matrix(self, chunk: PagedRows, scores: torch.Tensor) -> None:
         """Select from fp32 scores [rows, capacity]."""

@@ -14,8 +14,6 @@ ARCHITECTURES = {
     Family.V4: ("DeepseekV4ForCausalLM", "DeepseekV4ForConditionalGeneration"),
     Family.QSA: ("Qwen4ExpForCausalLM", "Qwen4ExpForConditionalGeneration"),
 }
-# As a patch's `tested`, it makes every release warn.
-NOT_RUN_ON_A_GPU = "<0"
 # Set only by verify, for the engines that it starts. It names the folder of one run.
 PROBE_VARIABLE = "_INDEXFUSE_PROBE"
 # In the log line of a DSA patch that brings our attention too.

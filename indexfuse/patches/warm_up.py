@@ -8,7 +8,7 @@ import torch
 from indexfuse.indexer.front import Front
 from indexfuse.kernels import gathered
 from indexfuse.kernels.attention import sparse_attention
-from indexfuse.kernels.layout import HEAD_DIM, LATENT_DIM, LATENT_ROPE_DIM, MAX_TOP_K, keys_per_page, pages_for
+from indexfuse.kernels.layout import HEAD_DIM, LATENT_DIM, LATENT_ROPE_DIM, keys_per_page, pages_for
 from indexfuse.kernels.paged import PagedRows
 from indexfuse.kernels.prepare import FEW_TOKENS
 from indexfuse.kernels.project import TOKEN_TILES
@@ -65,11 +65,11 @@ def warm_up_selector(k: int, device: torch.device) -> None:
         select_topk(zero[None].float(), zero, k, starts=starts)
 
 
-def warm_up_host_scorer(scorer: gathered.HostScorer, cache: torch.Tensor, *, to_slots: bool) -> None:
+def warm_up_host_scorer(scorer: gathered.HostScorer, k: int, cache: torch.Tensor, *, to_slots: bool) -> None:
     q_fp8, weights = (tensor.contiguous() for tensor in unused_queries(1, gathered.HEADS, cache))
     zero = torch.zeros(1, dtype=torch.int32, device=cache.device)
     rows = PagedRows(q_fp8, weights, cache, zero[None], zero + 1, zero, 1)
-    selection = Selection.checked(rows, MAX_TOP_K, None, rows.block_table if to_slots else None, None)
+    selection = Selection.checked(rows, k, None, rows.block_table if to_slots else None, None)
     gathered.topk_gathered(rows, selection, scorer, DEFAULT_SCRATCH_BYTES)
 
 

@@ -18,7 +18,7 @@ from indexfuse.hooks.seams import resolve  # noqa: E402
 from indexfuse.patches.sglang import offset_width, releases  # noqa: E402
 from indexfuse.settings import Settings  # noqa: E402
 from tests.indexer.support import V32  # noqa: E402
-from tests.support import ints  # noqa: E402
+from tests.support import DEVICE, ints, randn  # noqa: E402
 
 DIM, TOKENS = 16, 4
 
@@ -33,20 +33,20 @@ def apply():
 def far_rows(values):
     """A pool whose last rows hold `values`, past 2^31, and the int32 indices of those rows."""
     width, first = values[0].numel(), 2**31 // values[0].numel() + 1
-    storage = torch.empty(2**31 + (first + len(values)) * width, dtype=values.dtype)
+    storage = torch.empty(2**31 + (first + len(values)) * width, dtype=values.dtype, device=DEVICE)
     storage[: (len(values) + 2) * width] = 0
     pool = storage[2**31 :].view(-1, *values.shape[1:])
     pool[first:] = values
-    return pool, torch.arange(first, first + len(values), dtype=torch.int32)
+    return pool, ints(range(first, first + len(values)))
 
 
 def gather(pool, pages):
     launch = resolve(f"{releases.INDEX_CACHE_MODULE}:_get_k_and_s_triton")
-    return launch(pool, pages[None], torch.tensor([64]), 64, 64, 64, 128)[0]
+    return launch(pool, pages[None], ints([64], torch.int64), 64, 64, 64, 128)[0]
 
 
 def test_the_gather_is_patched_exactly_where_it_reads_another_page(apply):
-    page = torch.randint(1, 256, (1, 8448), dtype=torch.uint8)
+    page = torch.randint(1, 256, (1, 8448), dtype=torch.uint8, device=DEVICE)
     inputs, expected = far_rows(page), page[0, :8192].view(64, 128)
     stock_is_right = torch.equal(gather(*inputs), expected)
     assert apply(offset_width.GATHER) is (State.NOT_NEEDED if stock_is_right else State.APPLIED)
@@ -55,13 +55,13 @@ def test_the_gather_is_patched_exactly_where_it_reads_another_page(apply):
 
 def decode(launch, q, keys, values, slots):
     out, bounds = torch.zeros_like(q), ints([0, TOKENS])
-    partials = (torch.zeros(1, q.shape[1], 1, DIM), torch.zeros(1, q.shape[1], 1))
+    partials = (q.new_zeros(1, q.shape[1], 1, DIM).float(), q.new_zeros(1, q.shape[1], 1).float())
     launch(q, keys, values, out, bounds, slots, *partials, ints([1]), 1, 1.0, 1.0, 1.0)
     return out
 
 
 def extend(launch, q, keys, values, slots):
-    out, own = torch.zeros_like(q), torch.zeros(1, 1, DIM, dtype=q.dtype)
+    out, own = torch.zeros_like(q), q.new_zeros(1, 1, DIM)
     launch(
         q, own, own, out, keys, values, ints([0, 1]), ints([0, TOKENS]), slots, None, True, None, 1, 1.0, 1.0
     )
@@ -87,9 +87,9 @@ def test_attention_is_patched_exactly_where_int32_slots_wrap(apply, run, heads, 
     def attend(*inputs):
         return run(resolve(f"{offset_width.ATTENTION}.{launcher}"), q, *inputs)
 
-    q, near = torch.randn(1, heads, DIM).half(), torch.randn(TOKENS, 1, DIM).half()
+    q, near = randn(1, heads, DIM).half(), randn(TOKENS, 1, DIM).half()
     far, slots = far_rows(near)
-    expected = attend(near, near, torch.arange(TOKENS, dtype=torch.int32))
+    expected = attend(near, near, ints(range(TOKENS)))
     assert expected.any()
     assert torch.equal(attend(far, far, slots), expected) == (
         launcher not in releases.NARROW_ATTENTION_LAUNCHERS

@@ -63,13 +63,14 @@ def resolve(tmp_path, monkeypatch, start):
     return run
 
 
-def test_both_refusals_are_lifted_and_the_radix_cache_stays(resolve, under_verify):
+def test_both_refusals_are_lifted_and_the_radix_cache_stays(resolve):
     resolved = resolve()
     assert (resolved.attention_backend, resolved.disable_radix_cache) == ("dsa", False)
     assert "dsa" not in choices.DETERMINISTIC_ATTENTION_BACKEND_CHOICES
 
 
-def test_the_refusal_stands_where_the_check_has_not_passed(resolve):
+def test_the_refusal_stands_where_the_check_has_not_passed(resolve, monkeypatch):
+    monkeypatch.setattr("indexfuse.patches.sglang.invariant_attention.PASSED", "<0")
     with pytest.raises(ValueError, match="supported for deterministic inference"):
         resolve()
 

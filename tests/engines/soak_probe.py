@@ -54,6 +54,10 @@ def _answer_questions(folder):
                 "variants": compiled_variants(),
                 "allocated": torch.cuda.memory_allocated(),
                 "reserved": torch.cuda.memory_reserved(),
+                # They show whose memory grew: our scratch is 16 MiB or its cap.
+                "largest_segments_mib": sorted(
+                    each["total_size"] >> 20 for each in torch.cuda.memory_snapshot()
+                )[-12:],
                 "self_check_seconds": _check_seconds,
             }
             # The rename shows the reader a whole answer or none.

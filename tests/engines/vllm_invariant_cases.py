@@ -65,10 +65,17 @@ def test_outside_the_mode_stock_attention_stays(start):
 
 
 def test_the_refusal_stands_where_the_check_has_not_passed(start, monkeypatch):
+    monkeypatch.setattr("indexfuse.patches.vllm.invariant_attention.PASSED", "<0")
     monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
     with pytest.raises(StartupError, match="has not passed `indexfuse verify --deterministic`"):
         start()
     assert all(refused())
+
+
+def test_a_server_gets_the_mode_on_a_release_that_has_passed(start, monkeypatch):
+    monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
+    start()
+    assert not any(refused())
 
 
 @pytest.mark.parametrize(

@@ -76,7 +76,7 @@ def warm_up(front, cache):
 
     warm_up.warm_up_front(front, LATENT, cache, key_only=True)
     warm_up.warm_up_selection(64, 2048, cache, rows_per_request=[1], to_slots=True, offsets=False)
-    warm_up.warm_up_host_scorer(zero_scores, cache, to_slots=True)
+    warm_up.warm_up_host_scorer(zero_scores, 2048, cache, to_slots=True)
 
 
 def serve(front, cache, rows, table_width, misalign=0):

@@ -57,13 +57,15 @@ def test_prefill_in_chunks_gives_the_same_indices(rows_that_fit):
     assert torch.equal(picked, composed(*inputs, requests=requests))
 
 
-@pytest.mark.parametrize("pattern", PATTERNS)
-@pytest.mark.parametrize("k", [1, 600])
-def test_short_prefill_rows_match_a_stable_sort(monkeypatch, pattern, k):
-    monkeypatch.setattr(topk, "_select_packed_kernel", None)
+@pytest.mark.parametrize(("pattern", "k"), [*((pattern, 600) for pattern in PATTERNS), ("specials", 1)])
+@pytest.mark.parametrize("is_prefill", [False, True])
+def test_short_rows_match_a_stable_sort(monkeypatch, pattern, k, is_prefill):
+    monkeypatch.setattr(topk, "_select_packed_kernel" if is_prefill else "_select_short_kernel", None)
     lengths = ints([2048, 1001, k + 1, k, 0])
     scores = torch.stack([PATTERNS[pattern](2048) for _ in lengths]).to(DEVICE)
-    rows = PagedRows(*queries(5, 64), *filled_cache([0], table_width=32), lengths, lengths * 0, 1)
+    rows = PagedRows(
+        *queries(5, 64), *filled_cache([0], table_width=32), lengths, lengths * 0 if is_prefill else None, 5
+    )
     selection = Selection.checked(rows, k, None, None, None)
     with counting() as counted:
         selection.from_matrix(rows, scores)

@@ -24,7 +24,7 @@ def _warm_up(plan: Plan, runner: Any, indexer: Any) -> None:
         indexer.n_heads, indexer.index_topk, cache, rows_per_request=steps, to_slots=mapped, offsets=mapped
     )
     if plan.host_scorer is not None:
-        warm_up_host_scorer(plan.host_scorer, cache, to_slots=mapped)
+        warm_up_host_scorer(plan.host_scorer, indexer.index_topk, cache, to_slots=mapped)
 
 
 def declare(context: PatchContext, plan: Plan) -> None:

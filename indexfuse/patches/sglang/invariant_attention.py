@@ -9,11 +9,11 @@ from typing import Any
 from indexfuse.hooks import Call, Moment, NotNeeded, Patch, PatchContext, Unsupported
 from indexfuse.indexer.config import Family, family_of
 from indexfuse.patches import invariance
-from indexfuse.patches.support import NOT_RUN_ON_A_GPU, check_model, text_config_of
+from indexfuse.patches.support import check_model, text_config_of
 
 BACKEND = "sglang.srt.layers.attention.dsa_backend:DeepseekSparseAttnBackend"
 RESOLVE = "sglang.srt.arg_groups.attention_hook:handle_deterministic_inference"
-RELEASES, PASSED = ">=1.0.1", NOT_RUN_ON_A_GPU
+RELEASES, PASSED = ">=1.0.1", "==1.0.1"
 # The others keep another cache layout, or prepare their queries differently.
 _REPLACED_KERNELS = ("fa3", "flashmla_auto", "flashmla_kv", "flashmla_sparse")
 

@@ -2,7 +2,8 @@
 
 from indexfuse.hooks import Patch, PatchContext
 from indexfuse.indexer.config import Family
-from indexfuse.patches.support import NOT_RUN_ON_A_GPU, require_indexer
+from indexfuse.patches.sglang.engine import TESTED
+from indexfuse.patches.support import require_indexer
 
 MODULE = "sglang.srt.layers.attention.qsa.qsa_indexer"
 INDEXER = f"{MODULE}:QSAIndexer"
@@ -20,7 +21,7 @@ PATCH = Patch(
     name="qsa-indexer",
     engine="sglang",
     target=INDEXER,
-    tested=NOT_RUN_ON_A_GPU,
+    tested=TESTED,
     why="Stock top-k returns its winners in thread order, so greedy answers do not repeat. "
     "It also loses winners when more than 4096 scores share its threshold bin.",
     until="SGLang's top-k for QSA is exact and ordered.",

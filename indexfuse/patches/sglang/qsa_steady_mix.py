@@ -2,7 +2,7 @@
 
 from indexfuse.hooks import Call, NotNeeded, Patch, PatchContext, Unsupported
 from indexfuse.patches.sglang import qsa_indexer
-from indexfuse.patches.support import NOT_RUN_ON_A_GPU
+from indexfuse.patches.sglang.engine import TESTED
 
 USES_ATOMICS = "sglang.srt.layers.hyperconnection:fused_hc_mix_supported"
 
@@ -23,7 +23,7 @@ PATCH = Patch(
     name="qsa-steady-mix",
     engine="sglang",
     target=USES_ATOMICS,
-    tested=NOT_RUN_ON_A_GPU,
+    tested=TESTED,
     why="In steps of up to 16 tokens, the hc_mix kernel adds with atomics, so answers do not repeat "
     "even with an ordered top-k.",
     until="SGLang's hc_mix sums in a fixed order on every GPU.",

@@ -2,7 +2,8 @@
 
 from indexfuse.hooks import Patch, PatchContext
 from indexfuse.indexer.config import Family
-from indexfuse.patches.support import NOT_RUN_ON_A_GPU, require_indexer
+from indexfuse.patches.sglang.engine import TESTED
+from indexfuse.patches.support import require_indexer
 
 MODULE = "sglang.srt.layers.attention.dsv4.indexer"
 BACKEND = f"{MODULE}:C4IndexerBackendMixin"
@@ -20,7 +21,7 @@ PATCH = Patch(
     name="v4-indexer",
     engine="sglang",
     target=f"{BACKEND}.forward_c4_indexer",
-    tested=NOT_RUN_ON_A_GPU,
+    tested=TESTED,
     why="Stock top-k returns its winners in thread order, so greedy answers do not repeat.",
     until="SGLang's top-k is exact and ordered.",
     apply=_apply,

@@ -84,7 +84,7 @@ def _warm_up(scores: bool, scorer: HostScorer | None, runner: Any, indexer: Any)
         for mapped in (True, False):
             warm_up_selection(*sizes, rows_per_request=[1], to_slots=mapped, offsets=False)
             if scorer is not None:
-                warm_up_host_scorer(scorer, cache, to_slots=mapped)
+                warm_up_host_scorer(scorer, indexer.index_topk, cache, to_slots=mapped)
     else:
         warm_up_selector(indexer.index_topk, cache.device)
     zero = cache.new_zeros(1, 1, dtype=torch.int32)

@@ -2,10 +2,9 @@
 
 from indexfuse.hooks import Patch, PatchContext
 from indexfuse.patches import invariance
-from indexfuse.patches.support import NOT_RUN_ON_A_GPU
 
 BACKENDS = "vllm.v1.attention.backends.mla"
-PASSED = NOT_RUN_ON_A_GPU
+PASSED = "==0.35.0"
 
 
 def _apply(context: PatchContext) -> None:

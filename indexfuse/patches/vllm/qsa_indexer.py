@@ -2,7 +2,8 @@
 
 from indexfuse.hooks import Patch, PatchContext
 from indexfuse.indexer.config import Family
-from indexfuse.patches.support import NOT_RUN_ON_A_GPU, require_indexer
+from indexfuse.patches.support import require_indexer
+from indexfuse.patches.vllm.engine import TESTED
 
 OPS = "vllm.models.qwen4_exp.nvidia.ops.qsa_indexer"
 
@@ -19,7 +20,7 @@ PATCH = Patch(
     name="qsa-indexer",
     engine="vllm",
     target=f"{OPS}:qsa_select_paged_decode",
-    tested=NOT_RUN_ON_A_GPU,
+    tested=TESTED,
     why="Stock top-k returns its winners in thread order, so greedy answers do not repeat.",
     until="vLLM's top-k is exact and ordered.",
     apply=_apply,

@@ -2,7 +2,8 @@
 
 from indexfuse.hooks import Patch, PatchContext
 from indexfuse.indexer.config import Family
-from indexfuse.patches.support import NOT_RUN_ON_A_GPU, require_indexer
+from indexfuse.patches.support import require_indexer
+from indexfuse.patches.vllm.engine import TESTED
 
 SCORING_OP = "vllm.model_executor.layers.sparse_attn_indexer:SparseAttnIndexer.forward_cuda"
 
@@ -19,7 +20,7 @@ PATCH = Patch(
     name="v4-indexer",
     engine="vllm",
     target=SCORING_OP,
-    tested=NOT_RUN_ON_A_GPU,
+    tested=TESTED,
     why="Stock top-k returns its winners in thread order, so greedy answers do not repeat. "
     "Stock also reserves scores for every decode row at the full context length.",
     until="vLLM's top-k is exact and ordered, and its decode scores are capped on Hopper.",
