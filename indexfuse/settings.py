@@ -32,6 +32,8 @@ class Settings:
     selection_only: bool = False
     # Makes a Hopper GPU run what an A100 would.
     portable: bool = False
+    # Admits the deterministic modes where `batch_invariant` has not been seen to pass.
+    assume_invariant: bool = False
 
     @classmethod
     def from_environment(cls, environment: Mapping[str, str]) -> "Settings":

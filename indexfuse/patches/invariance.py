@@ -1,13 +1,11 @@
 """When the engines' deterministic modes may serve a DSA model. The conditions are the same in both."""
 
-import os
 from collections.abc import Mapping
 
 from indexfuse.hooks import NotNeeded, PatchContext, Unsupported
 from indexfuse.hooks.patcher import in_range
 from indexfuse.indexer.config import Family
 from indexfuse.patches.support import (
-    PROBE_VARIABLE,
     has_usual_latents,
     is_portable,
     refuse_modes,
@@ -23,9 +21,8 @@ WHY = (
 )
 
 
-def may_lift_refusal(version: str, passed: str, ranks: int = 1) -> bool:
-    """Only where `batch_invariant` has passed on a GPU, or in the run of verify that finds out."""
-    return PROBE_VARIABLE in os.environ or (ranks == 1 and in_range(version, passed))
+def may_lift_refusal(context: PatchContext, passed: str) -> bool:
+    return context.settings.assume_invariant or in_range(context.host.version, passed)
 
 
 def require_deterministic_dsa(context: PatchContext) -> None:
@@ -34,8 +31,13 @@ def require_deterministic_dsa(context: PatchContext) -> None:
     require_family(context.host, Family.DSA)
 
 
-def require_lifting(context: PatchContext, passed: str, ranks: int, modes: Mapping[str, object]) -> None:
-    """Raises unless our whole indexer and our attention can serve this worker."""
+def require_lifting(
+    context: PatchContext, passed: str, modes: Mapping[str, object], untried: Mapping[str, object]
+) -> None:
+    """Raises unless our whole indexer and our attention can serve this worker.
+
+    `modes` can never be served. `untried` ones may well work, but `batch_invariant` has not run with them.
+    """
     require_indexer(context.host, Family.DSA)
     refuse_modes(
         {
@@ -46,5 +48,13 @@ def require_lifting(context: PatchContext, passed: str, ranks: int, modes: Mappi
             **modes,
         }
     )
-    if not may_lift_refusal(context.host.version, passed, ranks):
-        raise Unsupported("this configuration has not passed `indexfuse verify --deterministic` on a GPU")
+    untried = {
+        "this release": not may_lift_refusal(context, passed),
+        "the split path": context.settings.split,
+        **untried,
+    }
+    if (active := [name for name, is_on in untried.items() if is_on]) and not context.settings.assume_invariant:
+        raise Unsupported(
+            f"not known to be batch-invariant with {', '.join(active)}. If `indexfuse verify --deterministic` "
+            "passes with your arguments, set INDEXFUSE_ASSUME_INVARIANT=1"
+        )

@@ -15,6 +15,7 @@ from indexfuse.kernels.launch import INTERPRETED
 from indexfuse.kernels.layout import HEAD_DIM, LATENT_DIM, LATENT_ROPE_DIM, PAGE_BYTES, PAGE_SIZE
 from indexfuse.kernels.project import Matrix
 from indexfuse.kernels.select import select_topk
+from indexfuse.kernels.select_short import SHORT_ROW
 from indexfuse.kernels.topk import topk_paged
 from indexfuse.patches.support import is_portable
 
@@ -153,9 +154,10 @@ def declare(context: PatchContext, write: KeyWriter, *, scores: bool, front: Ind
         # The host's writer never runs there, and may not compile.
         write = _write_by_reference
     if scores:
-        context.check(
-            functools.partial(check_scoring, spec, None if spec.family is Family.QSA else write, device)
-        )
+        writer = None if spec.family is Family.QSA else write
+        # Short rows have selectors of their own, wherever there is something to select.
+        for keys in (KEYS, SHORT_ROW.value)[: 1 + (spec.top_k < SHORT_ROW.value)]:
+            context.check(functools.partial(check_scoring, spec, writer, device, keys))
     else:
         context.check(functools.partial(check_selection, spec.top_k, device))
     if front is not None:

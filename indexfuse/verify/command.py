@@ -180,7 +180,8 @@ def _run(
     log = folder.log if request.logs is None else request.logs / f"{engine}-{side.replace(' ', '-')}.log"
     log.parent.mkdir(parents=True, exist_ok=True)
     variables = {**LOOPBACK, PROBE_VARIABLE: str(folder.path), "INDEXFUSE_ENABLE": str(enable)}
-    variables["INDEXFUSE_STRICT"] = str(enable)
+    # This run is what finds out whether a configuration is invariant.
+    variables |= {"INDEXFUSE_STRICT": str(enable), "INDEXFUSE_ASSUME_INVARIANT": "1"}
     if torch.cuda.device_count() == 0:
         # The interpreter uses one core. More threads would only spin beside it.
         variables |= {"TRITON_INTERPRET": "1", "OMP_NUM_THREADS": "1"}

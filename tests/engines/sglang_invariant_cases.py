@@ -23,7 +23,6 @@ from sglang.srt.server_args import ServerArgs
 from indexfuse.hooks.patcher import State
 from indexfuse.kernels import reference_attention
 from indexfuse.patches.sglang import dsa_attention
-from indexfuse.patches.support import PROBE_VARIABLE
 from indexfuse.plugin.entry import startup_of
 from indexfuse.plugin.startup import StartupError
 from tests.engines.sglang_cases import Server
@@ -40,7 +39,7 @@ def kernels(prefill, decode):
 
 @pytest.fixture
 def under_verify(monkeypatch):
-    monkeypatch.setenv(PROBE_VARIABLE, "folder")
+    monkeypatch.setenv("INDEXFUSE_ASSUME_INVARIANT", "1")
 
 
 @pytest.fixture
@@ -89,6 +88,11 @@ def test_the_refusal_stands_for_an_indexer_that_is_not_ours(resolve, under_verif
 def test_outside_the_mode_stock_attention_stays(start, under_verify):
     start(attention_backend="dsa")
     assert startup_of("sglang").patcher.outcomes["invariant-attention"].state is State.NOT_NEEDED
+
+
+def test_speculation_is_untried_and_stops_the_worker(start):
+    with pytest.raises(StartupError, match="not known to be batch-invariant with speculation"):
+        start(**MODE, **kernels("fa3", "fa3"), speculative_algorithm="EAGLE")
 
 
 def test_another_cache_layout_stops_the_worker(start, under_verify):

@@ -26,7 +26,6 @@ from vllm.v1.kv_cache_interface import MLAAttentionSpec
 
 from indexfuse.kernels import reference_attention
 from indexfuse.patches import self_check
-from indexfuse.patches.support import PROBE_VARIABLE
 from indexfuse.patches.vllm import dsa_attention, dsa_front, dsa_plan
 from indexfuse.plugin.startup import StartupError
 from tests.engines.support import TOP_K
@@ -40,7 +39,7 @@ BACKENDS = (FlashAttnMLASparseBackend, FlashMLASparseBackend, DeepseekV32Indexer
 @pytest.fixture
 def under_verify(monkeypatch):
     monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
-    monkeypatch.setenv(PROBE_VARIABLE, "folder")
+    monkeypatch.setenv("INDEXFUSE_ASSUME_INVARIANT", "1")
 
 
 @pytest.fixture(autouse=True)
@@ -67,9 +66,19 @@ def test_outside_the_mode_stock_attention_stays(start):
 def test_the_refusal_stands_where_the_check_has_not_passed(start, monkeypatch):
     monkeypatch.setattr("indexfuse.patches.vllm.invariant_attention.PASSED", "<0")
     monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
-    with pytest.raises(StartupError, match="has not passed `indexfuse verify --deterministic`"):
+    with pytest.raises(StartupError, match="not known to be batch-invariant with this release"):
         start()
     assert all(refused())
+
+
+def test_an_untried_configuration_needs_the_operators_word(start, monkeypatch):
+    monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
+    monkeypatch.setenv("DISABLE_DSA_INDEXER_FUSION", "1")
+    with pytest.raises(StartupError, match=r"the split path\..*INDEXFUSE_ASSUME_INVARIANT=1"):
+        start()
+    monkeypatch.setenv("INDEXFUSE_ASSUME_INVARIANT", "1")
+    start()
+    assert not any(refused())
 
 
 def test_a_server_gets_the_mode_on_a_release_that_has_passed(start, monkeypatch):

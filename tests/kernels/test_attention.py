@@ -118,7 +118,7 @@ def test_a_pool_past_int32_is_read_right_and_only_because_of_the_offset_rule(mon
     keys[3], keys[far] = tokens(PAGE, SCALED), tokens(PAGE, SCALED)
     indices = ints(
         [
-            [*range(PAGE), *[-1] * (SEGMENT - PAGE), *range(PAGE, PAGE + 9 + row), *[-1] * (1 - row)]
+            [*range(PAGE), *[-1] * (SEGMENT - PAGE), *range(PAGE, PAGE + 60 + row), *[-1] * (1 - row)]
             for row in range(rows)
         ]
     )

@@ -32,7 +32,7 @@ def _is_ours(server_args: Any) -> bool:
 
 
 def _admit_arguments(context: PatchContext) -> None:
-    if not invariance.may_lift_refusal(context.host.version, PASSED):
+    if not invariance.may_lift_refusal(context, PASSED):
         raise NotNeeded("SGLang's refusal stands on this release")
     if invariance.ATTENTION_PATCH in context.settings.skip:
         raise NotNeeded(f"{invariance.ATTENTION_PATCH} is left out")
@@ -74,12 +74,19 @@ def other_backends(kernel: Any) -> dict[str, bool]:
 def _replace_attention(context: PatchContext) -> None:
     invariance.require_deterministic_dsa(context)
 
-    from sglang.srt.runtime_context import get_exec, get_parallel
+    from sglang.srt.runtime_context import get_exec, get_lora, get_parallel, get_spec
 
     kernel, parallel = get_exec().kernel, get_parallel()
     if kernel.attention_backend != "dsa":
         raise NotNeeded("the attention backend is not dsa")
-    invariance.require_lifting(context, PASSED, parallel.tp_size * parallel.pp_size, other_backends(kernel))
+    quantization = context.host.engine_config.model_config.quantization
+    untried = {
+        "more than one GPU": parallel.tp_size * parallel.pp_size > 1,
+        "speculation": get_spec().speculative_algorithm,
+        "LoRA": get_lora().enable_lora or get_lora().lora_paths,
+        f"{quantization} weights": quantization not in (None, "fp8"),
+    }
+    invariance.require_lifting(context, PASSED, other_backends(kernel), untried)
 
     from indexfuse.patches.sglang import dsa_attention
 

@@ -17,7 +17,14 @@ def _apply(context: PatchContext) -> None:
         "sparse_mla_shard_q": parallel.tensor_parallel_size > 1 and attention.sparse_mla_shard_q,
         "an NVFP4 KV cache": "fp4" in config.cache_config.cache_dtype,
     }
-    invariance.require_lifting(context, PASSED, parallel.world_size_across_dp, modes)
+    quantization = config.model_config.quantization
+    untried = {
+        "more than one GPU": parallel.world_size_across_dp > 1,
+        "speculation": config.speculative_config,
+        "LoRA": config.lora_config,
+        f"{quantization} weights": quantization not in (None, "fp8"),
+    }
+    invariance.require_lifting(context, PASSED, modes, untried)
 
     from indexfuse.patches.vllm import dsa_attention
 
