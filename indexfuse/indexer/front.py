@@ -64,6 +64,8 @@ class Front:
             with torch.cuda.stream(side_stream):
                 both = self.linear(hidden, self.key_gates)
             main_stream.wait_stream(side_stream)
+            # SGLang goes on with the side stream at once, and must not get this memory while we read it.
+            both.record_stream(main_stream)
         return self.encode(q[:live], both[:live], tensors)
 
     def encode(

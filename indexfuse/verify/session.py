@@ -13,7 +13,7 @@ from pathlib import Path
 import torch
 
 from indexfuse.indexer.config import positive_integer, read_config
-from indexfuse.indexer.spec import IndexerSpec
+from indexfuse.indexer.spec import Family, IndexerSpec
 from indexfuse.patches.harness import CONTEXT_LENGTH, Driver, Launch
 from indexfuse.settings import Settings
 from indexfuse.verify import invariance
@@ -23,6 +23,8 @@ RERUNS = 8
 FIRST_PROMPT_TOKENS = 4096
 # The interpreter pays by the launch, and with no graph a decode step only repeats the prefill's launches.
 BRIEF_NEW_TOKENS = 1
+# More rows than our GEMM takes, so that the graph holds the engine's GEMMs, on its streams.
+WIDE_BATCH = 72
 
 
 class Mode(enum.Enum):
@@ -45,7 +47,7 @@ def positions_needed(*, brief: bool) -> int:
     return FIRST_PROMPT_TOKENS + BRIEF_NEW_TOKENS if brief else CONTEXT_LENGTH
 
 
-def _scenarios(vocabulary: int, budget: int, *, brief: bool) -> list[Scenario]:
+def _scenarios(vocabulary: int, budget: int, *, brief: bool, wide: bool) -> list[Scenario]:
     """`budget` is top-k in tokens. The first scenario is also the one that is rerun."""
     rng = random.Random(0)
 
@@ -55,13 +57,17 @@ def _scenarios(vocabulary: int, budget: int, *, brief: bool) -> list[Scenario]:
     first = prompt(FIRST_PROMPT_TOKENS)
     if brief:
         return [Scenario("4K prompt", [first], BRIEF_NEW_TOKENS)]
-    return [
+    scenarios = [
         Scenario("4K prompt", [first], 24),
         Scenario("prefix-cache hit", [first + prompt(37)], 4),
         Scenario("key-only prefill, decoded past top-k", [prompt(max(1, budget - 48))], 100),
         Scenario("batch of 3", [prompt(length) for length in (70, 5003, 2500)], 12),
         Scenario("32K prompt", [prompt(32768)], 24),
     ]
+    if wide:
+        lengths = [budget + 100, *[5] * (WIDE_BATCH - 3)]
+        scenarios.append(Scenario(f"batch of {len(lengths)}", [*map(prompt, lengths)], 6))
+    return scenarios
 
 
 def _start(engine: str, launch: Launch, folder: RunFolder) -> Driver:
@@ -79,9 +85,8 @@ def _start(engine: str, launch: Launch, folder: RunFolder) -> Driver:
 def _launch_for(mode: Mode, launch: Launch) -> Launch:
     if mode is Mode.PLAIN:
         return launch
-    launch = replace(
-        launch, max_requests=invariance.MAX_REQUESTS, deterministic=mode is not Mode.VARIED_BATCHES
-    )
+    most_requests = max(launch.max_requests, invariance.MAX_REQUESTS)
+    launch = replace(launch, max_requests=most_requests, deterministic=mode is not Mode.VARIED_BATCHES)
     return invariance.restarted(launch) if mode is Mode.RESTARTED else launch
 
 
@@ -90,7 +95,10 @@ def run(engine: str, launch: Launch, folder: RunFolder, mode: Mode = Mode.PLAIN)
     has_gpu = torch.cuda.device_count() > 0
     spec, vocabulary = IndexerSpec.from_config(config), positive_integer(config, "vocab_size")
     budget = spec.top_k * spec.tokens_per_key
-    scenarios = [] if mode is Mode.RESTARTED else _scenarios(vocabulary, budget, brief=not has_gpu)
+    wide = engine != "none" and spec.family is Family.DSA
+    if wide:
+        launch = replace(launch, max_requests=WIDE_BATCH)
+    scenarios = [] if mode is Mode.RESTARTED else _scenarios(vocabulary, budget, brief=not has_gpu, wide=wide)
     driver = _start(engine, _launch_for(mode, launch), folder)
     try:
         replies = []

@@ -91,7 +91,7 @@ def exact_qsa(spec, weights, sequence):
     keys = exact(means, "k", sequence.rope_positions[:, :whole:4])[:, 0]
     queries = exact(both[-ROWS:, :-1], "q", sequence.rope_positions[:, -ROWS:])
     groups = select(queries, queries.new_ones(ROWS, spec.heads), keys)
-    return reference_groups.expand_groups(groups, torch.arange(TOKENS - ROWS, TOKENS) + 1)
+    return reference_groups.expand_groups(groups, torch.arange(TOKENS - ROWS, TOKENS, device=DEVICE) + 1)
 
 
 @pytest.mark.parametrize("model", CONFIGS)

@@ -4,7 +4,7 @@ import torch
 from indexfuse.kernels import gathered, reference
 from indexfuse.kernels.gathered import topk_fastest
 from indexfuse.kernels.launch import target_of
-from indexfuse.kernels.layout import PAGE_BYTES, PAGE_SIZE
+from indexfuse.kernels.layout import PAGE_BYTES, PAGE_SIZE, pages_for
 from tests.support import DEVICE, counting, filled_cache, ints, queries
 
 WAVE = gathered.ROWS_PER_MULTIPROCESSOR * target_of(DEVICE).multiprocessors
@@ -90,7 +90,8 @@ def test_other_shapes_keep_our_scorer(shape, rows_that_fit):
 
 @pytest.mark.parametrize(("tokens_per_key", "chunks"), [(1, []), (4, [WAVE])])
 def test_rows_that_share_a_key_do_not_count_as_short_ones(tokens_per_key, chunks):
-    (*inputs, _), requests = prefill(WAVE, earlier=PAGE_SIZE - WAVE)
+    keys = pages_for(WAVE) * PAGE_SIZE
+    (*inputs, _), requests = prefill(WAVE, earlier=keys - WAVE)
     scorer = Scorer()
-    topk_fastest(scorer, *inputs, PAGE_SIZE - WAVE // 4, tokens_per_key=tokens_per_key, requests=requests)
+    topk_fastest(scorer, *inputs, keys - WAVE // 4, tokens_per_key=tokens_per_key, requests=requests)
     assert scorer.chunks == chunks

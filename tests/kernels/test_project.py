@@ -1,7 +1,9 @@
+from dataclasses import replace
+
 import pytest
 import torch
 
-from indexfuse.indexer.front import Front
+from indexfuse.indexer.front import Front, linear_fp32
 from indexfuse.indexer.weights import dequantize_blocks
 from indexfuse.kernels import reference
 from indexfuse.kernels.layout import Encoding
@@ -78,6 +80,25 @@ def test_overlapped_projections_replay_to_the_serial_result():
     hidden.normal_()
     graph.replay()
     assert all(map(same_bytes, overlapped, front.prepare(hidden, latent, *step)))
+
+
+@pytest.mark.gpu
+def test_the_side_streams_next_tensor_does_not_overwrite_its_projection():
+    front, hidden, latent, step = random_front(100, 100)
+    side_stream, addresses = torch.cuda.Stream(), []
+
+    def linear(*operands):
+        both = linear_fp32(*operands)
+        addresses.append(both.data_ptr())
+        return both
+
+    def prepare_and_go_on():
+        replace(front, linear=linear).prepare(hidden, latent, *step, side_stream)
+        with torch.cuda.stream(side_stream):
+            return hidden.new_empty(100, len(front.key_gates), dtype=torch.float32)
+
+    _, following = captured(prepare_and_go_on)
+    assert following.data_ptr() != addresses[-1]
 
 
 def test_the_front_equals_its_split_path_and_ignores_padding():
