@@ -60,7 +60,7 @@ class Tiling:
     warps: int
 
 
-def _suits_hopper_kernel(keys: torch.Tensor, values: torch.Tensor | None) -> bool:
+def _suits_hopper(keys: torch.Tensor, values: torch.Tensor | None) -> bool:
     """Its asynchronous copies need aligned tokens, and its language changes between releases."""
     return (
         target_of(keys.device).arch == 90
@@ -206,7 +206,7 @@ def sparse_attention(
     out = q_latent.new_empty(q_latent.shape)
     if not rows:
         return out
-    on_hopper = _suits_hopper_kernel(keys, values)
+    on_hopper = _suits_hopper(keys, values)
     tiling = _tiling_for(heads, keys, on_hopper)
     programs, parts = rows * triton.cdiv(heads, tiling.heads), triton.cdiv(indices.shape[1], SEGMENT.value)
     if split is None:

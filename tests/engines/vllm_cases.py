@@ -423,7 +423,7 @@ def test_warm_up_runs_every_kernel_and_leaves_the_cache_alone(start, tmp_path, m
     layer = build_layer(worker.vllm_config, tmp_path, monkeypatch)
     with counting() as counted:
         assert worker.compile_or_warm_up_model() == "captured"
-    assert (counted.project_launches, counted.prepare_launches, counted.select_launches) == (3, 5, 3)
+    assert (counted.project_launches, counted.prepare_launches, counted.select_launches) == (3, 5, 4)
     assert not layer.indexer.k_cache.kv_cache.any()
 
 

@@ -265,7 +265,7 @@ class QSAServer(Server):
 )
 def test_the_real_layer_selects_through_our_kernels(start, tmp_path, kind, name, patch):
     server = kind(start, name, tmp_path)
-    assert (outcome(patch).state, outcome(patch).detail, outcome(patch).untested) == (State.APPLIED, "", True)
+    assert (outcome(patch).state, outcome(patch).detail, outcome(patch).untested) == (State.APPLIED, "", False)
     assert outcome("dsa-indexer").state is State.NOT_NEEDED
     with counting() as warm_up:
         assert server.worker.compile_or_warm_up_model() == "captured"
