@@ -1,6 +1,7 @@
 """The plugin against vLLM's real loader, attention layer and metadata builder, on the CPU."""
 
 import logging
+import os
 from types import SimpleNamespace
 from unittest.mock import MagicMock
 
@@ -21,6 +22,7 @@ from vllm.forward_context import set_forward_context
 from vllm.model_executor import parameter
 from vllm.model_executor.layers import indexer_topk, linear
 from vllm.model_executor.layers.rotary_embedding import get_rope
+from vllm.model_executor.models import registry
 from vllm.models.deepseek_v32 import attention
 from vllm.models.deepseek_v32.nvidia.model import DeepseekV32ForCausalLM
 from vllm.plugins import load_general_plugins
@@ -36,6 +38,7 @@ from indexfuse.kernels import reference
 from indexfuse.patches.fault_log import FaultLog
 from indexfuse.patches.harness import Copies
 from indexfuse.patches.vllm import dsa_probe, probe
+from indexfuse.patches.vllm.default_worker import default_worker
 from indexfuse.plugin.entry import startup_of
 from indexfuse.plugin.startup import StartupError
 from indexfuse.settings import SettingsError
@@ -488,3 +491,9 @@ def test_a_changed_target_leaves_stock_whole_or_stops_a_strict_start(start, monk
     monkeypatch.setenv("INDEXFUSE_STRICT", "1")
     with pytest.raises(StartupError, match="index_q_fp8"):
         start()
+
+
+def test_doctor_has_models_inspected_in_its_own_process(tmp_path):
+    tiny_model(tmp_path, "deepseek-v3.2")
+    with default_worker(tmp_path):
+        assert registry._run_in_subprocess(os.getpid) == os.getpid()
