@@ -81,6 +81,11 @@ def _suite(cells: Sequence[Record]) -> str:
     return _table(["Model", "Case", "Floor", *headings], rows, labels=2)
 
 
+def _verdict(record: Record) -> str:
+    failed = [name for name, passed in record["checks"].items() if not passed]
+    return f"failed {', '.join(failed)}" if failed else "all pass"
+
+
 def _verified(records: Sequence[Record]) -> str:
     def both(record: Record, prefix: str) -> str:
         (measure,) = (value for name, value in record["measures"].items() if name.startswith(prefix))
@@ -88,18 +93,45 @@ def _verified(records: Sequence[Record]) -> str:
 
     def row(record: Record) -> list[str]:
         options = [name for name, value in record["options"].items() if value]
-        options += ["returned top-k"] * bool(record["engine_arguments"].get("enable_return_indexer_topk"))
-        failed = [name for name, passed in record["checks"].items() if not passed]
+        arguments = record["engine_arguments"]
+        options += ["returned top-k"] * bool(arguments.get("enable_return_indexer_topk"))
         return [
             f"{record['engine']} {record['version']}",
             record["model"],
             ", ".join(options),
-            f"failed {', '.join(failed)}" if failed else "all pass",
+            ", ".join(
+                f"`{arguments[key]}`" for key in ("kv_cache_dtype", "dsa_prefill_backend") if key in arguments
+            ),
+            _verdict(record),
             *(both(record, prefix) for prefix in ("reruns", "recall at 4K", "recall at 32K")),
         ]
 
-    headings = ["Engine", "Model", "Options", "Checks", "Identical reruns", "Recall at 4K", "Recall at 32K"]
-    return _table(headings, (row(record) for record in records if record["engine"] != "none"), labels=4)
+    headings = [
+        "Engine",
+        "Model",
+        "Options",
+        "KV cache, backend",
+        "Checks",
+        "Identical reruns",
+        "Recall at 4K",
+        "Recall at 32K",
+    ]
+    return _table(headings, (row(record) for record in records if record["engine"] != "none"), labels=5)
+
+
+def _soak(records: Sequence[Record]) -> str:
+    def row(record: Record) -> list[str]:
+        return [
+            f"{record['engine']} {record['version']}",
+            _verdict(record),
+            f"{record['answered']} of {record['requests']}",
+            f"{record['cached_tokens'] / record['prompt_tokens']:.0%}",
+            *(f"{record[key][1]} → {record[key][-1]}" for key in ("allocated_mib", "reserved_mib")),
+            f"{record['self_check_seconds']['again'] * 1000:.0f} ms",
+        ]
+
+    headings = ["Engine", "Checks", "Answered", "Cached tokens", "Tensors, MiB", "Pool, MiB", "Self-check"]
+    return _table(headings, map(row, records), labels=2)
 
 
 def _patches(engine: str) -> str:
@@ -145,6 +177,8 @@ def _block(name: str) -> str:
         return _releases(_load("releases.json"), _load("verified.json"))
     if name == "verified":
         return _verified(_load("verified.json"))
+    if name == "soak":
+        return _soak(_load("soak.json"))
     cells = _load("results.json")["cells"]
     if name == "summary":
         return _summary(cells)

@@ -51,7 +51,7 @@ WIDE_GROUPS = Tiling(stages=6, programs_per_multiprocessor=2, registers=None)
 
 # Four programs are 7% faster than three at 16 x 8K on an H200, and as fast on long rows.
 PLAIN_KEYS = Tiling(stages=3, programs_per_multiprocessor=4, registers=128)
-# With room for three programs, these spill and take 40% longer.
+# With registers for three programs, these take 40% longer.
 WIDE_PLAIN_GROUPS = Tiling(stages=3, programs_per_multiprocessor=2, registers=None)
 
 MAX_FEW_ROWS = 2

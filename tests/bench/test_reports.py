@@ -6,7 +6,7 @@ from rich.console import Console
 
 from benchmarks import render
 from indexfuse.bench import chart, command
-from indexfuse.bench.cases import ATTENTION, FAMILIES, SUITES
+from indexfuse.bench.cases import SUITES
 from indexfuse.plugin.cli import main
 from tests.support import ROOT
 
@@ -18,10 +18,11 @@ def test_the_docs_show_the_recorded_figures(page):
     assert render.rendered(page) == page.read_text(encoding="utf-8"), "Run `make docs`."
 
 
-@pytest.mark.parametrize("suite", [suite for suite in SUITES if suite not in (*FAMILIES, ATTENTION)])
-def test_every_dsa_case_has_a_recorded_figure_for_both_models(suite):
+@pytest.mark.parametrize("suite", SUITES)
+def test_every_case_has_a_recorded_figure_for_each_default_model(suite):
     recorded = {(cell["model"], cell["case"]) for cell in CELLS if cell["suite"] == suite}
-    assert recorded == {(model, case.name) for model in ("deepseek-v3.2", "glm-5") for case in SUITES[suite]}
+    models = command.plan([suite], [])[suite]
+    assert recorded == {(model, case.name) for model in models for case in SUITES[suite]}
 
 
 def test_the_table_gives_ratios_and_their_geometric_mean(capsys):

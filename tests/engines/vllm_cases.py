@@ -36,7 +36,7 @@ import indexfuse
 from indexfuse.hooks.patcher import State
 from indexfuse.kernels import reference
 from indexfuse.patches.fault_log import FaultLog
-from indexfuse.patches.harness import Copies
+from indexfuse.patches.harness import CONTEXT_LENGTH, Copies
 from indexfuse.patches.vllm import dsa_probe, probe
 from indexfuse.patches.vllm.default_worker import default_worker
 from indexfuse.plugin.entry import startup_of
@@ -494,6 +494,6 @@ def test_a_changed_target_leaves_stock_whole_or_stops_a_strict_start(start, monk
 
 
 def test_doctor_has_models_inspected_in_its_own_process(tmp_path):
-    tiny_model(tmp_path, "deepseek-v3.2")
+    tiny_model(tmp_path, "deepseek-v3.2", max_position_embeddings=CONTEXT_LENGTH)
     with default_worker(tmp_path):
         assert registry._run_in_subprocess(os.getpid) == os.getpid()
