@@ -19,7 +19,7 @@ from indexfuse.patches.harness import LOOPBACK, Driver, Launch
 from indexfuse.verify import models
 from indexfuse.verify.processes import log_tail, process_group
 
-# Enough layers that the GPU sets the pace of a decode step, and not the engine's Python.
+# With few layers, a decode step would time only the engine's Python.
 LAYERS = 32
 DECODE_STEPS = 48
 

@@ -18,7 +18,7 @@ from indexfuse.indexer.config import expand_home
 from indexfuse.patches import ENGINES
 
 
-def _engine_argument(text: str) -> tuple[str, Any]:
+def engine_argument(text: str) -> tuple[str, Any]:
     key, equals, value = text.partition("=")
     if not key or not equals:
         raise argparse.ArgumentTypeError(f"{text!r} is not KEY=VALUE")
@@ -57,7 +57,7 @@ def _output_folder(text: str) -> Path:
 def _add_engine_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--engine-arg",
-        type=_engine_argument,
+        type=engine_argument,
         action="append",
         default=[],
         metavar="KEY=VALUE",

@@ -12,7 +12,9 @@ import sys
 import tempfile
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
 ROOT = Path(__file__).parents[2]
 RECORD, WHEELS = ROOT / "benchmarks/releases.json", ROOT / ".venv/releases"
@@ -38,24 +40,44 @@ def unpacked(engine, version):
     return folder
 
 
+def deterministic_mode(engine):
+    """Only the patches are told. The engine itself would refuse the mode without a GPU."""
+    from indexfuse.patches import ENGINES
+
+    def describe(engine_object, stock=ENGINES[engine].describe_worker):
+        worker = stock(engine_object)
+        return replace(worker, host=replace(worker.host, deterministic=True))
+
+    return mock.patch.dict(ENGINES, {engine: replace(ENGINES[engine], describe_worker=describe)})
+
+
 def preview_here(engine):
-    """In a process of its own: each patch's outcome, whole and with the selection alone."""
-    from tests.engines.support import allow_missing_torchvision, use_vllms_gpu_models
+    """In a process of its own: each patch's outcome, in every mode that has seams of its own."""
+    from tests.engines.support import (
+        allow_missing_flash_attention,
+        allow_missing_torchvision,
+        use_vllms_gpu_models,
+    )
 
     allow_missing_torchvision()
     if engine == "vllm":
+        allow_missing_flash_attention()
         use_vllms_gpu_models()
 
     from indexfuse.doctor.command import merged
     from indexfuse.doctor.preview import FAMILY_MODELS, preview
+    from indexfuse.patches.invariance import ATTENTION_PATCH
 
     outcomes = {each["patch"]: each for each in merged(preview(engine, FAMILY_MODELS))}
-    os.environ["INDEXFUSE_SELECTION_ONLY"] = "1"
-    outcomes |= {
-        each["patch"]: each
-        for each in merged(preview(engine, FAMILY_MODELS))
-        if each["state"] == "could not apply"
-    }
+    # Older releases refuse the portable path by design.
+    is_newest = importlib.metadata.version(engine) == RELEASES[engine][-1]
+    for switch in ["INDEXFUSE_SELECTION_ONLY", *["INDEXFUSE_PORTABLE"] * is_newest]:
+        with mock.patch.dict(os.environ, {switch: "1"}):
+            previews = merged(preview(engine, FAMILY_MODELS))
+        outcomes |= {each["patch"]: each for each in previews if each["state"] == "could not apply"}
+    with deterministic_mode(engine):
+        previews = merged(preview(engine, FAMILY_MODELS[:1]))
+    outcomes |= {each["patch"]: each for each in previews if each["patch"] == ATTENTION_PATCH}
     patches = {name: {"state": each["state"], "detail": each["detail"]} for name, each in outcomes.items()}
     return {"engine": engine, "version": importlib.metadata.version(engine), "patches": patches}
 

@@ -31,6 +31,7 @@ import torch
 from indexfuse.patches import harness
 from indexfuse.patches.fault_log import MEANINGS
 from indexfuse.patches.harness import Reply
+from indexfuse.plugin.cli import engine_argument
 from indexfuse.verify import models
 from indexfuse.verify.processes import log_tail, process_group
 from tests.engines import soak_probe
@@ -319,15 +320,6 @@ def run(options, config, folder, log):
     }
 
 
-def _engine_argument(text):
-    name, equals, value = text.partition("=")
-    if not name or not equals:
-        raise argparse.ArgumentTypeError(f"{text!r} is not KEY=VALUE")
-    with contextlib.suppress(ValueError):
-        value = json.loads(value)
-    return name.replace("-", "_"), value
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("engine", choices=SERVERS)
@@ -335,7 +327,7 @@ def main():
     parser.add_argument("--model", choices=["deepseek-v3.2", "glm-5", "glm-5.2"], default="deepseek-v3.2")
     parser.add_argument(
         "--engine-arg",
-        type=_engine_argument,
+        type=engine_argument,
         action="append",
         default=[],
         metavar="KEY=VALUE",

@@ -40,6 +40,12 @@ def allow_missing_torchvision():
         sys.meta_path.append(_AbsentPackage("torchvision"))
 
 
+def allow_missing_flash_attention():
+    """FlashAttention's binaries need a GPU. Our attention takes their place, so nothing calls them."""
+    for module in ("vllm.vllm_flash_attn", "vllm.vllm_flash_attn.flash_attn_interface"):
+        sys.modules.setdefault(module, MagicMock())
+
+
 def use_vllms_gpu_models():
     """On a CPU, vLLM would pick generic ones. Given as classes, they are also inspected in this process."""
     from vllm import ModelRegistry

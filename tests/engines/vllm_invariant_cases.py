@@ -1,16 +1,15 @@
 """VLLM_BATCH_INVARIANT=1 against vLLM's real backends and metadata builder, on the CPU."""
 # ruff: noqa: E402, F811
 
-import sys
 from types import SimpleNamespace
 from unittest.mock import MagicMock
 
 import pytest
 import torch
 
-# FlashAttention's binaries need a GPU. Our attention takes their place, so nothing calls them.
-for module in ("vllm.vllm_flash_attn", "vllm.vllm_flash_attn.flash_attn_interface"):
-    sys.modules.setdefault(module, MagicMock())
+from tests.engines.support import allow_missing_flash_attention
+
+allow_missing_flash_attention()
 
 from vllm.config import set_current_vllm_config
 from vllm.model_executor import parameter

@@ -57,7 +57,9 @@ def test_prefill_in_chunks_gives_the_same_indices(rows_that_fit):
     assert torch.equal(picked, composed(*inputs, requests=requests))
 
 
-@pytest.mark.parametrize(("pattern", "k"), [*((pattern, 600) for pattern in PATTERNS), ("specials", 1)])
+@pytest.mark.parametrize(
+    ("pattern", "k"), [*((pattern, 600) for pattern in PATTERNS), ("specials", 1), ("normal", 1024)]
+)
 @pytest.mark.parametrize("is_prefill", [False, True])
 def test_short_rows_match_a_stable_sort(monkeypatch, pattern, k, is_prefill):
     monkeypatch.setattr(topk, "_select_packed_kernel" if is_prefill else "_select_short_kernel", None)
