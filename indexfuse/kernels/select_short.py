@@ -60,7 +60,9 @@ def _select_short_kernel(
         if (length <= k) | (slot_table is not None or offsets is not None):
             for first in device_range(0, k, PACKED):
                 places = first + tl.arange(0, PACKED)
-                selection = tl.load(destination + places, (places < k) & (length > k), volatile=True)
+                # Triton 3.9's interpreter spreads the scalar as an integer, which it then refuses as a mask.
+                stored = ((places < k) & (length > k)) != 0
+                selection = tl.load(destination + places, stored, volatile=True)
                 selection = tl.where(
                     places < tl.minimum(length, k), tl.where(length > k, selection, places), -1
                 )
