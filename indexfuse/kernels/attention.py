@@ -223,18 +223,17 @@ def sparse_attention(
         "out": out,
     }
     read_values = keys if values is None else values
-    function, of_values = (
-        _attention_kernel,
-        {
-            "values": None if values is None else operand_view(values),
-            "value_page_stride": read_values.stride(0),
-            "value_slot_stride": read_values.stride(1),
-        },
-    )
     if on_hopper:
         from indexfuse.kernels.attention_hopper import _hopper_attention_kernel
 
         function, of_values = _hopper_attention_kernel, {}
+    else:
+        function = _attention_kernel
+        of_values = {
+            "values": None if values is None else operand_view(values),
+            "value_page_stride": read_values.stride(0),
+            "value_slot_stride": read_values.stride(1),
+        }
     launch(
         function,
         programs * parts,

@@ -6,6 +6,7 @@ from indexfuse.hooks import NotNeeded, PatchContext, Unsupported
 from indexfuse.hooks.patcher import in_range
 from indexfuse.indexer.config import Family
 from indexfuse.patches.support import (
+    active_modes,
     has_usual_latents,
     is_portable,
     refuse_modes,
@@ -21,10 +22,6 @@ WHY = (
 )
 
 
-def may_lift_refusal(context: PatchContext, passed: str) -> bool:
-    return context.settings.assume_invariant or in_range(context.host.version, passed)
-
-
 def require_deterministic_dsa(context: PatchContext) -> None:
     if not context.host.deterministic:
         raise NotNeeded("the engine's deterministic mode is off")
@@ -32,12 +29,16 @@ def require_deterministic_dsa(context: PatchContext) -> None:
 
 
 def require_lifting(
-    context: PatchContext, passed: str, modes: Mapping[str, object], untried: Mapping[str, object]
+    context: PatchContext,
+    passed: str,
+    modes: Mapping[str, object],
+    *,
+    ranks: int,
+    speculation: object,
+    lora: object,
+    quantization: str | None,
 ) -> None:
-    """Raises unless our whole indexer and our attention can serve this worker.
-
-    `modes` can never be served. `untried` ones may well work, but `batch_invariant` has not run with them.
-    """
+    """Raises unless our whole indexer and our attention can serve this worker. `modes` never can be."""
     require_indexer(context.host, Family.DSA)
     refuse_modes(
         {
@@ -48,13 +49,17 @@ def require_lifting(
             **modes,
         }
     )
+    # These may well work, but `batch_invariant` has not run with them.
     untried = {
-        "this release": not may_lift_refusal(context, passed),
+        "this release": not in_range(context.host.version, passed),
         "the split path": context.settings.split,
-        **untried,
+        "more than one GPU": ranks > 1,
+        "speculation": speculation,
+        "LoRA": lora,
+        f"{quantization} weights": quantization not in (None, "fp8"),
     }
-    if (active := [name for name, is_on in untried.items() if is_on]) and not context.settings.assume_invariant:
+    if (active := active_modes(untried)) and not context.settings.assume_invariant:
         raise Unsupported(
-            f"not known to be batch-invariant with {', '.join(active)}. If `indexfuse verify --deterministic` "
+            f"not known to be batch-invariant with {active}. If `indexfuse verify --deterministic` "
             "passes with your arguments, set INDEXFUSE_ASSUME_INVARIANT=1"
         )

@@ -155,9 +155,10 @@ def declare(context: PatchContext, write: KeyWriter, *, scores: bool, front: Ind
         write = _write_by_reference
     if scores:
         writer = None if spec.family is Family.QSA else write
+        context.check(functools.partial(check_scoring, spec, writer, device))
         # Short rows have selectors of their own, wherever there is something to select.
-        for keys in (KEYS, SHORT_ROW.value)[: 1 + (spec.top_k < SHORT_ROW.value)]:
-            context.check(functools.partial(check_scoring, spec, writer, device, keys))
+        if spec.top_k < SHORT_ROW.value:
+            context.check(functools.partial(check_scoring, spec, writer, device, SHORT_ROW.value))
     else:
         context.check(functools.partial(check_selection, spec.top_k, device))
     if front is not None:

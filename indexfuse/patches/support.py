@@ -14,8 +14,6 @@ ARCHITECTURES = {
     Family.V4: ("DeepseekV4ForCausalLM", "DeepseekV4ForConditionalGeneration"),
     Family.QSA: ("Qwen4ExpForCausalLM", "Qwen4ExpForConditionalGeneration"),
 }
-# Set only by verify, for the engines that it starts. It names the folder of one run.
-PROBE_VARIABLE = "_INDEXFUSE_PROBE"
 # In the log line of a DSA patch that brings our attention too.
 PORTABLE_NOTE = "portable with our attention"
 
@@ -112,9 +110,13 @@ def require_stock_basis(settings: Settings, stock_hadamard: bool) -> None:
         raise Unsupported(f"INDEXFUSE_HADAMARD={int(not stock_hadamard)} cannot reach the engine's key writer")
 
 
+def active_modes(modes: Mapping[str, object]) -> str:
+    return ", ".join(name for name, is_on in modes.items() if is_on)
+
+
 def refuse_modes(modes: Mapping[str, object]) -> None:
-    if active := [name for name, is_on in modes.items() if is_on]:
-        raise Unsupported(f"not handled with {', '.join(active)}")
+    if active := active_modes(modes):
+        raise Unsupported(f"not handled with {active}")
 
 
 def has_usual_latents(config: Mapping[str, Any]) -> bool:
@@ -130,10 +132,8 @@ def require_portable(context: PatchContext, since: str, modes: Mapping[str, obje
         "these MLA sizes": not has_usual_latents(context.host.model_config),
         **modes,
     }
-    try:
-        refuse_modes(modes)
-    except Unsupported as error:
-        raise Unsupported(f"the portable path is {error}") from None
+    if active := active_modes(modes):
+        raise Unsupported(f"the portable path is not handled with {active}")
     context.note(PORTABLE_NOTE)
 
 

@@ -18,7 +18,7 @@ from indexfuse.indexer.config import expand_home
 from indexfuse.patches import ENGINES
 
 
-def engine_argument(text: str) -> tuple[str, Any]:
+def _engine_argument(text: str) -> tuple[str, Any]:
     key, equals, value = text.partition("=")
     if not key or not equals:
         raise argparse.ArgumentTypeError(f"{text!r} is not KEY=VALUE")
@@ -54,14 +54,17 @@ def _output_folder(text: str) -> Path:
     return path
 
 
-def _add_engine_arguments(parser: argparse.ArgumentParser) -> None:
+def add_engine_arguments(
+    parser: argparse.ArgumentParser,
+    description: str = "an argument for the engine, as JSON or plain text; repeatable",
+) -> None:
     parser.add_argument(
         "--engine-arg",
-        type=engine_argument,
+        type=_engine_argument,
         action="append",
         default=[],
         metavar="KEY=VALUE",
-        help="an argument for the engine, as JSON or plain text; repeatable",
+        help=description,
     )
 
 
@@ -83,7 +86,7 @@ def _add_verify(commands: Any) -> None:
     parser.add_argument(
         "--deterministic", action="store_true", help="use the engine's deterministic mode; adds batch_invariant"
     )
-    _add_engine_arguments(parser)
+    add_engine_arguments(parser)
     parser.add_argument("--logs", type=_output_folder, metavar="FOLDER", help="keep the engine's logs here")
     parser.add_argument("--json", type=_output_file, metavar="FILE", help="write the results here")
 
@@ -127,7 +130,7 @@ def _add_bench(commands: Any) -> None:
         action="store_true",
         help=f"in {SERVING}, run our side in the engine's deterministic mode",
     )
-    _add_engine_arguments(parser)
+    add_engine_arguments(parser)
     parser.add_argument(
         "--model", nargs="+", action="extend", metavar="NAME|PATH", help="default: those of each suite"
     )

@@ -4,8 +4,8 @@ import functools
 import os
 
 from indexfuse.patches import ENGINES
-from indexfuse.patches.support import PROBE_VARIABLE
 from indexfuse.plugin.startup import Startup
+from indexfuse.verify import PROBE_VARIABLE
 
 
 @functools.cache

@@ -104,29 +104,28 @@ def _reference(stock: Run, ours: Run, fused: bool, top_k: int) -> Iterator[Measu
     yield both("tokens from the prefix cache", lambda run: run.answers.cached_tokens, "d", None)
 
 
+def _counted(stock: Run, ours: Run, counter: str, check: str, name: str, *, expected: bool = True) -> Measure:
+    """Passes if our run counted any, or with `expected` off, none."""
+    theirs, mine = (total(run, counter) for run in (stock, ours))
+    return Measure(check, name, str(theirs), str(mine), (mine != 0) == expected)
+
+
+def our_attention(stock: Run, ours: Run, check: str) -> Measure:
+    return _counted(stock, ours, "attention_launches", check, "launches of our attention")
+
+
 def measure_in_engine(stock: Run, ours: Run, top_k: int) -> list[Measure]:
     """The kernels that must have run are those that the worker announced in its log."""
-    theirs, mine = (total(run, "score_launches") for run in (stock, ours))
-    scored_as_planned = (mine > 0) == ("selection alone" not in ours.plan)
-    measures = [
-        Measure("reference", "launches of our scorer", str(theirs), str(mine), scored_as_planned),
-        *_our_attention(stock, ours),
-        *measure(stock, ours, fused="fused" in ours.plan.split(", "), top_k=top_k),
-        _late_compiles(stock, ours),
-    ]
-    return [replace(each, stock="not run") for each in measures] if stock is NOT_RUN else measures
-
-
-def _our_attention(stock: Run, ours: Run) -> Iterator[Measure]:
+    scores = "selection alone" not in ours.plan
+    measures = [_counted(stock, ours, "score_launches", "reference", "launches of our scorer", expected=scores)]
     if PORTABLE_NOTE in ours.plan:
-        theirs, mine = (total(run, "attention_launches") for run in (stock, ours))
-        yield Measure("reference", "launches of our attention", str(theirs), str(mine), mine > 0)
-
-
-def _late_compiles(stock: Run, ours: Run) -> Measure:
-    """An engine's warm-up must leave nothing to compile on the request path."""
-    theirs, mine = (total(run, "compiles") for run in (stock, ours))
-    return Measure("warm_up", "our kernels compiled while serving", str(theirs), str(mine), mine == 0)
+        measures.append(our_attention(stock, ours, "reference"))
+    measures += measure(stock, ours, fused="fused" in ours.plan.split(", "), top_k=top_k)
+    # An engine's warm-up must leave nothing to compile on the request path.
+    measures.append(
+        _counted(stock, ours, "compiles", "warm_up", "our kernels compiled while serving", expected=False)
+    )
+    return [replace(each, stock="not run") for each in measures] if stock is NOT_RUN else measures
 
 
 def _repeatable(stock: Run, ours: Run) -> Iterator[Measure]:

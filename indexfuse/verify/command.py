@@ -24,9 +24,9 @@ from indexfuse.indexer.config import positive_integer, read_config
 from indexfuse.indexer.spec import Family, IndexerSpec
 from indexfuse.patches import ENGINES
 from indexfuse.patches.harness import LOOPBACK
-from indexfuse.patches.support import PORTABLE_NOTE, PROBE_VARIABLE
+from indexfuse.patches.support import PORTABLE_NOTE
 from indexfuse.settings import Settings
-from indexfuse.verify import checks, invariance, models
+from indexfuse.verify import PROBE_VARIABLE, checks, invariance, models
 from indexfuse.verify.processes import log_tail, process_group
 from indexfuse.verify.records import NOT_RUN, Run, RunFolder
 from indexfuse.verify.session import Mode, positions_needed

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from indexfuse.patches.harness import Driver, Launch, Reply
-from indexfuse.verify.checks import Measure, total
+from indexfuse.verify.checks import Measure, our_attention
 from indexfuse.verify.records import Run
 
 CHECK = "batch_invariant"
@@ -77,5 +77,4 @@ def measure(stock: Run, ours: Run, ours_restarted: Run) -> Iterator[Measure]:
         if condition != ALONE:
             texts = _same(stock.answers.digests, condition), _same(digests, condition)
             yield Measure(CHECK, f"same answers {condition}", *texts, digests[condition] == digests[ALONE])
-    theirs, mine = (total(run, "attention_launches") for run in (stock, ours))
-    yield Measure(CHECK, "launches of our attention", str(theirs), str(mine), mine > 0)
+    yield our_attention(stock, ours, CHECK)

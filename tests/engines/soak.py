@@ -31,7 +31,7 @@ import torch
 from indexfuse.patches import harness
 from indexfuse.patches.fault_log import MEANINGS
 from indexfuse.patches.harness import Reply
-from indexfuse.plugin.cli import engine_argument
+from indexfuse.plugin.cli import add_engine_arguments
 from indexfuse.verify import models
 from indexfuse.verify.processes import log_tail, process_group
 from tests.engines import soak_probe
@@ -325,13 +325,8 @@ def main():
     parser.add_argument("engine", choices=SERVERS)
     parser.add_argument("--requests", type=int, default=1500)
     parser.add_argument("--model", choices=["deepseek-v3.2", "glm-5", "glm-5.2"], default="deepseek-v3.2")
-    parser.add_argument(
-        "--engine-arg",
-        type=engine_argument,
-        action="append",
-        default=[],
-        metavar="KEY=VALUE",
-        help="a server flag and its value, as JSON or text; true adds a bare flag, false drops one",
+    add_engine_arguments(
+        parser, "a server flag and its value, as JSON or text; true adds a bare flag, false drops one"
     )
     parser.add_argument("--log", type=Path, help="keeps the server's log")
     options = parser.parse_args()

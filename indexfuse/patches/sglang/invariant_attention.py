@@ -7,6 +7,7 @@ arguments through, and the other then applies in each worker or stops it.
 from typing import Any
 
 from indexfuse.hooks import Call, Moment, NotNeeded, Patch, PatchContext, Unsupported
+from indexfuse.hooks.patcher import in_range
 from indexfuse.indexer.config import Family, family_of
 from indexfuse.patches import invariance
 from indexfuse.patches.support import check_model, text_config_of
@@ -32,7 +33,7 @@ def _is_ours(server_args: Any) -> bool:
 
 
 def _admit_arguments(context: PatchContext) -> None:
-    if not invariance.may_lift_refusal(context, PASSED):
+    if not (context.settings.assume_invariant or in_range(context.host.version, PASSED)):
         raise NotNeeded("SGLang's refusal stands on this release")
     if invariance.ATTENTION_PATCH in context.settings.skip:
         raise NotNeeded(f"{invariance.ATTENTION_PATCH} is left out")
@@ -79,14 +80,15 @@ def _replace_attention(context: PatchContext) -> None:
     kernel, parallel = get_exec().kernel, get_parallel()
     if kernel.attention_backend != "dsa":
         raise NotNeeded("the attention backend is not dsa")
-    quantization = context.host.engine_config.model_config.quantization
-    untried = {
-        "more than one GPU": parallel.tp_size * parallel.pp_size > 1,
-        "speculation": get_spec().speculative_algorithm,
-        "LoRA": get_lora().enable_lora or get_lora().lora_paths,
-        f"{quantization} weights": quantization not in (None, "fp8"),
-    }
-    invariance.require_lifting(context, PASSED, other_backends(kernel), untried)
+    invariance.require_lifting(
+        context,
+        PASSED,
+        other_backends(kernel),
+        ranks=parallel.tp_size * parallel.pp_size,
+        speculation=get_spec().speculative_algorithm,
+        lora=get_lora().enable_lora or get_lora().lora_paths,
+        quantization=context.host.engine_config.model_config.quantization,
+    )
 
     from indexfuse.patches.sglang import dsa_attention
 

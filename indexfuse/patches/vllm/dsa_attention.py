@@ -19,7 +19,7 @@ SPARSE_BACKENDS = ("flashattn_mla_sparse:FlashAttnMLASparse", "flashmla_sparse:F
 BUILDER = "vllm.model_executor.layers.attention.sparse_mla_attention:SparseMLACommonMetadataBuilder"
 
 
-def _accept(call: Call) -> bool:
+def accept(call: Call) -> bool:
     return True
 
 
@@ -66,7 +66,7 @@ def declare(context: PatchContext) -> None:
     """For the batch-invariant mode."""
     context.require("vllm.model_executor.determinism.batch_invariant:mm_dtype_batch_invariant")
     for backend in (*SPARSE_BACKENDS, "indexer:DeepseekV32Indexer"):
-        context.replace(f"{BACKENDS}.{backend}Backend.supports_batch_invariance", ignores=["cls"])(_accept)
+        context.replace(f"{BACKENDS}.{backend}Backend.supports_batch_invariance", ignores=["cls"])(accept)
     context.wrap(f"{BUILDER}._prefill_route")(_stay_sparse)
     context.wrap(f"{MODULE}:DeepSeekV2FusedQkvAProjLinear.__init__")(_keep_one_gemm)
     declare_kernels(context)

@@ -28,10 +28,6 @@ BACKEND_MODULE = f"{BACKENDS}.flashattn_mla_sparse"
 _pending = threading.local()
 
 
-def _yes(call: Call) -> bool:
-    return True
-
-
 def _attend_sparsely(call: Call, self: Any) -> None:
     call()
     # Dense prefills need FlashAttention, and vLLM offers ShardQ only from Hopper on.
@@ -104,13 +100,15 @@ def _warm_up(layer: Any, steps: range) -> None:
 
 
 def declare(context: PatchContext) -> None:
-    context.wrap(f"{BACKEND_MODULE}:FlashAttnMLASparseBackend.supports_compute_capability")(_yes)
-    context.wrap(f"{BACKEND_MODULE}:flash_attn_supports_mla")(_yes)
+    context.wrap(f"{BACKEND_MODULE}:FlashAttnMLASparseBackend.supports_compute_capability")(
+        dsa_attention.accept
+    )
+    context.wrap(f"{BACKEND_MODULE}:flash_attn_supports_mla")(dsa_attention.accept)
     context.wrap(f"{BACKEND_MODULE}:FlashAttnMLASparseImpl.__init__")(_attend_sparsely)
     dsa_attention.declare_kernels(context)
 
     # The indexer's op refuses to be built without DeepGEMM. Its metadata calls DeepGEMM wherever it imports.
-    context.wrap("vllm.model_executor.layers.sparse_attn_indexer:has_deep_gemm")(_yes)
+    context.wrap("vllm.model_executor.layers.sparse_attn_indexer:has_deep_gemm")(dsa_attention.accept)
     context.wrap(f"{BACKENDS}.indexer:has_deep_gemm")(lambda call: False)
     # This would compile an FP8 kernel that only stock's scorer uses.
     context.wrap("vllm.v1.attention.ops.common:PackSeqTritonKernel.register_warmup")(lambda call: None)

@@ -17,14 +17,15 @@ def _apply(context: PatchContext) -> None:
         "sparse_mla_shard_q": parallel.tensor_parallel_size > 1 and attention.sparse_mla_shard_q,
         "an NVFP4 KV cache": "fp4" in config.cache_config.cache_dtype,
     }
-    quantization = config.model_config.quantization
-    untried = {
-        "more than one GPU": parallel.world_size_across_dp > 1,
-        "speculation": config.speculative_config,
-        "LoRA": config.lora_config,
-        f"{quantization} weights": quantization not in (None, "fp8"),
-    }
-    invariance.require_lifting(context, PASSED, modes, untried)
+    invariance.require_lifting(
+        context,
+        PASSED,
+        modes,
+        ranks=parallel.world_size_across_dp,
+        speculation=config.speculative_config,
+        lora=config.lora_config,
+        quantization=config.model_config.quantization,
+    )
 
     from indexfuse.patches.vllm import dsa_attention
 
