@@ -84,9 +84,14 @@ def check_request(request: Request) -> None:
             )
         check_indexer_tensors(source, spec)
     else:
-        models.tensor_shapes(
-            models.small_config(source, fp8=request.fp8, draft_layer=request.drafts > 0), engine
-        )
+        models.tensor_shapes(_small_config(request, source), engine)
+
+
+def _small_config(request: Request, source: Path) -> dict[str, Any]:
+    # Experts do not touch the indexer, but `batch_invariant` is about the whole model.
+    return models.small_config(
+        source, fp8=request.fp8, draft_layer=request.drafts > 0, experts=request.deterministic
+    )
 
 
 def verify(request: Request, console: Console) -> dict[str, Any]:
@@ -107,7 +112,7 @@ def verify(request: Request, console: Console) -> dict[str, Any]:
             narrow = " and narrow projections" if interpreted else ""
             console.print(f"Building a small {escape(request.model)} with random weights{narrow}")
             model = Path(scratch, "model")
-            config = models.small_config(source, fp8=request.fp8, draft_layer=request.drafts > 0)
+            config = _small_config(request, source)
             config = models.narrowed(config) if interpreted else config
             models.write_model(model, config, engine)
         run = functools.partial(_run, engine, model, request, Path(scratch), console)

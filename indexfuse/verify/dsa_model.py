@@ -27,6 +27,8 @@ _SMALL = {
     "norm_topk_prob": True,
     "routed_scaling_factor": 2.5,
 }
+# Engines choose their routers' kernels by these.
+_ROUTING = ("n_routed_experts", "num_experts_per_tok", "n_group", "topk_group")
 _ATTENTION_SIZES = ("kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim")
 _SHARING_KEYS = ("index_topk_freq", "index_topk_pattern", "index_skip_topk_offset")
 
@@ -37,6 +39,12 @@ def shrink(full: Mapping[str, Any]) -> dict[str, Any]:
     return kept | _SMALL | {"indexer_types": ["full", "shared" if shares else "full", "full"]}
 
 
+def last_layer_of_experts(full: Mapping[str, Any]) -> dict[str, Any]:
+    """Changes to a shrunk config: narrow experts behind the real router."""
+    routing = {key: positive_integer(full, key) for key in _ROUTING if full.get(key)}
+    return routing | {"first_k_dense_replace": LAYERS - 1, "moe_intermediate_size": 128}
+
+
 def shapes(config: Mapping[str, Any], engine: str) -> Shapes:
     hidden = config["hidden_size"]
     if engine != "none":
@@ -45,7 +53,7 @@ def shapes(config: Mapping[str, Any], engine: str) -> Shapes:
         yield "model.norm.weight", (hidden,)
     for layer, kind in enumerate(config["indexer_types"] + ["draft"] * config["num_nextn_predict_layers"]):
         # SGLang always builds the draft layer with experts.
-        experts = kind == "draft" and engine == "sglang"
+        experts = layer >= config["first_k_dense_replace"] or (kind == "draft" and engine == "sglang")
         own = (
             _indexer_shapes(config, kind) if engine == "none" else _layer_shapes(config, kind, experts=experts)
         )

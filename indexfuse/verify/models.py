@@ -62,12 +62,16 @@ def has_weights(path: Path) -> bool:
     return path.is_dir() and any(path.glob("*.safetensors"))
 
 
-def small_config(source: Path, *, fp8: bool = False, draft_layer: bool = False) -> dict[str, Any]:
+def small_config(
+    source: Path, *, fp8: bool = False, draft_layer: bool = False, experts: bool = False
+) -> dict[str, Any]:
     family = IndexerSpec.from_config(source).family
     if family is not Family.DSA and (fp8 or draft_layer):
         raise ValueError(f"--fp8 and --drafts shape only DSA's random weights, and this is {family.value}.")
     full = {key: value for key, value in read_config(source).items() if key not in _DROPPED}
     config: dict[str, Any] = _FAMILIES[family].shrink(full) | _SMALL
+    if experts:
+        config |= dsa_model.last_layer_of_experts(full)
     config["num_nextn_predict_layers"] = int(draft_layer)
     config["max_position_embeddings"] = max(full["max_position_embeddings"], CONTEXT_LENGTH)
     return config | ({"quantization_config": _BLOCK_FP8} if fp8 else {})
