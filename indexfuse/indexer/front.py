@@ -35,7 +35,7 @@ class Front:
     own_gemm_tokens: int = TOKEN_TILES[-1]
     # Whether positions and slots are written well before the call, as an engine's are.
     settled_step: bool = False
-    # For `key_gates`. An owner that must be batch-invariant brings its own.
+    # For `key_gates`. An owner that must be batch-invariant takes `project_keys`.
     linear: Callable[[torch.Tensor, torch.Tensor], torch.Tensor] = linear_fp32
 
     def prepare(

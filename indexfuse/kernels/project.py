@@ -68,7 +68,7 @@ def tiling_for(queries: Matrix, token_tile: int) -> Tiling:
 
 
 @triton.jit
-def _multiply(
+def multiply(
     program, inputs, inputs_stride, tokens, weight, scales, out, output_count, input_count, steps,
     OUTPUT_TILE: tl.constexpr, STEP: tl.constexpr, TOKEN_TILE: tl.constexpr, ARCH: tl.constexpr,
 ):  # fmt: skip
@@ -115,7 +115,7 @@ def _project_kernel(
     is_key = program < key_programs
     if query_scales is None:
         # One loop serves both. Two alike would each get their own shared memory.
-        _multiply(
+        multiply(
             program - tl.where(is_key, 0, key_programs), tl.where(is_key, hidden, latent),
             tl.where(is_key, hidden_stride, latent_stride), tokens, tl.where(is_key, key_weight, query_weight),
             None, tl.where(is_key, key_out, query_out), tl.where(is_key, KEY_OUTPUTS, QUERY_OUTPUTS),
@@ -123,12 +123,12 @@ def _project_kernel(
             OUTPUT_TILE, STEP, TOKEN_TILE, ARCH,
         )  # fmt: skip
     elif is_key:
-        _multiply(
+        multiply(
             program, hidden, hidden_stride, tokens, key_weight, None, key_out, KEY_OUTPUTS, HIDDEN, KEY_STEPS,
             OUTPUT_TILE, STEP, TOKEN_TILE, ARCH,
         )  # fmt: skip
     else:
-        _multiply(
+        multiply(
             program - key_programs, latent, latent_stride, tokens, query_weight, query_scales, query_out,
             QUERY_OUTPUTS, LATENT, QUERY_STEPS, OUTPUT_TILE, SCALE_BLOCK, TOKEN_TILE, ARCH,
         )  # fmt: skip

@@ -7,6 +7,7 @@ import logging
 import os
 import re
 from types import SimpleNamespace
+from unittest.mock import MagicMock
 
 import pytest
 import torch
@@ -29,6 +30,7 @@ from sglang.srt.server_args import ServerArgs
 from indexfuse import IndexerSpec, patches
 from indexfuse.hooks.patcher import State
 from indexfuse.hooks.specs import collect_patches, plugin_manager
+from indexfuse.indexer import front
 from indexfuse.indexer.weights import CheckpointError, dequantize_blocks
 from indexfuse.kernels import reference
 from indexfuse.patches import self_check
@@ -337,13 +339,16 @@ def test_a_wrong_rope_layout_in_the_real_indexer_shows_in_the_scores(start, tmp_
 
 
 @pytest.mark.parametrize("deterministic", [False, True])
-def test_deterministic_mode_keeps_one_gemm_for_every_batch_size(start, tmp_path, deterministic):
+def test_deterministic_mode_keeps_one_gemm_for_every_batch_size(start, tmp_path, monkeypatch, deterministic):
+    small_step_gemm = MagicMock(wraps=front.project)
+    monkeypatch.setattr(front, "project", small_step_gemm)
     server = Server(start(enable_deterministic_inference=deterministic), tmp_path, "paged")
     folder = RunFolder(tmp_path)
     folder.set_stage(Stage("test", str(tmp_path)))
     with counting() as counted:
         server.step(Inspector(folder), ForwardMode.DECODE, [range(1), range(1)])
-    assert (counted.prepare_launches > 0, counted.project_launches > 0) == (True, not deterministic)
+    assert counted.project_launches == counted.prepare_launches > 0
+    assert small_step_gemm.called != deterministic
 
 
 def test_warm_up_runs_every_kernel_and_leaves_the_cache_alone(start, tmp_path, monkeypatch):

@@ -13,7 +13,6 @@ allow_missing_flash_attention()
 
 from vllm.config import set_current_vllm_config
 from vllm.model_executor import parameter
-from vllm.model_executor.determinism import batch_invariant
 from vllm.model_executor.layers.attention.sparse_mla_attention import SparseMLAPrefillRoute
 from vllm.model_executor.models import deepseek_v2
 from vllm.platforms.interface import DeviceCapability
@@ -24,6 +23,7 @@ from vllm.v1.attention.backends.mla.indexer import DeepseekV32IndexerBackend
 from vllm.v1.kv_cache_interface import MLAAttentionSpec
 
 from indexfuse.kernels import reference_attention
+from indexfuse.kernels.project_keys import project_keys
 from indexfuse.patches import self_check
 from indexfuse.patches.vllm import dsa_attention, dsa_front, dsa_plan
 from indexfuse.plugin.startup import StartupError
@@ -141,19 +141,10 @@ def test_without_the_mode_that_prefill_is_dense(start):
     assert metadata.prefill.route is SparseMLAPrefillRoute.DENSE_MHA
 
 
-def test_keys_and_gates_take_vllms_invariant_gemm(start, under_verify, tmp_path, monkeypatch):
-    config, shapes = start().vllm_config, []
-
-    def persistent(inputs, weight, out_dtype):
-        shapes.append(tuple(weight.shape))
-        return inputs.to(out_dtype) @ weight.to(out_dtype)
-
-    monkeypatch.setattr(batch_invariant, "matmul_persistent", persistent)
-    layer = build_layer(config, tmp_path, monkeypatch)
-    front = dsa_front.front_of(dsa_plan.Plan(dsa_plan.Path.FUSED, False, 1 << 24, own_gemms=False), layer)
-    hidden, places = torch.randn(2, 256).bfloat16(), torch.arange(2)
-    front.prepare(hidden, hidden[:, :128], places, places, layer.indexer.k_cache.kv_cache.flatten(1))
-    assert shapes == [(256, 128 + 64)]
+def test_keys_and_gates_take_one_gemm_at_every_size(start, under_verify, tmp_path, monkeypatch):
+    layer = build_layer(start().vllm_config, tmp_path, monkeypatch)
+    front = dsa_front.front_of(dsa_plan.Plan(dsa_plan.Path.FUSED, False, 1 << 24, invariant=True), layer)
+    assert (front.linear, front.query_matrix) == (project_keys, None)
 
 
 @pytest.mark.parametrize("deterministic", ["0", "1"])

@@ -141,7 +141,7 @@ def test_the_real_layer_selects_and_attends_without_stock_kernels(start, portabl
     assert (counted.attention_launches, counted.prepare_launches, counted.bad_slots) == (1, 2, 0)
 
     latent = layer.q_a_layernorm.forward_native(layer.fused_qkv_a_proj(hidden)[0][:, :128])
-    front = front_of(Plan(Path.SPLIT, False, 0, own_gemms=True), layer)
+    front = front_of(Plan(Path.SPLIT, False, 0, invariant=False), layer)
     queries = front.prepare_split(hidden, latent, positions, slots, expected_cache)
     best = reference.topk_paged(*queries, expected_cache, table, positions + 1, TOP_K, requests=requests)
     picked = layer.topk_indices_buffer[:4]

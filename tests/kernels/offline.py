@@ -5,6 +5,7 @@ The real launchers run on CPU tensors, and every launch stops after compilation.
 
 import json
 import sys
+from dataclasses import replace
 
 import torch
 import triton
@@ -130,6 +131,17 @@ def warm_up_and_serve_qsa(compiled):
     return len(compiled) - warm
 
 
+def warm_up_and_serve_invariant(compiled, front, cache):
+    from indexfuse.kernels.project_keys import project_keys
+
+    front = replace(front, query_matrix=None, linear=project_keys)
+    warm_up(front, cache)
+    warm = len(compiled)
+    for shape in [(1, 1, 0), (17, 17, 3), (264, 512, 2)]:
+        serve(front, cache, *shape)
+    return len(compiled) - warm
+
+
 def main(target):
     compiled = compile_instead_of_launching(target)
     from indexfuse.kernels.attention import sparse_attention
@@ -147,6 +159,7 @@ def main(target):
             serve(front, cache, *shape)
         late = len(compiled) - warm
         late += warm_up_and_serve_qsa(compiled)
+        late += warm_up_and_serve_invariant(compiled, front, cache)
     serve(make_front(32) if target == "sm90" else front, cache, 5, 40)
     serve(front, cache, 264, 512)
     serve_groups(torch.bfloat16)

@@ -9,6 +9,7 @@ from tests.support import ROOT, run_python
 
 # Triton asks for more than this only when its own buffers need it.
 DEFAULT_SHARED_BYTES = 48 << 10
+HOPPER_ONLY = {"_project_kernel", "_project_keys_kernel", "_score_groups_kernel", "_hopper_attention_kernel"}
 
 
 def declared_kernels():
@@ -19,10 +20,9 @@ def declared_kernels():
 @pytest.mark.parametrize("target", TARGETS)
 def test_every_kernel_compiles_once_and_fits_in_shared_memory(target):
     report = json.loads(run_python("-m", "tests.kernels.offline", target, TRITON_INTERPRET=None).stdout)
-    hopper_only = (
-        set() if target == "sm90" else {"_project_kernel", "_score_groups_kernel", "_hopper_attention_kernel"}
+    assert {name for name, *_ in report["shared"]} == declared_kernels() - (
+        set() if target == "sm90" else HOPPER_ONLY
     )
-    assert {name for name, *_ in report["shared"]} == declared_kernels() - hopper_only
     for _, size, has_workspace in report["shared"]:
         assert size <= (DEFAULT_SHARED_BYTES - 4 * CELLS.value - 1024 if has_workspace else TARGETS[target][1])
     assert report["compiled_after_warm_up"] == 0

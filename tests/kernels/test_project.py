@@ -8,6 +8,7 @@ from indexfuse.indexer.weights import dequantize_blocks
 from indexfuse.kernels import reference
 from indexfuse.kernels.layout import Encoding
 from indexfuse.kernels.project import Matrix, can_project, project
+from indexfuse.kernels.project_keys import project_keys
 from indexfuse.verify.models import quantize_blocks
 from tests.kernels.test_prepare import assert_same_codes_but_for_rounding, key_arguments
 from tests.support import DEVICE, captured, counting, randn, same_bytes
@@ -56,6 +57,28 @@ def test_what_the_kernel_cannot_read_is_left_to_the_owner():
         Matrix(codes, scales[:1]),
     ):
         assert not can_project(hidden[:2], latent[:2], key_gates, matrix)
+
+
+@pytest.mark.parametrize(
+    ("heads", "hidden_size"), [(64, 7168), (32, 6144)] if DEVICE.type == "cuda" else [(32, 320)]
+)
+def test_a_tokens_keys_and_gates_are_the_same_bytes_in_any_step(heads, hidden_size):
+    hidden, _, key_gates, _ = operands(150, heads, hidden_size)
+    with counting() as counted:
+        whole = project_keys(hidden, key_gates)
+    assert counted.project_launches == 1
+    torch.testing.assert_close(whole.double(), hidden.double() @ key_gates.double().T, atol=3e-4, rtol=0)
+    for rows in (slice(0), slice(149, 150), slice(5, 22), slice(3, 67), slice(70, 135)):
+        assert same_bytes(project_keys(hidden[rows], key_gates), whole[rows])
+    assert same_bytes(project_keys(hidden, key_gates[128:]), whole[:, 128:].contiguous())
+
+
+@pytest.mark.gpu
+def test_hidden_states_past_32_bit_offsets_are_projected():
+    last, _, key_gates, _ = operands(3, 32, 6144)
+    hidden = last.new_zeros(2**31 // 6144 + 100, 6144)
+    hidden[-3:] = last
+    assert same_bytes(project_keys(hidden, key_gates)[-3:], project_keys(last, key_gates))
 
 
 def random_front(rows, live):

@@ -6,9 +6,10 @@ import torch
 from sglang.srt.model_executor.forward_context import get_token_to_kv_pool
 
 from indexfuse.hooks import Call, PatchContext
-from indexfuse.indexer.front import Front
+from indexfuse.indexer.front import Front, linear_fp32
 from indexfuse.indexer.weights import BLOCK, SCALE_SUFFIXES, check_block_scales
 from indexfuse.kernels.layout import HEAD_DIM, Encoding
+from indexfuse.kernels.project_keys import project_keys
 from indexfuse.patches.linear import matrix_of, own_gemm_tokens
 from indexfuse.patches.sglang import releases
 from indexfuse.patches.sglang.dsa_indexer import INDEXER
@@ -22,7 +23,7 @@ EXPORT_REFUSAL = (
 
 
 def front_of(plan: Plan, indexer: Any) -> Front:
-    matrix = matrix_of(indexer.wq_b) if plan.own_gemms else None
+    matrix = None if plan.invariant else matrix_of(indexer.wq_b)
     return Front(
         encoding=Encoding(
             rope_dim=indexer.rope_head_dim,
@@ -38,6 +39,7 @@ def front_of(plan: Plan, indexer: Any) -> Front:
         norm_weight=indexer.k_norm.weight,
         norm_bias=indexer.k_norm.bias,
         cos_sin=indexer._indexer_cos_sin_cache,
+        linear=project_keys if plan.invariant else linear_fp32,
     )
 
 

@@ -29,8 +29,8 @@ class Plan:
     hadamard: bool
     scratch_bytes: int
     host_scorer: HostScorer | None
-    # Our GEMMs serve only small steps, and round differently from the host's in larger ones.
-    own_gemms: bool
+    # Whether each GEMM must round alike at every size. Our fastest serve only small steps.
+    invariant: bool
     # Whether wk and weights_proj are one parameter where stock has two.
     renames_parameters: bool
 
@@ -56,7 +56,7 @@ def make_plan(context: PatchContext) -> Plan | None:
         hadamard=hadamard,
         scratch_bytes=context.settings.scratch_bytes,
         host_scorer=None if portable else host_scorer(context),
-        own_gemms=not context.host.deterministic,
+        invariant=context.host.deterministic,
         renames_parameters=not why_split and not stock_fuses,
     )
 

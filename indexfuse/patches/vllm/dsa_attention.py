@@ -64,7 +64,6 @@ def declare_kernels(context: PatchContext) -> None:
 
 def declare(context: PatchContext) -> None:
     """For the batch-invariant mode."""
-    context.require("vllm.model_executor.determinism.batch_invariant:mm_dtype_batch_invariant")
     for backend in (*SPARSE_BACKENDS, "indexer:DeepseekV32Indexer"):
         context.replace(f"{BACKENDS}.{backend}Backend.supports_batch_invariance", ignores=["cls"])(accept)
     context.wrap(f"{BUILDER}._prefill_route")(_stay_sparse)

@@ -13,18 +13,11 @@ from vllm.forward_context import get_forward_context
 from indexfuse.hooks import Call, PatchContext
 from indexfuse.indexer.front import Front, linear_fp32
 from indexfuse.kernels.layout import PAGE_BYTES, Encoding
+from indexfuse.kernels.project_keys import project_keys
 from indexfuse.patches.linear import matrix_of
 from indexfuse.patches.vllm.dsa_indexer import ATTENTION
 from indexfuse.patches.vllm.dsa_plan import Path, Plan
 from indexfuse.patches.vllm.selector import pages_of
-
-
-def _invariant_linear(inputs: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
-    """On Hopper, vLLM's mode leaves torch.mm to cuBLAS, whose narrow GEMMs depend on the batch."""
-    from vllm.model_executor.determinism.batch_invariant import mm_dtype_batch_invariant
-
-    product: torch.Tensor = mm_dtype_batch_invariant(inputs, weight.T, torch.float32)
-    return product
 
 
 def encoding_of(rope_dim: int, interleaved: bool, norm_eps: float, *, hadamard: bool = False) -> Encoding:
@@ -46,12 +39,12 @@ def front_of(plan: Plan, attention: Any) -> Front:
         ),
         key_gates=indexer.wk_weights_proj.weight,
         wq_b=lambda latent: indexer.wq_b(latent)[0],
-        query_matrix=matrix_of(indexer.wq_b) if plan.own_gemms else None,
+        query_matrix=None if plan.invariant else matrix_of(indexer.wq_b),
         norm_weight=indexer.k_norm.weight,
         norm_bias=indexer.k_norm.bias,
         cos_sin=attention.indexer_rope_emb.cos_sin_cache,
         settled_step=True,
-        linear=linear_fp32 if plan.own_gemms else _invariant_linear,
+        linear=project_keys if plan.invariant else linear_fp32,
     )
 
 

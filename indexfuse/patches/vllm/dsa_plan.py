@@ -31,8 +31,8 @@ class Plan:
     path: Path
     hadamard: bool
     scratch_bytes: int
-    # Our GEMMs serve only small steps, and round differently from the host's in larger ones.
-    own_gemms: bool
+    # Whether each GEMM must round alike at every size. Our fastest serve only small steps.
+    invariant: bool
 
 
 def make_plan(context: PatchContext) -> Plan | None:
@@ -61,7 +61,7 @@ def make_plan(context: PatchContext) -> Plan | None:
         path, why = (Path.SPLIT, "DISABLE_DSA_INDEXER_FUSION is set") if settings.split else (Path.FUSED, "")
     context.note(f"{path.value}: {why}" if why else path.value)
     context.note("Hadamard basis" if hadamard else "plain basis")
-    return Plan(path, hadamard, settings.scratch_bytes, own_gemms=not context.host.deterministic)
+    return Plan(path, hadamard, settings.scratch_bytes, invariant=context.host.deterministic)
 
 
 def _why_host_front(config: Any) -> str:

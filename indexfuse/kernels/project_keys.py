@@ -1,0 +1,63 @@
+"""The GEMM for keys and gates in the deterministic modes, where a token's bytes must not depend on its step.
+
+The engines' invariant GEMMs would leave so narrow a product to two programs with shallow pipelines.
+"""
+
+import math
+
+import torch
+import triton
+import triton.language as tl
+
+from indexfuse.kernels.counters import PROJECT_LAUNCHES, count_launch, counter_storage
+from indexfuse.kernels.launch import INTERPRETED, kernel, launch
+from indexfuse.kernels.primitives import await_inputs
+from indexfuse.kernels.project import TOKEN_TILES, multiply
+
+OUTPUT_TILE = 64
+STEP = 128
+
+
+@kernel(aligned=("hidden", "weight", "out"))
+def _project_keys_kernel(
+    hidden, tokens, weight, out, counters, HIDDEN: tl.constexpr, OUTPUTS: tl.constexpr,
+    OUTPUT_TILE: tl.constexpr, STEP: tl.constexpr, TOKEN_TILE: tl.constexpr, ARCH: tl.constexpr,
+):  # fmt: skip
+    """Inputs are never split, so every sum runs in one order, whatever the tile of tokens."""
+    await_inputs(ARCH)
+    output_tiles = tl.cdiv(OUTPUTS, OUTPUT_TILE)
+    first = tl.program_id(0) // output_tiles * TOKEN_TILE
+    multiply(
+        tl.program_id(0) % output_tiles, hidden + first.to(tl.int64) * HIDDEN, HIDDEN, tokens - first,
+        weight, None, out + first.to(tl.int64) * OUTPUTS, OUTPUTS, HIDDEN, HIDDEN // STEP,
+        OUTPUT_TILE, STEP, TOKEN_TILE, ARCH,
+    )  # fmt: skip
+    count_launch(counters, PROJECT_LAUNCHES)
+
+
+def project_keys(hidden: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    """`hidden @ weight.T` in fp32."""
+    tokens, (outputs, hidden_size) = len(hidden), weight.shape
+    out = hidden.new_empty(tokens, outputs, dtype=torch.float32)
+    if not tokens:
+        return out
+    token_tile, stages = (TOKEN_TILES[0], 8) if tokens <= TOKEN_TILES[-1] else (TOKEN_TILES[-1], 3)
+    output_tile = triton.next_power_of_2(outputs) if INTERPRETED else OUTPUT_TILE
+    launch(
+        _project_keys_kernel,
+        triton.cdiv(tokens, token_tile) * triton.cdiv(outputs, output_tile),
+        hidden.device,
+        hidden=hidden.contiguous(),
+        tokens=tokens,
+        weight=weight.contiguous(),
+        out=out,
+        counters=counter_storage(hidden.device),
+        HIDDEN=hidden_size,
+        OUTPUTS=outputs,
+        OUTPUT_TILE=output_tile,
+        STEP=math.gcd(STEP, hidden_size),
+        TOKEN_TILE=token_tile,
+        num_warps=4,
+        num_stages=stages,
+    )
+    return out
