@@ -31,10 +31,9 @@ from indexfuse.kernels.latents import (
     locate,
     token_starts,
 )
-from indexfuse.kernels.launch import INTERPRETED, kernel, launch, target_of
+from indexfuse.kernels.launch import INTERPRETED, KNOWN_GLUON, kernel, launch, target_of
 from indexfuse.kernels.paged import operand_view
 from indexfuse.kernels.primitives import await_inputs, device_range, dot, load_unstaged, release_next_kernel
-from indexfuse.kernels.score import KNOWN_GLUON
 from indexfuse.kernels.segments import (
     MAX_TOP_K,
     PARTIAL_WIDTH,

@@ -13,10 +13,10 @@ from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.ampere import async_copy
 
 from indexfuse.kernels.counters import ATTENTION_LAUNCHES, BAD_SLOTS, count, count_launch
+from indexfuse.kernels.gluon_names import reinterpret, start_copy
 from indexfuse.kernels.latents import ALIGNED, BLOCK, LATENT_DIM, ROPE_BYTE, ROPE_DIM, Paging, locate
 from indexfuse.kernels.launch import kernel
 from indexfuse.kernels.primitives import await_inputs, release_next_kernel
-from indexfuse.kernels.score_hopper import start_copy
 from indexfuse.kernels.segments import (
     MAX_TOP_K,
     SEGMENT,
@@ -33,11 +33,6 @@ _OPERAND = tl.constexpr(gl.NVMMASharedLayout(swizzle_byte_width=128, element_bit
 # Half a warp reads 64 bytes from each of two rows.
 _CODES = tl.constexpr(gl.SwizzledSharedLayout(64, 1, 2, [1, 0]))
 _PLAIN = tl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
-# Later releases renamed it.
-_reinterpret: Any = (
-    getattr(gl.shared_memory_descriptor, "reinterpret", None)
-    or vars(gl.shared_memory_descriptor)["_reinterpret"]
-)
 
 
 class Buffers(NamedTuple):
@@ -198,7 +193,7 @@ def _hopper_attention_kernel(
     starts = (page.to(OFFSET) * key_page_stride + in_page.to(OFFSET) * key_slot_stride) // UNIT
     listed = gl.allocate_shared_memory(OFFSET, (MAX_TOP_K,), _PLAIN, gl.where(present, starts, -1))
     buffers = Buffers(
-        _reinterpret(listed, OFFSET, (TILES, KEY_TILE), _PLAIN),
+        reinterpret(listed, OFFSET, (TILES, KEY_TILE), _PLAIN),
         [
             gl.allocate_shared_memory(gl.bfloat16, (1 if SCALED else 2, KEY_TILE, BLOCK), _OPERAND)
             for _ in (0, 1, 2, 3)

@@ -9,8 +9,11 @@ from typing import Any
 import torch
 import triton
 import triton.language as tl
+from packaging.version import Version
 
 INTERPRETED: bool = triton.knobs.runtime.interpret
+# Gluon changes between releases. In later ones, the portable kernels run.
+KNOWN_GLUON = Version(triton.__version__).release[:2] <= (3, 9)
 
 AMPERE = 80
 

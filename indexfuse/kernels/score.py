@@ -6,13 +6,12 @@ from dataclasses import dataclass
 import torch
 import triton
 import triton.language as tl
-from packaging.version import Version
 
 from indexfuse.kernels import layout
 from indexfuse.kernels.checks import check_output
 from indexfuse.kernels.counters import BAD_PAGES, count, counter_storage
 from indexfuse.kernels.heads import add_shares, lane_shares
-from indexfuse.kernels.launch import kernel, launch, target_of
+from indexfuse.kernels.launch import KNOWN_GLUON, kernel, launch, target_of
 from indexfuse.kernels.paged import ALIGNED, FEW_HEADS, PagedRows, ScoringInputs
 from indexfuse.kernels.primitives import (
     await_inputs,
@@ -59,7 +58,6 @@ MAX_GROUP_ROWS = 8
 # In MMA columns: a group's rows times their padded heads.
 MIN_WIDE_COLUMNS = 128
 MAX_HOPPER_COLUMNS = 256
-KNOWN_GLUON = Version(triton.__version__).release[:2] <= (3, 9)
 
 
 def group_rows_of(rows: PagedRows) -> int:

@@ -4,8 +4,6 @@ With several rows to a page, adding up the heads costs about as much as the MMA.
 in two, and one half is added up while the tensor cores work on the other, which Triton cannot say.
 """
 
-from typing import Any
-
 import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -14,6 +12,7 @@ from triton.experimental.gluon.language.nvidia.ampere import async_copy
 
 from indexfuse.kernels import layout
 from indexfuse.kernels.counters import BAD_PAGES, count
+from indexfuse.kernels.gluon_names import start_copy
 from indexfuse.kernels.heads import add_shares, lane_shares
 from indexfuse.kernels.launch import kernel
 from indexfuse.kernels.paged import ALIGNED, ScoringInputs
@@ -28,8 +27,6 @@ _COPY = tl.constexpr(gl.BlockedLayout([1, 16], [4, 8], [4, 1], [1, 0]))
 _COPY_SCALES = tl.constexpr(gl.BlockedLayout([4], [32], [4], [0]))
 _PLAIN = tl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
 _OPERAND = tl.constexpr(gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=8, rank=2))
-# Later releases renamed it.
-start_copy: Any = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
 
 
 @gluon.jit
