@@ -36,7 +36,7 @@ from vllm.v1.worker.utils import AttentionGroup
 
 from indexfuse.hooks.patcher import State
 from indexfuse.plugin.entry import startup_of
-from tests.engines import frozen_shortcut
+from tests.gpu_scripts import frozen_shortcut
 from tests.plugin.test_capture import answering
 
 load_general_plugins()

@@ -15,7 +15,7 @@ from indexfuse.patches.harness import Launch, Reply
 STATES_PER_REQUEST = 16
 
 
-def _arguments(launch: Launch) -> dict[str, Any]:
+def arguments_for(launch: Launch) -> dict[str, Any]:
     arguments = {
         "model_path": str(launch.model),
         "skip_tokenizer_init": True,
@@ -52,7 +52,7 @@ def _arguments(launch: Launch) -> dict[str, Any]:
 
 class Driver:
     def __init__(self, launch: Launch) -> None:
-        arguments = _arguments(launch)
+        arguments = arguments_for(launch)
         self._returns_selections = bool(arguments.get("enable_return_indexer_topk"))
         self._engine = Engine(**arguments)
 

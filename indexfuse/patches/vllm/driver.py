@@ -15,7 +15,7 @@ from indexfuse.patches.vllm import releases
 LAYER_BYTES_PER_TOKEN: dict[Family | None, int] = {Family.DSA: 1300, Family.V4: 8192, Family.QSA: 8192}
 
 
-def _arguments(launch: Launch) -> dict[str, Any]:
+def arguments_for(launch: Launch) -> dict[str, Any]:
     config = read_config(launch.model)
     layers, family = config["num_hidden_layers"] + 1, family_of(config)
     arguments = {
@@ -46,7 +46,7 @@ class Driver:
     def __init__(self, launch: Launch) -> None:
         if launch.deterministic:
             os.environ["VLLM_BATCH_INVARIANT"] = "1"
-        self._engine = LLM(**_arguments(launch))
+        self._engine = LLM(**arguments_for(launch))
 
     def generate(self, prompts: Sequence[list[int]], new_tokens: int, *, logprobs: bool = True) -> list[Reply]:
         greedy = SamplingParams(

@@ -7,7 +7,7 @@ import pytest
 
 from indexfuse.kernels.counters import Counters
 from indexfuse.patches.harness import Reply
-from tests.engines import soak
+from tests.gpu_scripts import soak
 
 
 def failed_checks(monkeypatch, *, growing=(), logprob=lambda: -1.0):

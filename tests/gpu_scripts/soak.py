@@ -1,6 +1,6 @@
 """Soak a real server on one GPU: `vllm serve --indexfuse` or `sglang serve --indexfuse`, over HTTP.
 
-    python -m tests.engines.soak ENGINE [--requests N] [--engine-arg KEY=VALUE ...] [--log FILE]
+    python -m tests.gpu_scripts.soak ENGINE [--requests N] [--engine-arg KEY=VALUE ...] [--log FILE]
 
 The server runs verify's small random model on loopback, with prefix caching and MTP speculation.
 A JSON summary goes to stdout. The exit status is 0 if every check passes, 1 if one fails, and 2 if
@@ -8,196 +8,40 @@ the server did not last.
 """
 
 import argparse
-import contextlib
 import http.client
 import importlib.metadata
 import json
 import math
 import os
 import random
-import re
 import signal
-import socket
 import sys
 import tempfile
 import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import NamedTuple
 
 import torch
 
 from indexfuse.patches import harness
 from indexfuse.patches.fault_log import MEANINGS
-from indexfuse.patches.harness import Reply
 from indexfuse.plugin.cli import add_engine_arguments
 from indexfuse.verify import models
 from indexfuse.verify.processes import log_tail, process_group
-from tests.engines import soak_probe
+from tests.gpu_scripts import soak_probe
+from tests.gpu_scripts.soak_servers import SERVERS, Request, ServerError
 
-HOST = "127.0.0.1"
 DRAFTS = 3
 CLIENTS = 16
-DECODE_GRAPHS = [1, harness.MAX_REQUESTS, CLIENTS]
 ROUNDS = 5
 LONGEST_PROMPT = 32768
-START_SECONDS, REPLY_SECONDS = 900, 300
 # Lets an overlapped scheduler finish the step that it began before the last reply.
 SETTLE_SECONDS = 0.2
 # From the end of the first round, which has met every kind of step. torch's cache may still fragment a little.
 MAX_ALLOCATED_GROWTH = 8 << 20
 MAX_RESERVED_RATIO = 1.1
 LAUNCH_COUNTERS = ("prepare_launches", "score_launches", "select_launches")
-
-
-class ServerError(RuntimeError):
-    pass
-
-
-class Request(NamedTuple):
-    prompt: list[int]
-    new_tokens: int
-    # Requests share cached prefixes only under one salt.
-    salt: str | None = None
-
-
-class Server:
-    def __init__(self):
-        with socket.socket() as unused:
-            unused.bind((HOST, 0))
-            self.port = unused.getsockname()[1]
-
-    def command(self, model, config, overrides):
-        """What the console script runs. An unpacked wheel has the entry point without the script."""
-        (entry,) = importlib.metadata.distribution(self.name).entry_points.select(
-            group="console_scripts", name=self.name
-        )
-        script = f"import sys, {entry.module}; sys.exit({entry.module}.{entry.attr}())"
-        arguments = {"host": HOST, "port": self.port, "skip_tokenizer_init": True}
-        arguments |= self.arguments(config) | overrides
-        flags = [word for name, value in arguments.items() for word in _flag(name, value)]
-        return [sys.executable, "-c", script, "serve", str(model), "--indexfuse", *flags]
-
-    def fetch(self, path, body=None):
-        with contextlib.closing(http.client.HTTPConnection(HOST, self.port, timeout=REPLY_SECONDS)) as link:
-            method, data = ("GET", None) if body is None else ("POST", json.dumps(body).encode())
-            link.request(method, path, data, {"Content-Type": "application/json"})
-            response = link.getresponse()
-            text = response.read().decode()
-        if response.status != http.HTTPStatus.OK:
-            raise ServerError(f"{path} answered {response.status}: {text[:300]}")
-        return text
-
-    def wait_until_ready(self, process):
-        deadline = time.monotonic() + START_SECONDS
-        while process.poll() is None and time.monotonic() < deadline:
-            with contextlib.suppress(OSError):
-                self.fetch("/v1/models")
-                return
-            time.sleep(0.2)
-        raise ServerError("The server did not start.")
-
-
-def _flag(name, value):
-    flag = "--" + name.replace("_", "-")
-    if isinstance(value, bool):
-        return [flag] if value else []
-    if isinstance(value, list):
-        return [flag, *map(str, value)]
-    return [flag, value if isinstance(value, str) else json.dumps(value)]
-
-
-class Vllm(Server):
-    name = "vllm"
-    # A bf16 MLA entry and an index key.
-    LAYER_BYTES_PER_TOKEN = 1300
-
-    def arguments(self, config):
-        layers = config["num_hidden_layers"] + config["num_nextn_predict_layers"]
-        return {
-            "seed": 0,
-            "max_model_len": harness.CONTEXT_LENGTH,
-            "max_num_batched_tokens": harness.CHUNK_TOKENS,
-            "max_num_seqs": CLIENTS,
-            "kv_cache_memory_bytes": harness.CACHE_TOKENS * layers * self.LAYER_BYTES_PER_TOKEN,
-            # With the cache's size given, this is only how much memory must be free at the start.
-            "gpu_memory_utilization": 0.1,
-            "enable_prefix_caching": True,
-            "enable_prompt_tokens_details": True,
-            "disable_uvicorn_access_log": True,
-            "speculative_config": {"method": "mtp", "num_speculative_tokens": DRAFTS},
-            "compilation_config": {
-                "decode_cudagraph_capture_request_sizes": DECODE_GRAPHS,
-                "prefill_cudagraph_capture_token_sizes": harness.PREFILL_GRAPH_TOKENS,
-            },
-        }
-
-    def generate(self, request):
-        body = {
-            "prompt": request.prompt,
-            "max_tokens": request.new_tokens,
-            "cache_salt": request.salt,
-            "temperature": 0,
-            "ignore_eos": True,
-            "logprobs": 1,
-            "return_token_ids": True,
-            # There is no tokenizer to name the logprobs' tokens.
-            "return_tokens_as_token_ids": True,
-        }
-        answer = json.loads(self.fetch("/v1/completions", body))
-        (choice,), details = answer["choices"], answer["usage"].get("prompt_tokens_details") or {}
-        return Reply(choice["token_ids"], choice["logprobs"]["token_logprobs"], details.get("cached_tokens", 0))
-
-    def verified_drafts(self):
-        counts = re.findall(r"^vllm:spec_decode_num_drafts_total\S* (\S+)$", self.fetch("/metrics"), re.M)
-        return int(sum(map(float, counts)))
-
-
-class Sglang(Server):
-    name = "sglang"
-
-    def __init__(self):
-        super().__init__()
-        self._verified = []
-
-    def arguments(self, config):
-        return {
-            "random_seed": 0,
-            "log_level": "info",
-            "log_level_http": "warning",
-            # Its request would come before the first reading, and could hide a late compilation.
-            "skip_server_warmup": True,
-            "context_length": harness.CONTEXT_LENGTH,
-            "max_total_tokens": harness.CACHE_TOKENS,
-            "chunked_prefill_size": harness.CHUNK_TOKENS,
-            "max_running_requests": CLIENTS,
-            "cuda_graph_bs_decode": DECODE_GRAPHS,
-            "cuda_graph_bs_prefill": list(harness.PREFILL_GRAPH_TOKENS),
-            "speculative_algorithm": "EAGLE",
-            "speculative_eagle_topk": 1,
-            "speculative_num_steps": DRAFTS,
-            "speculative_num_draft_tokens": DRAFTS + 1,
-        }
-
-    def generate(self, request):
-        body = {
-            "input_ids": request.prompt,
-            "sampling_params": {"temperature": 0, "max_new_tokens": request.new_tokens, "ignore_eos": True},
-            "cache_salt": request.salt,
-            "return_logprob": True,
-        }
-        answer = json.loads(self.fetch("/generate", body))
-        details = answer["meta_info"]
-        self._verified.append(details.get("spec_verify_ct", 0))
-        logprobs = [logprob for logprob, *_ in details["output_token_logprobs"]]
-        return Reply(answer["output_ids"], logprobs, details["cached_tokens"])
-
-    def verified_drafts(self):
-        return sum(self._verified)
-
-
-SERVERS = {server.name: server for server in (Vllm, Sglang)}
 
 
 class Traffic:
@@ -295,8 +139,8 @@ def soak(server, traffic, count, pool, probe):
 
 def run(options, config, folder, log):
     server, model, probe = SERVERS[options.engine](), folder / "model", folder / "probe"
-    command = server.command(model, config, dict(options.engine_arg))
     models.write_model(model, config, options.engine)
+    command = server.command(harness.Launch(model, DRAFTS, dict(options.engine_arg), max_requests=CLIENTS))
     torch.cuda.empty_cache()
     variables = os.environ | harness.LOOPBACK | soak_probe.install(probe) | {"INDEXFUSE_STRICT": "1"}
     # The flag alone must turn the plugin on.

@@ -1,0 +1,130 @@
+"""Each engine's HTTP server: the command that starts it, and how to ask it."""
+
+import contextlib
+import http.client
+import importlib.metadata
+import json
+import re
+import socket
+import sys
+import time
+from typing import ClassVar, NamedTuple
+
+from indexfuse.patches.harness import Reply
+
+HOST = "127.0.0.1"
+START_SECONDS, REPLY_SECONDS = 900, 300
+
+
+class ServerError(RuntimeError):
+    pass
+
+
+class Request(NamedTuple):
+    prompt: list[int]
+    new_tokens: int
+    # Requests share cached prefixes only under one salt.
+    salt: str | None = None
+
+
+class Server:
+    def __init__(self):
+        with socket.socket() as unused:
+            unused.bind((HOST, 0))
+            self.port = unused.getsockname()[1]
+
+    def command(self, launch):
+        """What the console script runs. An unpacked wheel has the entry point without the script."""
+        (entry,) = importlib.metadata.distribution(self.name).entry_points.select(
+            group="console_scripts", name=self.name
+        )
+        script = f"import sys, {entry.module}; sys.exit({entry.module}.{entry.attr}())"
+        driver = importlib.import_module(f"indexfuse.patches.{self.name}.driver")
+        arguments = {"host": HOST, "port": self.port, **self.arguments, **driver.arguments_for(launch)}
+        model = arguments.pop(self.model_argument)
+        flags = [word for name, value in arguments.items() for word in _flag(name, value)]
+        return [sys.executable, "-c", script, "serve", model, "--indexfuse", *flags]
+
+    def fetch(self, path, body=None):
+        with contextlib.closing(http.client.HTTPConnection(HOST, self.port, timeout=REPLY_SECONDS)) as link:
+            method, data = ("GET", None) if body is None else ("POST", json.dumps(body).encode())
+            link.request(method, path, data, {"Content-Type": "application/json"})
+            response = link.getresponse()
+            text = response.read().decode()
+        if response.status != http.HTTPStatus.OK:
+            raise ServerError(f"{path} answered {response.status}: {text[:300]}")
+        return text
+
+    def wait_until_ready(self, process):
+        deadline = time.monotonic() + START_SECONDS
+        while process.poll() is None and time.monotonic() < deadline:
+            with contextlib.suppress(OSError):
+                self.fetch("/v1/models")
+                return
+            time.sleep(0.2)
+        raise ServerError("The server did not start.")
+
+
+def _flag(name, value):
+    flag = "--" + name.replace("_", "-")
+    if isinstance(value, bool):
+        return [flag] if value else []
+    if isinstance(value, list):
+        return [flag, *map(str, value)]
+    return [flag, value if isinstance(value, str) else json.dumps(value)]
+
+
+class Vllm(Server):
+    name = "vllm"
+    model_argument = "model"
+    arguments: ClassVar = {"enable_prompt_tokens_details": True, "disable_uvicorn_access_log": True}
+
+    def generate(self, request):
+        body = {
+            "prompt": request.prompt,
+            "max_tokens": request.new_tokens,
+            "cache_salt": request.salt,
+            "temperature": 0,
+            "ignore_eos": True,
+            "logprobs": 1,
+            "return_token_ids": True,
+            # There is no tokenizer to name the logprobs' tokens.
+            "return_tokens_as_token_ids": True,
+        }
+        answer = json.loads(self.fetch("/v1/completions", body))
+        (choice,), details = answer["choices"], answer["usage"].get("prompt_tokens_details") or {}
+        return Reply(choice["token_ids"], choice["logprobs"]["token_logprobs"], details.get("cached_tokens", 0))
+
+    def verified_drafts(self):
+        counts = re.findall(r"^vllm:spec_decode_num_drafts_total\S* (\S+)$", self.fetch("/metrics"), re.M)
+        return int(sum(map(float, counts)))
+
+
+class Sglang(Server):
+    name = "sglang"
+    model_argument = "model_path"
+    # The warm-up's request would come before the first reading, and could hide a late compilation.
+    arguments: ClassVar = {"log_level_http": "warning", "skip_server_warmup": True}
+
+    def __init__(self):
+        super().__init__()
+        self._verified = []
+
+    def generate(self, request):
+        body = {
+            "input_ids": request.prompt,
+            "sampling_params": {"temperature": 0, "max_new_tokens": request.new_tokens, "ignore_eos": True},
+            "cache_salt": request.salt,
+            "return_logprob": True,
+        }
+        answer = json.loads(self.fetch("/generate", body))
+        details = answer["meta_info"]
+        self._verified.append(details.get("spec_verify_ct", 0))
+        logprobs = [logprob for logprob, *_ in details["output_token_logprobs"]]
+        return Reply(answer["output_ids"], logprobs, details["cached_tokens"])
+
+    def verified_drafts(self):
+        return sum(self._verified)
+
+
+SERVERS = {server.name: server for server in (Vllm, Sglang)}
