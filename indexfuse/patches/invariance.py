@@ -5,14 +5,13 @@ from collections.abc import Mapping
 from indexfuse.hooks import NotNeeded, PatchContext, Unsupported
 from indexfuse.hooks.patcher import in_range
 from indexfuse.indexer.config import Family
+from indexfuse.patches.extent import is_portable, why_selection_alone
 from indexfuse.patches.support import (
     active_modes,
     has_usual_latents,
-    is_portable,
     refuse_modes,
     require_family,
     require_indexer,
-    why_selection_alone,
 )
 
 ATTENTION_PATCH = "invariant-attention"

@@ -17,7 +17,7 @@ from indexfuse.kernels.project import Matrix
 from indexfuse.kernels.select import select_topk
 from indexfuse.kernels.select_short import SHORT_ROW
 from indexfuse.kernels.topk import topk_paged
-from indexfuse.patches.support import is_portable
+from indexfuse.patches.extent import is_portable
 
 # The host's own writer: (bf16 keys, int64 slots, cache).
 KeyWriter = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], None]

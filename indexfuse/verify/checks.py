@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 from indexfuse.kernels.layout import MAX_TOP_K
+from indexfuse.patches.extent import PORTABLE_NOTE
 from indexfuse.patches.fault_log import MEANINGS
-from indexfuse.patches.support import PORTABLE_NOTE
 from indexfuse.verify.records import NOT_RUN, OTHER_ORDER, Row, Run
 
 # Hopper's FP8 dot products accumulate in about 14 bits.

@@ -23,8 +23,8 @@ from indexfuse.hooks.specs import check_skipped_names, plugin_manager
 from indexfuse.indexer.config import positive_integer, read_config
 from indexfuse.indexer.spec import Family, IndexerSpec
 from indexfuse.patches import ENGINES
+from indexfuse.patches.extent import PORTABLE_NOTE
 from indexfuse.patches.harness import LOOPBACK
-from indexfuse.patches.support import PORTABLE_NOTE
 from indexfuse.settings import Settings
 from indexfuse.verify import PROBE_VARIABLE, checks, invariance, models
 from indexfuse.verify.processes import log_tail, process_group

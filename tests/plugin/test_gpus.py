@@ -8,7 +8,7 @@ import torch
 from indexfuse.hooks import Host, PatchContext, Unsupported
 from indexfuse.indexer.config import read_config
 from indexfuse.kernels import launch
-from indexfuse.patches.support import is_portable, scores_too
+from indexfuse.patches.extent import is_portable, scores_too
 from indexfuse.settings import Settings
 from indexfuse.verify.models import find_config
 

@@ -9,7 +9,7 @@ from rich.console import Console
 
 from indexfuse.kernels import reference
 from indexfuse.kernels.counters import read_counters
-from indexfuse.patches.support import PORTABLE_NOTE
+from indexfuse.patches.extent import PORTABLE_NOTE
 from indexfuse.plugin.cli import main
 from indexfuse.verify import checks, command, models, session
 from indexfuse.verify.inspector import Inspector, well_formed

@@ -2,8 +2,9 @@
 
 from indexfuse.hooks import Patch, PatchContext
 from indexfuse.indexer.config import Family
+from indexfuse.patches.extent import is_portable
 from indexfuse.patches.sglang.engine import TESTED
-from indexfuse.patches.support import is_portable, require_indexer
+from indexfuse.patches.support import require_indexer
 
 INDEXER = "sglang.srt.layers.attention.dsa.dsa_indexer:Indexer"
 

@@ -12,6 +12,7 @@ from indexfuse.hooks import Call, PatchContext
 from indexfuse.kernels.layout import GROUP_SIZE
 from indexfuse.kernels.select import select_topk
 from indexfuse.patches import self_check
+from indexfuse.patches.extent import scores_too
 from indexfuse.patches.qsa import topk_groups, warm_up_groups
 from indexfuse.patches.sglang import releases
 from indexfuse.patches.sglang.qsa_indexer import INDEXER, MODULE
@@ -21,7 +22,6 @@ from indexfuse.patches.sglang.start import (
     warm_up_indexer,
     write_keys,
 )
-from indexfuse.patches.support import scores_too
 from indexfuse.patches.warm_up import warm_up_selector
 
 PREFILL_INPUTS = "sglang.srt.layers.attention.qsa.metadata:QSAIndexerMetadata.get_prefill_mqa_inputs"

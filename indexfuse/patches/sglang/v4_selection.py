@@ -18,11 +18,12 @@ from indexfuse.kernels.layout import GROUP_SIZE, pages_for
 from indexfuse.kernels.mapping import to_slots
 from indexfuse.kernels.select import select_topk
 from indexfuse.patches import self_check
+from indexfuse.patches.extent import scores_too
 from indexfuse.patches.sglang import releases
 from indexfuse.patches.sglang.deep_gemm import host_scorer
 from indexfuse.patches.sglang.start import refuse_other_modes, warm_up_indexer, write_keys
 from indexfuse.patches.sglang.v4_indexer import BACKEND, MODULE
-from indexfuse.patches.support import require_stock_basis, scores_too
+from indexfuse.patches.support import require_stock_basis
 from indexfuse.patches.warm_up import warm_up_host_scorer, warm_up_selection, warm_up_selector
 
 _SELECTORS = ("paged_v2", "paged", "pytorch_vectorized", "flashinfer_fused", "flashinfer_unfused")

@@ -3,7 +3,8 @@
 from indexfuse.hooks import Patch, PatchContext
 from indexfuse.hooks.seams import resolve
 from indexfuse.indexer.config import Family
-from indexfuse.patches.support import is_portable, require_indexer
+from indexfuse.patches.extent import is_portable
+from indexfuse.patches.support import require_indexer
 from indexfuse.patches.vllm.engine import TESTED
 
 MODULE = "vllm.models.deepseek_v32.attention"

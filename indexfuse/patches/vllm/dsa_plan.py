@@ -7,14 +7,8 @@ from typing import Any
 from vllm.v1.attention.backends.mla.indexer import dsa_indexer_uses_fp4
 
 from indexfuse.hooks import PatchContext, Unsupported
-from indexfuse.patches.support import (
-    cache_basis,
-    is_portable,
-    on_rocm,
-    require_portable,
-    require_stock_basis,
-    scores_too,
-)
+from indexfuse.patches.extent import is_portable, require_portable, scores_too
+from indexfuse.patches.support import cache_basis, on_rocm, require_stock_basis
 from indexfuse.patches.vllm import releases
 from indexfuse.patches.vllm.start import refuse_other_modes
 

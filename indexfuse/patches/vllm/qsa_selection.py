@@ -13,8 +13,8 @@ from indexfuse.kernels.layout import GROUP_SIZE
 from indexfuse.kernels.select import select_topk
 from indexfuse.kernels.topk import SMALL_SCRATCH_BYTES
 from indexfuse.patches import self_check
+from indexfuse.patches.extent import scores_too
 from indexfuse.patches.qsa import topk_groups, warm_up_groups
-from indexfuse.patches.support import scores_too
 from indexfuse.patches.vllm.qsa_indexer import OPS
 from indexfuse.patches.vllm.start import refuse_other_modes, warm_up_layers, write_keys
 from indexfuse.patches.warm_up import warm_up_selector

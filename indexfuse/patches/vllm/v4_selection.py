@@ -10,7 +10,8 @@ from vllm.v1.attention.backends.mla.indexer import dsa_indexer_uses_fp4
 from indexfuse.hooks import Call, PatchContext
 from indexfuse.kernels.layout import GROUP_SIZE
 from indexfuse.patches import self_check
-from indexfuse.patches.support import require_stock_basis, scores_too
+from indexfuse.patches.extent import scores_too
+from indexfuse.patches.support import require_stock_basis
 from indexfuse.patches.vllm import host_scores, releases
 from indexfuse.patches.vllm.selector import Selector, pages_of, warm_up_scoring
 from indexfuse.patches.vllm.start import refuse_other_modes, warm_up_layers, write_keys
