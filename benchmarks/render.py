@@ -9,6 +9,7 @@ from typing import Any
 
 from indexfuse import patches
 from indexfuse.bench import chart
+from indexfuse.bench.command import DETERMINISTIC
 from indexfuse.indexer.config import Family, family_of, read_config
 from indexfuse.verify.models import find_config
 
@@ -46,14 +47,18 @@ def _grouped(cells: Iterable[Record], *keys: str) -> dict[tuple[str, ...], list[
     return groups
 
 
-def _serving(cells: Sequence[Record]) -> str:
+def _serving(cells: Sequence[Record], *, deterministic: bool) -> str:
+    cells = [cell for cell in cells if cell["case"].endswith(DETERMINISTIC) == deterministic]
+
     def times(cell: Record) -> str:
         stock, ours = (cell[key] / 1000 for key in ("stock_us", "ours_us"))
         digits = 2 if stock < 100 else 0
-        return f"{stock:.{digits}f} → {ours:.{digits}f} ms ({_marked(_ratio(cell))})"
+        ratio = f"{1 / _ratio(cell):.2f} times" if deterministic else _marked(_ratio(cell))
+        return f"{stock:.{digits}f} → {ours:.{digits}f} ms ({ratio})"
 
     rows = ([*names, *map(times, group)] for names, group in _grouped(cells, "baseline", "model").items())
-    return _table(["Engine", "Model", *(case for (case,) in _grouped(cells, "case"))], rows, labels=2)
+    cases = (case.removesuffix(DETERMINISTIC) for (case,) in _grouped(cells, "case"))
+    return _table(["Engine", "Model", *cases], rows, labels=2)
 
 
 def _summary(cells: Sequence[Record]) -> str:
@@ -182,8 +187,9 @@ def _block(name: str) -> str:
     cells = _load("results.json")["cells"]
     if name == "summary":
         return _summary(cells)
-    members = [cell for cell in cells if cell["suite"] == name]
-    return _serving(members) if name == "serving" else _suite(members)
+    if name in ("serving", "deterministic"):
+        return _serving([cell for cell in cells if cell["suite"] == "serving"], deterministic=name != "serving")
+    return _suite([cell for cell in cells if cell["suite"] == name])
 
 
 def rendered(page: Path) -> str:

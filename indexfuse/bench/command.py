@@ -25,6 +25,9 @@ from indexfuse.verify.models import find_config
 
 Cell = dict[str, Any]
 
+# Ends the name of a case in which our side ran in the engine's deterministic mode.
+DETERMINISTIC = ", deterministic"
+
 # For suites that do not time DSA's indexer: the module of each engine's baseline, and what times a case.
 _OWN_METHODS: dict[str, tuple[str, Callable[..., cells.Timing]]] = {
     "v4": ("baseline", groups.measure),
@@ -106,7 +109,7 @@ def _run_serving(
         times = serving.measure(engine, find_config(model), engine_arguments, deterministic)
         for case, (stock, ours) in times.items():
             figures = {"stock_us": round(stock, 1), "ours_us": round(ours, 1)}
-            yield _cell(SERVING, model, case + ", deterministic" * deterministic, baseline, figures)
+            yield _cell(SERVING, model, case + DETERMINISTIC * deterministic, baseline, figures)
 
 
 def _cell(suite: str, model: str, case: str, baseline: str, figures: Mapping[str, Any]) -> Cell:

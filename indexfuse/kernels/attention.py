@@ -72,7 +72,8 @@ def _suits_hopper(keys: torch.Tensor, values: torch.Tensor | None) -> bool:
 
 def _tiling_for(heads: int, keys: torch.Tensor, on_hopper: bool) -> Tiling:
     if on_hopper:
-        # Two sets of sums stay in registers, which 64 heads would overflow.
+        # Two sets of sums stay in registers, which 64 heads would overflow. On an H200, letting them
+        # spill makes a prefill 14% faster, and one row take 1.7 times as long.
         few_warps = heads <= 16 and keys.dtype == torch.bfloat16
         return Tiling(keys=64, heads=32 if heads > 16 else 16, warps=4 if few_warps else 8)
     if INTERPRETED:

@@ -47,7 +47,14 @@ def assert_close(actual, *arguments, **options):
 
 @pytest.mark.parametrize(
     ("dtype", "heads", "options"),
-    [(torch.bfloat16, 20, {}), (FP8, 3, {"cache_scale": 0.5}), (SCALED, 16, {})],
+    [
+        (torch.bfloat16, 20, {}),
+        (FP8, 3, {"cache_scale": 0.5}),
+        (SCALED, 16, {}),
+        # Several of Hopper's tiles of heads, padded and whole.
+        pytest.param(torch.bfloat16, 100, {}, marks=pytest.mark.gpu),
+        pytest.param(SCALED, 64, {}, marks=pytest.mark.gpu),
+    ],
 )
 def test_split_or_not_it_gives_the_same_bytes_and_matches_the_reference(dtype, heads, options):
     inputs = (*queries(3, heads), pool(dtype), listed([2 * SEGMENT + 5, 0, 1], 2 * SEGMENT + 9))
@@ -132,6 +139,19 @@ def test_a_pool_past_int32_is_read_right_and_only_because_of_the_offset_rule(mon
     monkeypatch.setattr(attention, "offset_type", lambda *tensors: tl.int32)
     with pytest.raises(AssertionError, match="not close"):
         assert_close(sparse_attention(*inputs, SCALE, **paging, **options), *inputs, **paging)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("heads", [16, 64])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, SCALED])
+def test_int64_offsets_change_no_byte_in_a_busy_step(monkeypatch, dtype, heads):
+    inputs = (*queries(400, heads), pool(dtype, pages=50), listed([2048] * 400, 2048, end=2400))
+    narrow = sparse_attention(*inputs, SCALE)
+    assert same_bytes(
+        narrow[-1:], sparse_attention(*(x[-1:] for x in inputs[:2]), inputs[2], inputs[3][-1:], SCALE)
+    )
+    monkeypatch.setattr(attention, "offset_type", lambda *tensors: tl.int64)
+    assert same_bytes(narrow, sparse_attention(*inputs, SCALE))
 
 
 @pytest.mark.parametrize("large", ["keys", "values"])
