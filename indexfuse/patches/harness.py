@@ -1,5 +1,6 @@
 """What `indexfuse verify` needs from an engine: a driver that runs it, and a probe inside it."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -24,6 +25,16 @@ LOOPBACK = {
     "DO_NOT_TRACK": "1",
     "HF_HUB_OFFLINE": "1",
 }
+
+
+def expert_ranks(engine_arguments: Mapping[str, Any]) -> int:
+    """Over how many ranks either engine may cut one expert."""
+    names = ("tensor_parallel_size", "data_parallel_size", "tp_size")
+    sizes = {name: engine_arguments.get(name, 1) for name in names}
+    for name, size in sizes.items():
+        if not isinstance(size, int) or size < 1:
+            raise ValueError(f"--engine-arg {name} must be a positive integer, not {size!r}.")
+    return int(math.prod(sizes.values()))
 
 
 @dataclass(frozen=True)

@@ -24,7 +24,7 @@ from indexfuse.indexer.config import positive_integer, read_config
 from indexfuse.indexer.spec import Family, IndexerSpec
 from indexfuse.patches import ENGINES
 from indexfuse.patches.extent import PORTABLE_NOTE
-from indexfuse.patches.harness import LOOPBACK
+from indexfuse.patches.harness import LOOPBACK, expert_ranks
 from indexfuse.settings import Settings
 from indexfuse.verify import PROBE_VARIABLE, checks, invariance, models
 from indexfuse.verify.processes import log_tail, process_group
@@ -89,9 +89,8 @@ def check_request(request: Request) -> None:
 
 def _small_config(request: Request, source: Path) -> dict[str, Any]:
     # Experts do not touch the indexer, but `batch_invariant` is about the whole model.
-    return models.small_config(
-        source, fp8=request.fp8, draft_layer=request.drafts > 0, experts=request.deterministic
-    )
+    ranks = expert_ranks(request.engine_arguments) if request.deterministic else 0
+    return models.small_config(source, fp8=request.fp8, draft_layer=request.drafts > 0, expert_ranks=ranks)
 
 
 def verify(request: Request, console: Console) -> dict[str, Any]:

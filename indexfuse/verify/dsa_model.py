@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from indexfuse.indexer.config import positive_integer
+from indexfuse.indexer.weights import BLOCK
 from indexfuse.kernels.layout import HEAD_DIM
 
 Shapes = Iterator[tuple[str, tuple[int, ...]]]
@@ -39,10 +40,11 @@ def shrink(full: Mapping[str, Any]) -> dict[str, Any]:
     return kept | _SMALL | {"indexer_types": ["full", "shared" if shares else "full", "full"]}
 
 
-def last_layer_of_experts(full: Mapping[str, Any]) -> dict[str, Any]:
-    """Changes to a shrunk config: narrow experts behind the real router."""
-    routing = {key: positive_integer(full, key) for key in _ROUTING if full.get(key)}
-    return routing | {"first_k_dense_replace": LAYERS - 1, "moe_intermediate_size": 128}
+def last_layer_of_experts(full: Mapping[str, Any], ranks: int) -> dict[str, Any]:
+    """Changes to a shrunk config: narrow experts behind the real router. Each rank gets one FP8 block."""
+    has_router = all(full.get(key) for key in _ROUTING)
+    routing = {key: positive_integer(full, key) for key in _ROUTING if has_router}
+    return routing | {"first_k_dense_replace": LAYERS - 1, "moe_intermediate_size": BLOCK * ranks}
 
 
 def shapes(config: Mapping[str, Any], engine: str) -> Shapes:

@@ -63,15 +63,16 @@ def has_weights(path: Path) -> bool:
 
 
 def small_config(
-    source: Path, *, fp8: bool = False, draft_layer: bool = False, experts: bool = False
+    source: Path, *, fp8: bool = False, draft_layer: bool = False, expert_ranks: int = 0
 ) -> dict[str, Any]:
+    """With `expert_ranks`, DSA's last layer has experts, which that many ranks can share."""
     family = IndexerSpec.from_config(source).family
     if family is not Family.DSA and (fp8 or draft_layer):
         raise ValueError(f"--fp8 and --drafts shape only DSA's random weights, and this is {family.value}.")
     full = {key: value for key, value in read_config(source).items() if key not in _DROPPED}
     config: dict[str, Any] = _FAMILIES[family].shrink(full) | _SMALL
-    if experts:
-        config |= dsa_model.last_layer_of_experts(full)
+    if expert_ranks:
+        config |= dsa_model.last_layer_of_experts(full, expert_ranks)
     config["num_nextn_predict_layers"] = int(draft_layer)
     config["max_position_embeddings"] = max(full["max_position_embeddings"], CONTEXT_LENGTH)
     return config | ({"quantization_config": _BLOCK_FP8} if fp8 else {})

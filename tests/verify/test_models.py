@@ -4,7 +4,7 @@ from safetensors.torch import load_file
 
 from indexfuse.indexer.spec import IndexerSpec
 from indexfuse.indexer.weights import dequantize_blocks
-from indexfuse.patches.harness import CONTEXT_LENGTH
+from indexfuse.patches.harness import CONTEXT_LENGTH, expert_ranks
 from indexfuse.verify import models
 from indexfuse.verify.truth import indexer_tensors
 from tests.verify.support import tiny_config, write_config
@@ -84,9 +84,25 @@ def test_draft_layer(tmp_path, experts):
 
 @pytest.mark.parametrize(("name", "groups"), [("deepseek-v3.2", (8, 4)), ("glm-5", (1, 1))])
 def test_the_last_layer_can_have_experts_behind_the_real_router(name, groups):
-    config = models.small_config(models.find_config(name), experts=True)
+    config = models.small_config(models.find_config(name), expert_ranks=1)
     assert (config["n_group"], config["topk_group"], config["num_experts_per_tok"]) == (*groups, 8)
     shapes = models.tensor_shapes(config, "vllm")
     assert shapes["model.layers.2.mlp.gate.weight"] == (256, config["hidden_size"])
     assert {name.split(".")[2] for name in shapes if ".experts.255." in name} == {"2"}
     assert "model.layers.2.mlp.up_proj.weight" not in shapes
+
+
+@pytest.mark.parametrize("arguments", [{"tp_size": 8}, {"tensor_parallel_size": 4, "data_parallel_size": 2}])
+def test_each_rank_gets_a_whole_fp8_block_of_each_expert(arguments):
+    assert tiny_config(fp8=True, expert_ranks=expert_ranks(arguments))["moe_intermediate_size"] == 8 * 128
+
+
+def test_a_parallel_size_that_is_no_count_is_named():
+    with pytest.raises(ValueError, match="tp_size"):
+        expert_ranks({"tp_size": "eight"})
+
+
+def test_part_of_a_router_is_not_mixed_with_the_small_one(tmp_path):
+    source = write_config(tmp_path, tiny_config(expert_ranks=1), without=["n_group"])
+    config = models.small_config(source, expert_ranks=1)
+    assert (config["n_routed_experts"], config["n_group"], config["topk_group"]) == (8, 1, 1)
