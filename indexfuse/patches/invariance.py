@@ -12,6 +12,7 @@ from indexfuse.patches.support import (
     refuse_modes,
     require_family,
     require_indexer,
+    weight_blocks,
 )
 
 ATTENTION_PATCH = "invariant-attention"
@@ -32,6 +33,7 @@ def require_lifting(
     passed: str,
     modes: Mapping[str, object],
     *,
+    split: object,
     ranks: int,
     speculation: object,
     lora: object,
@@ -39,6 +41,9 @@ def require_lifting(
 ) -> None:
     """Raises unless our whole indexer and our attention can serve this worker. `modes` never can be."""
     require_indexer(context.host, Family.DSA)
+
+    from indexfuse.indexer.weights import BLOCK
+
     refuse_modes(
         {
             "dsa-indexer left out": "dsa-indexer" in context.settings.skip,
@@ -48,14 +53,16 @@ def require_lifting(
             **modes,
         }
     )
+    has_usual_blocks = weight_blocks(context) == [BLOCK, BLOCK]
     # These may well work, but `batch_invariant` has not run with them.
     untried = {
         "this release": not in_range(context.host.version, passed),
-        "the split path": context.settings.split,
+        "the split path": split,
         "more than one GPU": ranks > 1,
         "speculation": speculation,
         "LoRA": lora,
         f"{quantization} weights": quantization not in (None, "fp8"),
+        "FP8 weights without 128 x 128 blocks": quantization == "fp8" and not has_usual_blocks,
     }
     if (active := active_modes(untried)) and not context.settings.assume_invariant:
         raise Unsupported(

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from indexfuse.hooks import Host, NotNeeded, Unsupported
+from indexfuse.hooks import Host, NotNeeded, PatchContext, Unsupported
 from indexfuse.indexer.config import Family, family_of
 from indexfuse.settings import Settings, SettingsError
 
@@ -74,6 +74,11 @@ def active_modes(modes: Mapping[str, object]) -> str:
 def refuse_modes(modes: Mapping[str, object]) -> None:
     if active := active_modes(modes):
         raise Unsupported(f"not handled with {active}")
+
+
+def weight_blocks(context: PatchContext) -> list[int]:
+    quantization = context.host.model_config.get("quantization_config") or {}
+    return list(quantization.get("weight_block_size") or ())
 
 
 def has_usual_latents(config: Mapping[str, Any]) -> bool:

@@ -36,6 +36,12 @@ def warm_up_front(front: Front, latent_size: int, cache: torch.Tensor, *, key_on
         front.write_keys(hidden, skipped, skipped, cache)
 
 
+def warm_up_split_projections(front: Front) -> None:
+    """For a split path whose `linear` is our kernel."""
+    for tokens, weight in itertools.product((1, TOKEN_TILES[-1] + 1), front.key_gates.tensor_split([HEAD_DIM])):
+        front.linear(weight.new_zeros(tokens, weight.shape[1]), weight)
+
+
 def warm_up_selection(
     heads: int, k: int, cache: torch.Tensor, *, rows_per_request: Collection[int], to_slots: bool, offsets: bool
 ) -> None:

@@ -95,6 +95,23 @@ def test_speculation_is_untried_and_stops_the_worker(start):
         start(**MODE, **kernels("fa3", "fa3"), speculative_algorithm="EAGLE")
 
 
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"load_format": "sharded_state"}, "the split path"),
+        ({"model": "glm-5", "config": {"quantization_config": {"quant_method": "fp8"}}}, "FP8 weights without"),
+    ],
+)
+def test_what_the_checkpoint_brings_is_untried_too(start, options, cause):
+    with pytest.raises(StartupError, match=f"not known to be batch-invariant with {cause}"):
+        start(**MODE, **kernels("fa3", "fa3"), **options)
+
+
+def test_block_fp8_weights_get_the_mode(start):
+    start(**MODE, **kernels("fa3", "fa3"), fp8=True)
+    assert startup_of("sglang").patcher.outcomes["invariant-attention"].state is State.APPLIED
+
+
 def test_another_cache_layout_stops_the_worker(start, under_verify):
     with pytest.raises(StartupError, match="the DSA backend trtllm"):
         start(**MODE, **kernels("fa3", "trtllm"))

@@ -21,6 +21,7 @@ from vllm.v1.attention.backends.mla.flashattn_mla_sparse import FlashAttnMLASpar
 from vllm.v1.attention.backends.mla.flashmla_sparse import FlashMLASparseBackend
 from vllm.v1.attention.backends.mla.indexer import DeepseekV32IndexerBackend
 from vllm.v1.kv_cache_interface import MLAAttentionSpec
+from vllm.v1.worker import gpu_worker
 
 from indexfuse.kernels import reference_attention
 from indexfuse.kernels.project_keys import project_keys
@@ -78,6 +79,34 @@ def test_an_untried_configuration_needs_the_operators_word(start, monkeypatch):
     monkeypatch.setenv("INDEXFUSE_ASSUME_INVARIANT", "1")
     start()
     assert not any(refused())
+
+
+def test_fp8_weights_get_the_mode_only_in_blocks(start, monkeypatch):
+    monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
+
+    def quantize(**blocks):
+        def change(config):
+            config.model_config.quantization = "fp8"
+            config.model_config.hf_text_config.quantization_config = {"quant_method": "fp8", **blocks}
+
+        return change
+
+    with pytest.raises(StartupError, match="not known to be batch-invariant with FP8 weights without"):
+        start(change=quantize())
+    start(change=quantize(weight_block_size=[128, 128]))
+    assert not any(refused())
+
+
+def test_the_split_path_warms_up_its_invariant_gemm(start, under_verify, monkeypatch, tmp_path):
+    monkeypatch.setenv("DISABLE_DSA_INDEXER_FUSION", "1")
+    monkeypatch.setattr(gpu_worker.Worker, "compile_or_warm_up_model", lambda self: None)
+    monkeypatch.setattr(dsa_attention, "_warm_up", lambda *_: None)
+    worker = start()
+    layer = build_layer(worker.vllm_config, tmp_path, monkeypatch)
+    with counting() as counted:
+        worker.compile_or_warm_up_model()
+    assert counted.project_launches == 4
+    assert not layer.indexer.k_cache.kv_cache.any()
 
 
 def test_a_server_gets_the_mode_on_a_release_that_has_passed(start, monkeypatch):

@@ -13,7 +13,8 @@ from indexfuse.kernels.project_keys import project_keys
 from indexfuse.patches.linear import matrix_of, own_gemm_tokens
 from indexfuse.patches.sglang import releases
 from indexfuse.patches.sglang.dsa_indexer import INDEXER
-from indexfuse.patches.sglang.dsa_plan import Plan, weight_blocks
+from indexfuse.patches.sglang.dsa_plan import Plan
+from indexfuse.patches.support import weight_blocks
 
 LOADER = "sglang.srt.models.deepseek_common.deepseek_weight_loader:_load_fused_indexer_wk"
 EXPORT_REFUSAL = (

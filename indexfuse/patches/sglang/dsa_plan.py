@@ -11,7 +11,7 @@ from indexfuse.patches.sglang import releases
 from indexfuse.patches.sglang.deep_gemm import host_scorer
 from indexfuse.patches.sglang.invariant_attention import other_backends
 from indexfuse.patches.sglang.start import refuse_other_modes
-from indexfuse.patches.support import cache_basis, require_stock_basis
+from indexfuse.patches.support import cache_basis, require_stock_basis, weight_blocks
 
 # These load parameters by the names that a stock server gave them.
 _STOCK_LAYOUT_FORMATS = ("sharded_state", "remote", "remote_instance")
@@ -33,7 +33,7 @@ class Plan:
 def make_plan(context: PatchContext) -> Plan | None:
     """None if only the selection is replaced."""
     refuse_other_modes(context, _other_indexers())
-    stock_fuses, stock_hadamard = releases.stock_front(context.host.engine_config.model_config.hf_text_config)
+    stock_fuses, stock_hadamard = _stock_front(context)
     scores = scores_too(context)
     if not (scores and releases.CAN_CHOOSE_FRONT):
         require_stock_basis(context.settings, stock_hadamard)
@@ -41,7 +41,7 @@ def make_plan(context: PatchContext) -> Plan | None:
         return None
     hadamard = cache_basis(context.settings, stock_hadamard, _page_sharing())
 
-    why_split = _why_split(context, stock_fuses)
+    why_split = why_split_path(context)
     if portable := is_portable(context):
         require_portable(context, "1.0.1", _needs_stock_kernels(why_split))
     context.note(f"split path: {why_split}" if why_split else "fused")
@@ -87,12 +87,11 @@ def _page_sharing() -> list[str]:
     return [flag for flag, is_on in routes.items() if is_on]
 
 
-def weight_blocks(context: PatchContext) -> list[int]:
-    quantization = context.host.model_config.get("quantization_config") or {}
-    return list(quantization.get("weight_block_size") or ())
+def _stock_front(context: PatchContext) -> tuple[bool, bool]:
+    return releases.stock_front(context.host.engine_config.model_config.hf_text_config)
 
 
-def _why_split(context: PatchContext, stock_fuses: bool) -> str:
+def why_split_path(context: PatchContext) -> str:
     if context.settings.split:
         return "DISABLE_DSA_INDEXER_FUSION is set"
     lora = get_lora()
@@ -101,6 +100,7 @@ def _why_split(context: PatchContext, stock_fuses: bool) -> str:
         targets = lora.lora_target_modules or ["all"]
         if any(name.rpartition(".")[2] in _INDEXER_LORA_NAMES for name in targets):
             return "LoRA may target the indexer"
+    stock_fuses, _ = _stock_front(context)
     if stock_fuses:
         return ""
     if not releases.CAN_CHOOSE_FRONT:

@@ -77,6 +77,8 @@ def _replace_attention(context: PatchContext) -> None:
 
     from sglang.srt.runtime_context import get_exec, get_lora, get_parallel, get_spec
 
+    from indexfuse.patches.sglang.dsa_plan import why_split_path
+
     kernel, parallel = get_exec().kernel, get_parallel()
     if kernel.attention_backend != "dsa":
         raise NotNeeded("the attention backend is not dsa")
@@ -84,6 +86,7 @@ def _replace_attention(context: PatchContext) -> None:
         context,
         PASSED,
         other_backends(kernel),
+        split=why_split_path(context),
         ranks=parallel.tp_size * parallel.pp_size,
         speculation=get_spec().speculative_algorithm,
         lora=get_lora().enable_lora or get_lora().lora_paths,

@@ -11,7 +11,7 @@ from indexfuse.patches.vllm.dsa_front import front_of
 from indexfuse.patches.vllm.dsa_plan import Path, Plan
 from indexfuse.patches.vllm.selector import pages_of, warm_up_scoring
 from indexfuse.patches.vllm.start import warm_up_layers, write_keys
-from indexfuse.patches.warm_up import warm_up_front
+from indexfuse.patches.warm_up import warm_up_front, warm_up_split_projections
 
 
 def declare(context: PatchContext, plan: Plan) -> None:
@@ -19,6 +19,8 @@ def declare(context: PatchContext, plan: Plan) -> None:
         if plan.path is Path.FUSED:
             cache = pages_of(layer.indexer.k_cache.kv_cache)
             warm_up_front(front_of(plan, layer), layer.indexer.q_lora_rank, cache, key_only=False)
+        elif plan.path is Path.SPLIT and plan.invariant:
+            warm_up_split_projections(front_of(plan, layer))
         warm_up_scoring(layer, steps)
 
     warm_up_layers(context, DeepseekV32Attention, warm_up)

@@ -21,6 +21,7 @@ def _apply(context: PatchContext) -> None:
         context,
         PASSED,
         modes,
+        split=context.settings.split,
         ranks=parallel.world_size_across_dp,
         speculation=config.speculative_config,
         lora=config.lora_config,
