@@ -8,11 +8,11 @@ from indexfuse.indexer.config import Family
 from indexfuse.patches.extent import is_portable, why_selection_alone
 from indexfuse.patches.support import (
     active_modes,
+    has_usual_blocks,
     has_usual_latents,
     refuse_modes,
     require_family,
     require_indexer,
-    weight_blocks,
 )
 
 ATTENTION_PATCH = "invariant-attention"
@@ -41,9 +41,6 @@ def require_lifting(
 ) -> None:
     """Raises unless our whole indexer and our attention can serve this worker. `modes` never can be."""
     require_indexer(context.host, Family.DSA)
-
-    from indexfuse.indexer.weights import BLOCK
-
     refuse_modes(
         {
             "dsa-indexer left out": "dsa-indexer" in context.settings.skip,
@@ -53,7 +50,6 @@ def require_lifting(
             **modes,
         }
     )
-    has_usual_blocks = weight_blocks(context) == [BLOCK, BLOCK]
     # These may well work, but `batch_invariant` has not run with them.
     untried = {
         "this release": not in_range(context.host.version, passed),
@@ -62,7 +58,7 @@ def require_lifting(
         "speculation": speculation,
         "LoRA": lora,
         f"{quantization} weights": quantization not in (None, "fp8"),
-        "FP8 weights without 128 x 128 blocks": quantization == "fp8" and not has_usual_blocks,
+        "FP8 weights without 128 x 128 blocks": quantization == "fp8" and not has_usual_blocks(context),
     }
     if (active := active_modes(untried)) and not context.settings.assume_invariant:
         raise Unsupported(

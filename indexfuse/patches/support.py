@@ -81,6 +81,12 @@ def weight_blocks(context: PatchContext) -> list[int]:
     return list(quantization.get("weight_block_size") or ())
 
 
+def has_usual_blocks(context: PatchContext) -> bool:
+    from indexfuse.indexer.weights import BLOCK
+
+    return weight_blocks(context) == [BLOCK, BLOCK]
+
+
 def has_usual_latents(config: Mapping[str, Any]) -> bool:
     from indexfuse.kernels.layout import LATENT_DIM, LATENT_ROPE_DIM
 

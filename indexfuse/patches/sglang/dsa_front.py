@@ -7,14 +7,14 @@ from sglang.srt.model_executor.forward_context import get_token_to_kv_pool
 
 from indexfuse.hooks import Call, PatchContext
 from indexfuse.indexer.front import Front, linear_fp32
-from indexfuse.indexer.weights import BLOCK, SCALE_SUFFIXES, check_block_scales
+from indexfuse.indexer.weights import SCALE_SUFFIXES, check_block_scales
 from indexfuse.kernels.layout import HEAD_DIM, Encoding
 from indexfuse.kernels.project_keys import project_keys
 from indexfuse.patches.linear import matrix_of, own_gemm_tokens
 from indexfuse.patches.sglang import releases
 from indexfuse.patches.sglang.dsa_indexer import INDEXER
 from indexfuse.patches.sglang.dsa_plan import Plan
-from indexfuse.patches.support import weight_blocks
+from indexfuse.patches.support import has_usual_blocks
 
 LOADER = "sglang.srt.models.deepseek_common.deepseek_weight_loader:_load_fused_indexer_wk"
 EXPORT_REFUSAL = (
@@ -73,7 +73,7 @@ def declare(context: PatchContext, plan: Plan) -> None:
     @context.wrap(LOADER)
     def refuse_packed_scales(call: Call, name: str, loaded_weight: torch.Tensor) -> Any:
         # SGLang would slice scales of another shape to fit, and load wrong weights in silence.
-        if name.endswith(SCALE_SUFFIXES) and weight_blocks(context) == [BLOCK, BLOCK]:
+        if name.endswith(SCALE_SUFFIXES) and has_usual_blocks(context):
             check_block_scales(name, loaded_weight, (HEAD_DIM, context.host.model_config["hidden_size"]))
         return call()
 
