@@ -174,6 +174,10 @@ def test_keys_and_gates_take_one_gemm_at_every_size(start, under_verify, tmp_pat
     layer = build_layer(start().vllm_config, tmp_path, monkeypatch)
     front = dsa_front.front_of(dsa_plan.Plan(dsa_plan.Path.FUSED, False, 1 << 24, invariant=True), layer)
     assert (front.linear, front.query_matrix) == (project_keys, None)
+    hidden, places = torch.randn(2, 256).bfloat16(), torch.arange(2)
+    with counting() as counted:
+        front.prepare(hidden, hidden[:, :128], places, places, layer.indexer.k_cache.kv_cache.flatten(1))
+    assert (counted.project_launches, counted.prepare_launches) == (1, 1)
 
 
 @pytest.mark.parametrize("deterministic", ["0", "1"])

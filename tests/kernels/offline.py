@@ -131,13 +131,11 @@ def warm_up_and_serve_qsa(compiled):
     return len(compiled) - warm
 
 
-def warm_up_and_serve_invariant(compiled, front, cache):
-    from indexfuse.kernels.project_keys import project_keys
-
-    front = replace(front, query_matrix=None, linear=project_keys)
+def warm_up_and_serve(compiled, front, cache):
+    """How many variants the steps compiled that the warm-up had not."""
     warm_up(front, cache)
     warm = len(compiled)
-    for shape in [(1, 1, 0), (17, 17, 3), (264, 512, 2)]:
+    for shape in [(1, 1, 0), (16, 16, 1), (17, 17, 3), (100, 40, 0), (264, 512, 2), (257, 4096, 2)]:
         serve(front, cache, *shape)
     return len(compiled) - warm
 
@@ -147,19 +145,16 @@ def main(target):
     from indexfuse.kernels.attention import sparse_attention
     from indexfuse.kernels.layout import PAGE_BYTES
     from indexfuse.kernels.mapping import to_slots
+    from indexfuse.kernels.project_keys import project_keys
     from indexfuse.kernels.select import select_topk
 
     front, cache = make_front(64), torch.zeros(5, PAGE_BYTES, dtype=torch.uint8)
     late = 0
     # Engines are patched on sm90 alone. Elsewhere one variant of each kernel is enough.
     if target == "sm90":
-        warm_up(front, cache)
-        warm = len(compiled)
-        for shape in [(1, 1, 0), (16, 16, 1), (17, 17, 3), (100, 40, 0), (264, 512, 2), (257, 4096, 2)]:
-            serve(front, cache, *shape)
-        late = len(compiled) - warm
+        late += warm_up_and_serve(compiled, front, cache)
         late += warm_up_and_serve_qsa(compiled)
-        late += warm_up_and_serve_invariant(compiled, front, cache)
+        late += warm_up_and_serve(compiled, replace(front, query_matrix=None, linear=project_keys), cache)
     serve(make_front(32) if target == "sm90" else front, cache, 5, 40)
     serve(front, cache, 264, 512)
     serve_groups(torch.bfloat16)
