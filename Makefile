@@ -30,7 +30,7 @@ $(NEW_TRITON): | $(VENV)/.runtime
 
 # Downloads the wheel of each supported release, and checks every patch against it.
 releases: $(TEST_VENV)/.engines
-	$(TEST_VENV)/bin/python -m tests.engines.releases $(ARGS)
+	$(TEST_VENV)/bin/python -m scripts.releases $(ARGS)
 
 lint: $(VENV)/.dev
 	$(VENV)/bin/ruff check .
@@ -39,7 +39,7 @@ lint: $(VENV)/.dev
 	$(VENV)/bin/lint-imports --no-cache
 
 docs: $(VENV)/.dev
-	$(VENV)/bin/python benchmarks/render.py
+	$(VENV)/bin/python -m scripts.render
 
 $(VENV)/.runtime: pyproject.toml $(CONSTRAINTS)
 	$(PYTHON) -m venv $(VENV)

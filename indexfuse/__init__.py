@@ -8,15 +8,15 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from indexfuse.indexer.dsa import DSAIndexer
+    from indexfuse.indexer.families.dsa import DSAIndexer
+    from indexfuse.indexer.families.grouped import QSAIndexer, V4Indexer
     from indexfuse.indexer.functional import prepare, prepare_keys
-    from indexfuse.indexer.grouped import QSAIndexer, V4Indexer
     from indexfuse.indexer.spec import IndexerSpec
-    from indexfuse.kernels.attention import sparse_attention
-    from indexfuse.kernels.counters import read_counters
-    from indexfuse.kernels.score import score_paged
-    from indexfuse.kernels.select import select_topk
-    from indexfuse.kernels.topk import topk_paged
+    from indexfuse.kernels.attention.sparse import sparse_attention
+    from indexfuse.kernels.common.counters import read_counters
+    from indexfuse.kernels.score.paged import score_paged
+    from indexfuse.kernels.select.matrix import select_topk
+    from indexfuse.kernels.select.paged import topk_paged
 
 __version__ = "0.1.0"
 
@@ -35,17 +35,17 @@ __all__ = [
 ]
 
 _MODULES = {
-    "DSAIndexer": "indexer.dsa",
+    "DSAIndexer": "indexer.families.dsa",
     "IndexerSpec": "indexer.spec",
-    "QSAIndexer": "indexer.grouped",
-    "V4Indexer": "indexer.grouped",
+    "QSAIndexer": "indexer.families.grouped",
+    "V4Indexer": "indexer.families.grouped",
     "prepare": "indexer.functional",
     "prepare_keys": "indexer.functional",
-    "read_counters": "kernels.counters",
-    "score_paged": "kernels.score",
-    "select_topk": "kernels.select",
-    "sparse_attention": "kernels.attention",
-    "topk_paged": "kernels.topk",
+    "read_counters": "kernels.common.counters",
+    "score_paged": "kernels.score.paged",
+    "select_topk": "kernels.select.matrix",
+    "sparse_attention": "kernels.attention.sparse",
+    "topk_paged": "kernels.select.paged",
 }
 
 

@@ -1,3 +1,3 @@
-from indexfuse.plugin.cli import main
+from indexfuse.tools.cli import main
 
 raise SystemExit(main())

@@ -1,6 +1,6 @@
 """Show on a GPU what SGLang's QSA top-k and ours make of crowded scores.
 
-python -m tests.gpu_scripts.crowded_scores
+python -m scripts.crowded_scores
 """
 
 import sys

@@ -16,7 +16,7 @@ from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[1]
 RECORD, WHEELS = ROOT / "benchmarks/releases.json", ROOT / ".venv/releases"
 RELEASES = {
     "sglang": ["0.5.20", "0.5.21", "0.5.22", "0.5.23", "1.0.1"],
@@ -53,7 +53,7 @@ def deterministic_mode(engine):
 
 def preview_here(engine):
     """In a process of its own: each patch's outcome, in every mode that has seams of its own."""
-    from tests.engines.support import (
+    from tests.patches.support import (
         allow_missing_flash_attention,
         allow_missing_torchvision,
         use_vllms_gpu_models,
@@ -64,9 +64,9 @@ def preview_here(engine):
         allow_missing_flash_attention()
         use_vllms_gpu_models()
 
-    from indexfuse.doctor.command import merged
-    from indexfuse.doctor.preview import FAMILY_MODELS, preview
-    from indexfuse.patches.invariance import ATTENTION_PATCH
+    from indexfuse.patches.common.invariance import ATTENTION_PATCH
+    from indexfuse.tools.doctor.command import merged
+    from indexfuse.tools.doctor.preview import FAMILY_MODELS, preview
 
     outcomes = {each["patch"]: each for each in merged(preview(engine, FAMILY_MODELS))}
     # Older releases refuse the portable path by design.
@@ -91,7 +91,7 @@ def examine(release):
         "CUDA_VISIBLE_DEVICES": "",
         "HF_HUB_OFFLINE": "1",
     }
-    command = [sys.executable, "-m", "tests.engines.releases", "--inside", release[0]]
+    command = [sys.executable, "-m", "scripts.releases", "--inside", release[0]]
     result = subprocess.run(command, env=variables, capture_output=True, text=True, check=False)
     if result.returncode:
         sys.exit(f"{result.stderr}\n{' '.join(release)} could not be examined.")

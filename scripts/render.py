@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from indexfuse import patches
-from indexfuse.bench import chart
-from indexfuse.bench.command import DETERMINISTIC
 from indexfuse.indexer.config import Family, family_of, read_config
-from indexfuse.verify.models import find_config
+from indexfuse.tools.bench import chart
+from indexfuse.tools.bench.command import DETERMINISTIC
+from indexfuse.tools.models.small import find_config
 
 Record = dict[str, Any]
 

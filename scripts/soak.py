@@ -1,6 +1,6 @@
 """Soak a real server on one GPU: `vllm serve --indexfuse` or `sglang serve --indexfuse`, over HTTP.
 
-    python -m tests.gpu_scripts.soak ENGINE [--requests N] [--engine-arg KEY=VALUE ...] [--log FILE]
+    python -m scripts.soak ENGINE [--requests N] [--engine-arg KEY=VALUE ...] [--log FILE]
 
 The server runs verify's small random model on loopback, with prefix caching and MTP speculation.
 A JSON summary goes to stdout. The exit status is 0 if every check passes, 1 if one fails, and 2 if
@@ -24,13 +24,13 @@ from pathlib import Path
 
 import torch
 
-from indexfuse.patches import harness
-from indexfuse.patches.fault_log import MEANINGS
-from indexfuse.plugin.cli import add_engine_arguments
-from indexfuse.verify import models
-from indexfuse.verify.processes import log_tail, process_group
-from tests.gpu_scripts import soak_probe
-from tests.gpu_scripts.soak_servers import SERVERS, Request, ServerError
+from indexfuse.patches.common.fault_log import MEANINGS
+from indexfuse.patches.common.harness import driver as harness
+from indexfuse.tools.cli import add_engine_arguments
+from indexfuse.tools.models import small as models
+from indexfuse.tools.processes import log_tail, process_group
+from scripts import soak_probe
+from scripts.soak_servers import SERVERS, Request, ServerError
 
 DRAFTS = 3
 CLIENTS = 16

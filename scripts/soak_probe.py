@@ -23,7 +23,7 @@ def install(folder):
     metadata.mkdir(parents=True)
     (metadata / "METADATA").write_text("Metadata-Version: 2.1\nName: soak-probe\nVersion: 0\n")
     (metadata / "entry_points.txt").write_text(f"[indexfuse]\nsoak_probe = {__name__}\n")
-    paths = [os.environ.get("PYTHONPATH"), str(folder), str(Path(__file__).parents[2])]
+    paths = [os.environ.get("PYTHONPATH"), str(folder), str(Path(__file__).parents[1])]
     return {FOLDER_VARIABLE: str(folder), "PYTHONPATH": os.pathsep.join(filter(None, paths))}
 
 
@@ -41,8 +41,8 @@ def read_worker(folder):
 def _answer_questions(folder):
     import torch
 
-    from indexfuse.kernels.counters import read_counters
-    from indexfuse.kernels.launch import compiled_variants
+    from indexfuse.kernels.common.counters import read_counters
+    from indexfuse.kernels.common.launch import compiled_variants
 
     question = folder / "question"
     while True:

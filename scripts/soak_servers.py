@@ -10,7 +10,7 @@ import sys
 import time
 from typing import ClassVar, NamedTuple
 
-from indexfuse.patches.harness import Reply
+from indexfuse.patches.common.harness.driver import Reply
 
 HOST = "127.0.0.1"
 START_SECONDS, REPLY_SECONDS = 900, 300
@@ -39,7 +39,7 @@ class Server:
             group="console_scripts", name=self.name
         )
         script = f"import sys, {entry.module}; sys.exit({entry.module}.{entry.attr}())"
-        driver = importlib.import_module(f"indexfuse.patches.{self.name}.driver")
+        driver = importlib.import_module(f"indexfuse.patches.{self.name}.harness.driver")
         arguments = {"host": HOST, "port": self.port, **self.arguments, **driver.arguments_for(launch)}
         model = arguments.pop(self.model_argument)
         flags = [word for name, value in arguments.items() for word in _flag(name, value)]

@@ -10,9 +10,9 @@ from types import SimpleNamespace
 
 import torch
 
-from indexfuse.kernels import reference
-from indexfuse.kernels.counters import read_counters
-from indexfuse.kernels.layout import PAGE_BYTES, PAGE_SIZE, pages_for
+from indexfuse.kernels.common.counters import read_counters
+from indexfuse.kernels.common.layout import PAGE_BYTES, PAGE_SIZE, pages_for
+from indexfuse.kernels.front import reference
 
 DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
 ROOT = Path(__file__).parents[1]

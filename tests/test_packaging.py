@@ -14,7 +14,7 @@ from tests.support import ROOT
 
 IMPORT_EVERYTHING = """
 import importlib, pkgutil
-for name in ("indexfuse.verify", "indexfuse.kernels"):
+for name in ("indexfuse.tools.verify", "indexfuse.kernels"):
     for found in pkgutil.walk_packages(importlib.import_module(name).__path__, f"{name}."):
         print(importlib.import_module(found.name).__file__)
 """
@@ -63,7 +63,9 @@ def test_the_wheel_is_pure_python_and_complete(wheel, checkout):
         packed = {name for name in archive.namelist() if ".dist-info/" not in name}
     assert packed == set(run("git", "ls-files", "indexfuse", cwd=checkout).splitlines())
     data = {name for name in packed if not name.endswith(".py")}
-    configs = {name for name in data if name.startswith("indexfuse/verify/configs/") and name.endswith(".json")}
+    configs = {
+        name for name in data if name.startswith("indexfuse/tools/models/configs/") and name.endswith(".json")
+    }
     assert configs
     assert "indexfuse/py.typed" in data
 
@@ -74,7 +76,7 @@ def test_the_wheel_has_the_entry_points(wheel):
         zipfile.Path(wheel, f"indexfuse-{indexfuse.__version__}.dist-info/entry_points.txt").read_text()
     )
     assert {group: dict(groups[group]) for group in groups.sections()} == {
-        "console_scripts": {"indexfuse": "indexfuse.plugin.cli:main"},
+        "console_scripts": {"indexfuse": "indexfuse.tools.cli:main"},
         "sglang.srt.plugins": {"indexfuse": "indexfuse.plugin.entry:register_sglang"},
         "vllm.general_plugins": {"indexfuse": "indexfuse.plugin.entry:register_vllm"},
     }

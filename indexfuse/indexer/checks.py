@@ -4,8 +4,8 @@ import math
 
 import torch
 
-from indexfuse.kernels.launch import has_kernels
-from indexfuse.kernels.layout import HEAD_DIM, MAX_HEADS, MAX_KEYS, MAX_TOP_K, PAGE_BYTES
+from indexfuse.kernels.common.launch import has_kernels
+from indexfuse.kernels.common.layout import HEAD_DIM, MAX_HEADS, MAX_KEYS, MAX_TOP_K, PAGE_BYTES
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 PLAIN_KEYS = (torch.bfloat16, torch.float8_e4m3fn)

@@ -2,10 +2,10 @@
 
 import torch
 
+from indexfuse.indexer.checks import FLOATS, check_tensor, kernel_device
 from indexfuse.indexer.spec import IndexerSpec, check_spec
-from indexfuse.kernels import prepare as kernels
-from indexfuse.kernels.checks import FLOATS, check_tensor, kernel_device
-from indexfuse.kernels.layout import HEAD_DIM
+from indexfuse.kernels.common.layout import HEAD_DIM
+from indexfuse.kernels.front import prepare as kernels
 
 
 def prepare(

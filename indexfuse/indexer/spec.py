@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from indexfuse.indexer.checks import check_flags
 from indexfuse.indexer.config import (
     Family,
     UnsupportedModelError,
@@ -19,8 +20,7 @@ from indexfuse.indexer.config import (
     text,
 )
 from indexfuse.indexer.rope import MAX_POSITIONS, Rope, cos_sin_table, rope_parameters
-from indexfuse.kernels.checks import check_flags
-from indexfuse.kernels.layout import GROUP_ROPE_DIM, GROUP_SIZE, HEAD_DIM, MAX_HEADS, MAX_TOP_K, Encoding
+from indexfuse.kernels.common.layout import GROUP_ROPE_DIM, GROUP_SIZE, HEAD_DIM, MAX_HEADS, MAX_TOP_K, Encoding
 
 __all__ = ["Family", "IndexerSpec", "UnsupportedModelError", "check_spec"]
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 
 import torch
 
-from indexfuse.kernels.checks import FLOATS
+from indexfuse.indexer.checks import FLOATS
 
 BLOCK = 128
 SCALE_SUFFIXES = (".weight_scale_inv", ".weight_scale", ".scale")

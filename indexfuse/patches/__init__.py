@@ -2,7 +2,7 @@
 
 from indexfuse.hooks import Capture, Patch, hookimpl
 from indexfuse.patches import sglang, vllm
-from indexfuse.patches.vllm import capture_bounds
+from indexfuse.patches.vllm.fixes import capture_bounds
 
 ENGINES = {engine.name: engine for engine in (sglang.ENGINE, vllm.ENGINE)}
 

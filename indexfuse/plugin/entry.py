@@ -5,7 +5,7 @@ import os
 
 from indexfuse.patches import ENGINES
 from indexfuse.plugin.startup import Startup
-from indexfuse.verify import PROBE_VARIABLE
+from indexfuse.tools.verify import PROBE_VARIABLE
 
 
 @functools.cache
@@ -13,7 +13,7 @@ def startup_of(engine: str) -> Startup:
     startup = Startup(ENGINES[engine], os.environ)
     startup.register()
     if folder := os.environ.get(PROBE_VARIABLE):
-        from indexfuse.verify.inspector import probe_patch
+        from indexfuse.tools.verify.inspector import probe_patch
 
         startup.observers.append(probe_patch(engine, folder, startup.patcher.outcomes))
     return startup

@@ -13,9 +13,9 @@ from typing import Any
 from rich.console import Console
 
 import indexfuse
-from indexfuse.bench.cases import SERVING, SUITES
 from indexfuse.indexer.config import expand_home
 from indexfuse.patches import ENGINES
+from indexfuse.tools.bench.cases import SERVING, SUITES
 
 
 def _engine_argument(text: str) -> tuple[str, Any]:
@@ -92,7 +92,7 @@ def _add_verify(commands: Any) -> None:
 
 
 def _verify(arguments: argparse.Namespace, console: Console) -> int:
-    from indexfuse.verify.command import Request, check_request, verify
+    from indexfuse.tools.verify.command import Request, check_request, verify
 
     requests = [
         Request(
@@ -139,8 +139,8 @@ def _add_bench(commands: Any) -> None:
 
 
 def _bench(arguments: argparse.Namespace, console: Console) -> int:
-    from indexfuse.bench import chart, command
-    from indexfuse.bench.cells import WrongResultError
+    from indexfuse.tools.bench import chart, command
+    from indexfuse.tools.bench.cells import WrongResultError
 
     planned = command.plan(arguments.suite or [], arguments.model or [])
     if arguments.deterministic and SERVING not in planned:
@@ -179,7 +179,7 @@ def _add_doctor(commands: Any) -> None:
 
 
 def _doctor(arguments: argparse.Namespace, console: Console) -> int:
-    from indexfuse.doctor import command
+    from indexfuse.tools.doctor import command
 
     report = command.examine(arguments.model)
     if arguments.json:

@@ -11,7 +11,8 @@ from tests.support import run_python
 RANK = """
     import datetime, json, sys
     import torch.distributed as dist
-    from indexfuse.hooks.agreement import DisagreementError, agree_across_ranks
+    from indexfuse.hooks.agreement import DisagreementError
+    from indexfuse.hooks.agreement import agree_across_ranks
 
     def verdict(*arguments):
         try:

@@ -6,7 +6,7 @@ from indexfuse.hooks.patcher import Patcher, State
 from indexfuse.hooks.specs import collect_patches, plugin_manager
 from indexfuse.settings import Settings
 
-HEADER = "from indexfuse.hooks import hookimpl\nfrom tests.plugin.support import tagging_patch\n@hookimpl\n"
+HEADER = "from indexfuse.hooks import hookimpl\nfrom tests.hooks.support import tagging_patch\n@hookimpl\n"
 
 
 def offering(name):

@@ -5,7 +5,7 @@ import pytest
 from indexfuse.hooks import Host, NotNeeded, Unsupported
 from indexfuse.hooks.patcher import Outcome, Patcher, State, in_range
 from indexfuse.settings import Settings, SettingsError
-from tests.plugin.support import raising, tagging_patch
+from tests.hooks.support import raising, tagging_patch
 
 
 @pytest.fixture

@@ -4,8 +4,8 @@ import torch
 
 from indexfuse import IndexerSpec, QSAIndexer, V4Indexer
 from indexfuse.indexer.spec import Family
-from indexfuse.kernels import reference
-from indexfuse.kernels.layout import PAGE_SIZE
+from indexfuse.kernels.common.layout import PAGE_SIZE
+from indexfuse.kernels.front import reference
 from tests.support import DEVICE, POISON, ints, poisoned_cache, randn
 
 V4 = {

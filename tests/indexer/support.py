@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from indexfuse import DSAIndexer, IndexerSpec
-from indexfuse.kernels import reference
-from indexfuse.kernels.layout import pages_for
+from indexfuse.kernels.common.layout import pages_for
+from indexfuse.kernels.front import reference
 from tests.support import DEVICE, ints, poisoned_cache, randn, slots_of
 
 YARN = {

@@ -10,7 +10,7 @@ from indexfuse import IndexerSpec
 from indexfuse.indexer.config import MAX_CONFIG_BYTES
 from indexfuse.indexer.rope import Rope
 from indexfuse.indexer.spec import UnsupportedModelError
-from indexfuse.kernels.layout import Encoding
+from indexfuse.kernels.common.layout import Encoding
 from tests.indexer.grouped_support import QSA, V4
 from tests.indexer.support import GLM5, SMALL, V32, YARN
 from tests.support import DEVICE

@@ -12,7 +12,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
-from indexfuse.kernels import launch
+from indexfuse.kernels.common import launch
 
 # Each target, and the shared memory that one program may use there.
 TARGETS = {
@@ -50,9 +50,9 @@ def compile_instead_of_launching(name):
 
 
 def make_front(heads):
-    from indexfuse.indexer.front import Front
-    from indexfuse.kernels.layout import Encoding
-    from indexfuse.kernels.project import Matrix
+    from indexfuse.indexer.families.dsa_front import Front
+    from indexfuse.kernels.common.layout import Encoding
+    from indexfuse.kernels.front.project import Matrix
 
     weight = torch.zeros(heads * 128, LATENT, dtype=torch.bfloat16)
     fp8 = Matrix(weight.to(torch.float8_e4m3fn), torch.ones(heads, LATENT // 128))
@@ -73,7 +73,7 @@ def zero_scores(q_fp8, keys_and_scales, *_):
 
 
 def warm_up(front, cache):
-    from indexfuse.patches import warm_up
+    from indexfuse.patches.common import warm_up
 
     warm_up.warm_up_front(front, LATENT, cache, key_only=True)
     warm_up.warm_up_selection(64, 2048, cache, rows_per_request=[1], to_slots=True, offsets=False)
@@ -82,7 +82,7 @@ def warm_up(front, cache):
 
 def serve(front, cache, rows, table_width, misalign=0):
     """One step's launches, as decode and as prefill."""
-    from indexfuse.kernels.gathered import topk_fastest
+    from indexfuse.kernels.select.gathered import topk_fastest
 
     def integers(*shape, dtype=torch.int32):
         return torch.zeros(misalign + torch.Size(shape).numel(), dtype=dtype)[misalign:].view(shape)
@@ -100,7 +100,7 @@ def serve(front, cache, rows, table_width, misalign=0):
 
 def serve_groups(dtype):
     from indexfuse import QSAIndexer, V4Indexer
-    from indexfuse.kernels.layout import PAGE_BYTES
+    from indexfuse.kernels.common.layout import PAGE_BYTES
     from tests.indexer.grouped_support import SMALL_QSA, SMALL_V4
 
     zeros, hidden = torch.zeros(5, dtype=torch.int32), torch.zeros(5, 256, dtype=torch.bfloat16)
@@ -119,7 +119,7 @@ def serve_groups(dtype):
 
 def warm_up_and_serve_qsa(compiled):
     """How many variants the steps compiled that the warm-up had not."""
-    from indexfuse.patches.qsa import topk_groups, warm_up_groups
+    from indexfuse.patches.common.qsa import topk_groups, warm_up_groups
 
     cache = torch.zeros(3, 196, 1, 128, dtype=torch.bfloat16)
     warm_up_groups(4, 512, cache, [1, 4])
@@ -142,11 +142,11 @@ def warm_up_and_serve(compiled, front, cache):
 
 def main(target):
     compiled = compile_instead_of_launching(target)
-    from indexfuse.kernels.attention import sparse_attention
-    from indexfuse.kernels.layout import PAGE_BYTES
-    from indexfuse.kernels.mapping import to_slots
-    from indexfuse.kernels.project_keys import project_keys
-    from indexfuse.kernels.select import select_topk
+    from indexfuse.kernels.attention.sparse import sparse_attention
+    from indexfuse.kernels.common.layout import PAGE_BYTES
+    from indexfuse.kernels.front.project_keys import project_keys
+    from indexfuse.kernels.select.mapping import to_slots
+    from indexfuse.kernels.select.matrix import select_topk
 
     front, cache = make_front(64), torch.zeros(5, PAGE_BYTES, dtype=torch.uint8)
     late = 0

@@ -3,7 +3,7 @@ import re
 
 import pytest
 
-from indexfuse.kernels.workspace import CELLS
+from indexfuse.kernels.select.workspace import CELLS
 from tests.kernels.offline import TARGETS
 from tests.support import ROOT, run_python
 
@@ -13,7 +13,7 @@ HOPPER_ONLY = {"_project_kernel", "_project_keys_kernel", "_score_groups_kernel"
 
 
 def declared_kernels():
-    sources = "".join(path.read_text() for path in (ROOT / "indexfuse/kernels").glob("*.py"))
+    sources = "".join(path.read_text() for path in (ROOT / "indexfuse/kernels").rglob("*.py"))
     return set(re.findall(r"^def (_\w+_kernel)\(", sources, flags=re.MULTILINE))
 
 

@@ -8,9 +8,10 @@ import statistics
 import sys
 from unittest.mock import MagicMock
 
-from indexfuse.verify import checks, models
-from indexfuse.verify.inspector import Inspector
-from indexfuse.verify.records import Answers, RunFolder, Stage
+from indexfuse.tools.models import small as models
+from indexfuse.tools.verify import checks
+from indexfuse.tools.verify.inspector import Inspector
+from indexfuse.tools.verify.records import Answers, RunFolder, Stage
 
 TOP_K = 64
 TINY = {"hidden_size": 256, "q_lora_rank": 128, "index_topk": TOP_K, "max_position_embeddings": 8192}

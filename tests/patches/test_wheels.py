@@ -10,16 +10,16 @@ from tests.support import run_python
 @pytest.mark.parametrize(
     ("engine", "subjects"),
     [
-        ("sglang", "sglang sglang_invariant sglang_portable"),
-        ("sglang", "sglang_grouped qsa offsets"),
-        ("vllm", "vllm vllm_invariant vllm_portable"),
-        ("vllm", "vllm_grouped"),
+        ("sglang", "dsa invariant portable"),
+        ("sglang", "grouped gather_clamp offset_width"),
+        ("vllm", "dsa invariant portable"),
+        ("vllm", "grouped"),
         ("vllm", "capture"),
     ],
 )
 def test_against_the_real_wheel(engine, subjects):
     if importlib.util.find_spec(engine) is None:
         pytest.skip(f"{engine} is not installed")
-    cases = [f"tests/engines/{subject}_cases.py" for subject in subjects.split()]
+    cases = [f"tests/patches/{engine}/{subject}_cases.py" for subject in subjects.split()]
     variables = {"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "1"}
     assert " passed" in run_python("-m", "pytest", "-q", "-p", "no:cacheprovider", *cases, **variables).stdout

@@ -14,7 +14,7 @@ from indexfuse.hooks import Host, Moment, NotNeeded, Unsupported, agreement, hoo
 from indexfuse.hooks.engine import Engine, Worker
 from indexfuse.plugin.startup import Startup, StartupError, module_exists
 from indexfuse.settings import SettingsError
-from tests.plugin.support import raising, tagging_patch
+from tests.hooks.support import raising, tagging_patch
 from tests.support import run_python
 
 RUNNER = """

@@ -5,9 +5,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from indexfuse.kernels.counters import Counters
-from indexfuse.patches.harness import Reply
-from tests.gpu_scripts import soak
+from indexfuse.kernels.common.counters import Counters
+from indexfuse.patches.common.harness.driver import Reply
+from scripts import soak
 
 
 def failed_checks(monkeypatch, *, growing=(), logprob=lambda: -1.0):

@@ -6,15 +6,15 @@ from typing import Any
 import torch
 from torch import nn
 
-from indexfuse.indexer.front import Front, linear_fp32
+from indexfuse.indexer.checks import INTEGERS, check_cache, check_keys, check_tensor
+from indexfuse.indexer.families.dsa_front import Front, linear_fp32
 from indexfuse.indexer.spec import IndexerSpec, check_spec
 from indexfuse.indexer.weights import CheckpointError, NamedTensors, WeightLoader
-from indexfuse.kernels import reference
-from indexfuse.kernels.checks import INTEGERS, check_cache, check_keys, check_tensor
-from indexfuse.kernels.launch import has_kernels
-from indexfuse.kernels.layout import HEAD_DIM, PAGE_SIZE
-from indexfuse.kernels.project import Matrix
-from indexfuse.kernels.topk import topk_paged
+from indexfuse.kernels.common.launch import has_kernels
+from indexfuse.kernels.common.layout import HEAD_DIM, PAGE_SIZE
+from indexfuse.kernels.front import reference
+from indexfuse.kernels.front.project import Matrix
+from indexfuse.kernels.select.paged import topk_paged
 from indexfuse.settings import Settings
 
 

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 import torch
 
-from indexfuse.kernels import reference
-from indexfuse.kernels.layout import HEAD_DIM, Encoding
-from indexfuse.kernels.prepare import FEW_TOKENS, prepare, prepare_keys, prepare_splits
-from indexfuse.kernels.project import TOKEN_TILES, Matrix, can_project, project
+from indexfuse.kernels.common.layout import HEAD_DIM, Encoding
+from indexfuse.kernels.front import reference
+from indexfuse.kernels.front.prepare import FEW_TOKENS, prepare, prepare_keys, prepare_splits
+from indexfuse.kernels.front.project import TOKEN_TILES, Matrix, can_project, project
 
 
 def linear_fp32(inputs: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:

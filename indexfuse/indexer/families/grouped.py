@@ -7,15 +7,18 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from indexfuse.indexer.front import linear_fp32
+from indexfuse.indexer.checks import check_cache, check_integer, check_plain_cache, check_tensor
+from indexfuse.indexer.families.dsa_front import linear_fp32
 from indexfuse.indexer.spec import Family, IndexerSpec, check_spec
 from indexfuse.indexer.weights import NamedTensors, WeightLoader
-from indexfuse.kernels import prepare_qsa, prepare_v4, reference, reference_groups
-from indexfuse.kernels.checks import check_cache, check_integer, check_plain_cache, check_tensor
-from indexfuse.kernels.groups import GroupState, GroupStep
-from indexfuse.kernels.launch import has_kernels
-from indexfuse.kernels.layout import GROUP_SIZE, HEAD_DIM, MAX_KEYS
-from indexfuse.kernels.topk import topk_paged
+from indexfuse.kernels.common.launch import has_kernels
+from indexfuse.kernels.common.layout import GROUP_SIZE, HEAD_DIM, MAX_KEYS
+from indexfuse.kernels.front import reference
+from indexfuse.kernels.grouped import qsa as prepare_qsa
+from indexfuse.kernels.grouped import reference as reference_groups
+from indexfuse.kernels.grouped import v4 as prepare_v4
+from indexfuse.kernels.grouped.groups import GroupState, GroupStep
+from indexfuse.kernels.select.paged import topk_paged
 from indexfuse.settings import Settings
 
 

@@ -12,12 +12,8 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.ampere import async_copy
 
-from indexfuse.kernels.counters import ATTENTION_LAUNCHES, BAD_SLOTS, count, count_launch
-from indexfuse.kernels.gluon_names import reinterpret, start_copy
-from indexfuse.kernels.latents import ALIGNED, BLOCK, LATENT_DIM, ROPE_BYTE, ROPE_DIM, Paging, locate
-from indexfuse.kernels.launch import kernel
-from indexfuse.kernels.primitives import await_inputs, release_next_kernel
-from indexfuse.kernels.segments import (
+from indexfuse.kernels.attention.latents import ALIGNED, BLOCK, LATENT_DIM, ROPE_BYTE, ROPE_DIM, Paging, locate
+from indexfuse.kernels.attention.segments import (
     MAX_TOP_K,
     SEGMENT,
     merge,
@@ -26,6 +22,10 @@ from indexfuse.kernels.segments import (
     store_output,
     store_partial,
 )
+from indexfuse.kernels.common.counters import ATTENTION_LAUNCHES, BAD_SLOTS, count, count_launch
+from indexfuse.kernels.common.gluon_names import reinterpret, start_copy
+from indexfuse.kernels.common.launch import kernel
+from indexfuse.kernels.common.primitives import await_inputs, release_next_kernel
 
 # Every token starts at a multiple of this many elements. Starts are kept in this unit, to say so.
 UNIT = tl.constexpr(16)

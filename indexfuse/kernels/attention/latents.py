@@ -6,10 +6,10 @@ import torch
 import triton
 import triton.language as tl
 
-from indexfuse.kernels import layout
-from indexfuse.kernels.checks import check_tensor
-from indexfuse.kernels.paged import request_of
-from indexfuse.kernels.primitives import decode_fp8, load_unstaged
+from indexfuse.indexer.checks import check_tensor
+from indexfuse.kernels.common import layout
+from indexfuse.kernels.common.primitives import decode_fp8, load_unstaged
+from indexfuse.kernels.common.rows import request_of
 
 LATENT_DIM = tl.constexpr(layout.LATENT_DIM)
 ROPE_DIM = tl.constexpr(layout.LATENT_ROPE_DIM)

@@ -2,7 +2,7 @@
 
 import torch
 
-from indexfuse.kernels.layout import LATENT_DIM, SCALED_ROPE_BYTE
+from indexfuse.kernels.common.layout import LATENT_DIM, SCALED_ROPE_BYTE
 
 
 def read_tokens(cache: torch.Tensor, slots: torch.Tensor) -> torch.Tensor:

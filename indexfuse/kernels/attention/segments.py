@@ -7,10 +7,10 @@ may get its own. The arithmetic is the same, so a row's bytes depend neither on 
 import triton
 import triton.language as tl
 
-from indexfuse.kernels import layout
-from indexfuse.kernels.latents import BLOCK, LATENT_DIM
-from indexfuse.kernels.launch import kernel
-from indexfuse.kernels.primitives import await_inputs, release_next_kernel
+from indexfuse.kernels.attention.latents import BLOCK, LATENT_DIM
+from indexfuse.kernels.common import layout
+from indexfuse.kernels.common.launch import kernel
+from indexfuse.kernels.common.primitives import await_inputs, release_next_kernel
 
 # On an H200, 512 is 15% faster for 64 rows of 16 heads, and takes 1.6 times as long for one row.
 SEGMENT = tl.constexpr(256)

@@ -7,9 +7,7 @@ import torch
 import triton
 import triton.language as tl
 
-from indexfuse.kernels import layout
-from indexfuse.kernels.addressing import offset_type
-from indexfuse.kernels.checks import (
+from indexfuse.indexer.checks import (
     INTEGERS,
     check_flags,
     check_heads,
@@ -18,8 +16,7 @@ from indexfuse.kernels.checks import (
     check_number,
     kernel_device,
 )
-from indexfuse.kernels.counters import ATTENTION_LAUNCHES, BAD_SLOTS, count, count_launch, counter_storage
-from indexfuse.kernels.latents import (
+from indexfuse.kernels.attention.latents import (
     ALIGNED,
     BLOCK,
     ROPE_DIM,
@@ -31,10 +28,7 @@ from indexfuse.kernels.latents import (
     locate,
     token_starts,
 )
-from indexfuse.kernels.launch import INTERPRETED, KNOWN_GLUON, kernel, launch, target_of
-from indexfuse.kernels.paged import operand_view
-from indexfuse.kernels.primitives import await_inputs, device_range, dot, load_unstaged, release_next_kernel
-from indexfuse.kernels.segments import (
+from indexfuse.kernels.attention.segments import (
     MAX_TOP_K,
     PARTIAL_WIDTH,
     SEGMENT,
@@ -46,6 +40,24 @@ from indexfuse.kernels.segments import (
     store_output,
     store_partial,
 )
+from indexfuse.kernels.common import layout
+from indexfuse.kernels.common.addressing import offset_type
+from indexfuse.kernels.common.counters import (
+    ATTENTION_LAUNCHES,
+    BAD_SLOTS,
+    count,
+    count_launch,
+    counter_storage,
+)
+from indexfuse.kernels.common.launch import INTERPRETED, KNOWN_GLUON, kernel, launch, target_of
+from indexfuse.kernels.common.primitives import (
+    await_inputs,
+    device_range,
+    dot,
+    load_unstaged,
+    release_next_kernel,
+)
+from indexfuse.kernels.common.rows import operand_view
 
 MAX_PARTIAL_BYTES = 256 << 20
 
@@ -224,7 +236,7 @@ def sparse_attention(
     }
     read_values = keys if values is None else values
     if on_hopper:
-        from indexfuse.kernels.attention_hopper import _hopper_attention_kernel
+        from indexfuse.kernels.attention.hopper import _hopper_attention_kernel
 
         function, of_values = _hopper_attention_kernel, {}
     else:

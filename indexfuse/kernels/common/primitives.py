@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from indexfuse.kernels.launch import INTERPRETED
+from indexfuse.kernels.common.launch import INTERPRETED
 
 
 def _interpreted_range(*bounds: Any, num_stages: Any = None) -> Iterator[Any]:

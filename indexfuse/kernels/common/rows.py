@@ -7,9 +7,7 @@ import torch
 import triton
 import triton.language as tl
 
-from indexfuse.kernels import layout
-from indexfuse.kernels.addressing import offset_type
-from indexfuse.kernels.checks import (
+from indexfuse.indexer.checks import (
     INTEGERS,
     PLAIN_KEYS,
     check_cache,
@@ -20,6 +18,8 @@ from indexfuse.kernels.checks import (
     check_plain_cache,
     kernel_device,
 )
+from indexfuse.kernels.common import layout
+from indexfuse.kernels.common.addressing import offset_type
 
 # What the scoring kernels load or store in vectors.
 ALIGNED = ("q_fp8", "q_row_stride", "q_head_stride", "cache", "page_stride", "scores")

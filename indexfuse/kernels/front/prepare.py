@@ -4,17 +4,10 @@ import torch
 import triton
 import triton.language as tl
 
-from indexfuse.kernels import layout
-from indexfuse.kernels.addressing import offset_type
-from indexfuse.kernels.checks import (
-    FLOATS,
-    INTEGERS,
-    check_cache,
-    check_heads,
-    check_input,
-    kernel_device,
-)
-from indexfuse.kernels.counters import (
+from indexfuse.indexer.checks import FLOATS, INTEGERS, check_cache, check_heads, check_input, kernel_device
+from indexfuse.kernels.common import layout
+from indexfuse.kernels.common.addressing import offset_type
+from indexfuse.kernels.common.counters import (
     BAD_POSITIONS,
     BAD_SLOTS,
     PREPARE_LAUNCHES,
@@ -22,9 +15,9 @@ from indexfuse.kernels.counters import (
     count_launch,
     counter_storage,
 )
-from indexfuse.kernels.launch import INTERPRETED, kernel, launch
-from indexfuse.kernels.primitives import await_inputs, release_next_kernel
-from indexfuse.kernels.transforms import (
+from indexfuse.kernels.common.launch import INTERPRETED, kernel, launch
+from indexfuse.kernels.common.primitives import await_inputs, release_next_kernel
+from indexfuse.kernels.front.transforms import (
     HEAD_DIM,
     add_splits,
     hadamard,

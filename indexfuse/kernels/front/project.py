@@ -11,16 +11,10 @@ import torch
 import triton
 import triton.language as tl
 
-from indexfuse.kernels.counters import PROJECT_LAUNCHES, count_launch, counter_storage
-from indexfuse.kernels.launch import INTERPRETED, kernel, launch, target_of
-from indexfuse.kernels.layout import HEAD_DIM
-from indexfuse.kernels.primitives import (
-    await_inputs,
-    device_range,
-    dot,
-    load_fp8,
-    release_next_kernel,
-)
+from indexfuse.kernels.common.counters import PROJECT_LAUNCHES, count_launch, counter_storage
+from indexfuse.kernels.common.launch import INTERPRETED, kernel, launch, target_of
+from indexfuse.kernels.common.layout import HEAD_DIM
+from indexfuse.kernels.common.primitives import await_inputs, device_range, dot, load_fp8, release_next_kernel
 
 TOKEN_TILES = (16, 32, 64)
 SCALE_BLOCK = tl.constexpr(128)

@@ -9,10 +9,10 @@ import torch
 import triton
 import triton.language as tl
 
-from indexfuse.kernels.counters import PROJECT_LAUNCHES, count_launch, counter_storage
-from indexfuse.kernels.launch import INTERPRETED, kernel, launch
-from indexfuse.kernels.primitives import await_inputs
-from indexfuse.kernels.project import TOKEN_TILES, multiply
+from indexfuse.kernels.common.counters import PROJECT_LAUNCHES, count_launch, counter_storage
+from indexfuse.kernels.common.launch import INTERPRETED, kernel, launch
+from indexfuse.kernels.common.primitives import await_inputs
+from indexfuse.kernels.front.project import TOKEN_TILES, multiply
 
 OUTPUT_TILE = 64
 STEP = 128

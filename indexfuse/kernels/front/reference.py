@@ -5,7 +5,7 @@ import functools
 import torch
 import torch.nn.functional as F
 
-from indexfuse.kernels.layout import (
+from indexfuse.kernels.common.layout import (
     AMAX_FLOOR,
     FP8_MAX,
     HEAD_DIM,

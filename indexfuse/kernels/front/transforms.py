@@ -7,8 +7,8 @@ thread, which spares half-split RoPE and two Hadamard stages their shuffles.
 import triton
 import triton.language as tl
 
-from indexfuse.kernels import layout
-from indexfuse.kernels.primitives import encode_fp8, keep_order
+from indexfuse.kernels.common import layout
+from indexfuse.kernels.common.primitives import encode_fp8, keep_order
 
 HEAD_DIM = tl.constexpr(layout.HEAD_DIM)
 QUARTER = tl.constexpr(layout.HEAD_DIM // 4)

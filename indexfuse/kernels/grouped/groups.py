@@ -11,12 +11,12 @@ import torch
 import triton
 import triton.language as tl
 
-from indexfuse.kernels import layout
-from indexfuse.kernels.addressing import offset_type
-from indexfuse.kernels.checks import INTEGERS, check_input, check_keys, check_tensor
-from indexfuse.kernels.counters import BAD_POSITIONS, BAD_SLOTS, count_each, counter_storage
-from indexfuse.kernels.launch import INTERPRETED, kernel, launch
-from indexfuse.kernels.primitives import await_inputs, release_next_kernel
+from indexfuse.indexer.checks import INTEGERS, check_input, check_keys, check_tensor
+from indexfuse.kernels.common import layout
+from indexfuse.kernels.common.addressing import offset_type
+from indexfuse.kernels.common.counters import BAD_POSITIONS, BAD_SLOTS, count_each, counter_storage
+from indexfuse.kernels.common.launch import INTERPRETED, kernel, launch
+from indexfuse.kernels.common.primitives import await_inputs, release_next_kernel
 
 GROUP_SIZE = tl.constexpr(layout.GROUP_SIZE)
 # A ring entry's position in its request, then its three RoPE coordinates.

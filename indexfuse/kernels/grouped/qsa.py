@@ -4,9 +4,13 @@ import torch
 import triton
 import triton.language as tl
 
-from indexfuse.kernels import layout
-from indexfuse.kernels.counters import PREPARE_LAUNCHES, count_launch
-from indexfuse.kernels.groups import (
+from indexfuse.kernels.common import layout
+from indexfuse.kernels.common.counters import PREPARE_LAUNCHES, count_launch
+from indexfuse.kernels.common.launch import kernel, launch
+from indexfuse.kernels.common.primitives import await_inputs, encode_fp8, release_next_kernel
+from indexfuse.kernels.common.rows import operand_view
+from indexfuse.kernels.front.transforms import HEAD_DIM, QUARTER, load_angles, load_quarters, rms_norm, rope
+from indexfuse.kernels.grouped.groups import (
     GROUP_SIZE,
     GroupStep,
     StepInputs,
@@ -18,10 +22,6 @@ from indexfuse.kernels.groups import (
     remember,
     rope_rows,
 )
-from indexfuse.kernels.launch import kernel, launch
-from indexfuse.kernels.paged import operand_view
-from indexfuse.kernels.primitives import await_inputs, encode_fp8, release_next_kernel
-from indexfuse.kernels.transforms import HEAD_DIM, QUARTER, load_angles, load_quarters, rms_norm, rope
 
 ROPE_DIM = tl.constexpr(layout.GROUP_ROPE_DIM)
 MAX_TOP_K = tl.constexpr(layout.MAX_TOP_K)

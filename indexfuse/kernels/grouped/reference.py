@@ -3,9 +3,9 @@
 import torch
 import torch.nn.functional as F
 
-from indexfuse.kernels import reference
-from indexfuse.kernels.groups import GroupStep
-from indexfuse.kernels.layout import GROUP_SIZE, HEAD_DIM, PAGE_SIZE, Encoding
+from indexfuse.kernels.common.layout import GROUP_SIZE, HEAD_DIM, PAGE_SIZE, Encoding
+from indexfuse.kernels.front import reference
+from indexfuse.kernels.grouped.groups import GroupStep
 
 
 def _table_rows(cos_sin: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:

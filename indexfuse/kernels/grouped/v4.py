@@ -4,9 +4,21 @@ import torch
 import triton
 import triton.language as tl
 
-from indexfuse.kernels import layout
-from indexfuse.kernels.counters import PREPARE_LAUNCHES, count_launch
-from indexfuse.kernels.groups import (
+from indexfuse.kernels.common import layout
+from indexfuse.kernels.common.counters import PREPARE_LAUNCHES, count_launch
+from indexfuse.kernels.common.launch import kernel, launch
+from indexfuse.kernels.common.primitives import await_inputs, release_next_kernel
+from indexfuse.kernels.front.prepare import PAGE_SIZE, encode_queries, queries_per_program, store_keys
+from indexfuse.kernels.front.transforms import (
+    HEAD_DIM,
+    QUARTER,
+    hadamard,
+    load_angles,
+    load_quarters,
+    rms_norm,
+    rope,
+)
+from indexfuse.kernels.grouped.groups import (
     GROUP_SIZE,
     GroupStep,
     StepInputs,
@@ -17,10 +29,6 @@ from indexfuse.kernels.groups import (
     remember,
     rope_rows,
 )
-from indexfuse.kernels.launch import kernel, launch
-from indexfuse.kernels.prepare import PAGE_SIZE, encode_queries, queries_per_program, store_keys
-from indexfuse.kernels.primitives import await_inputs, release_next_kernel
-from indexfuse.kernels.transforms import HEAD_DIM, QUARTER, hadamard, load_angles, load_quarters, rms_norm, rope
 
 ROPE_DIM = tl.constexpr(layout.GROUP_ROPE_DIM)
 # A token's row: its values as a member of the next group and of its own, then their logits.

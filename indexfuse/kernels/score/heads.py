@@ -7,7 +7,7 @@ Each lane adds its own in a chain of FMAs, and then the four shares are added. F
 import triton
 import triton.language as tl
 
-from indexfuse.kernels.launch import INTERPRETED
+from indexfuse.kernels.common.launch import INTERPRETED
 
 _INTERPRETED = tl.constexpr(INTERPRETED)
 

@@ -10,14 +10,14 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.ampere import async_copy
 
-from indexfuse.kernels import layout
-from indexfuse.kernels.counters import BAD_PAGES, count
-from indexfuse.kernels.gluon_names import start_copy
-from indexfuse.kernels.heads import add_shares, lane_shares
-from indexfuse.kernels.launch import kernel
-from indexfuse.kernels.paged import ALIGNED, ScoringInputs
-from indexfuse.kernels.primitives import await_inputs, keep_order, release_next_kernel
-from indexfuse.kernels.schedule import score_share
+from indexfuse.kernels.common import layout
+from indexfuse.kernels.common.counters import BAD_PAGES, count
+from indexfuse.kernels.common.gluon_names import start_copy
+from indexfuse.kernels.common.launch import kernel
+from indexfuse.kernels.common.primitives import await_inputs, keep_order, release_next_kernel
+from indexfuse.kernels.common.rows import ALIGNED, ScoringInputs
+from indexfuse.kernels.score.heads import add_shares, lane_shares
+from indexfuse.kernels.score.schedule import score_share
 
 HEAD_DIM = tl.constexpr(layout.HEAD_DIM)
 PAGE_SIZE = tl.constexpr(layout.PAGE_SIZE)

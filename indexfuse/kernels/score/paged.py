@@ -7,13 +7,11 @@ import torch
 import triton
 import triton.language as tl
 
-from indexfuse.kernels import layout
-from indexfuse.kernels.checks import check_output
-from indexfuse.kernels.counters import BAD_PAGES, count, counter_storage
-from indexfuse.kernels.heads import add_shares, lane_shares
-from indexfuse.kernels.launch import KNOWN_GLUON, kernel, launch, target_of
-from indexfuse.kernels.paged import ALIGNED, FEW_HEADS, PagedRows, ScoringInputs
-from indexfuse.kernels.primitives import (
+from indexfuse.indexer.checks import check_output
+from indexfuse.kernels.common import layout
+from indexfuse.kernels.common.counters import BAD_PAGES, count, counter_storage
+from indexfuse.kernels.common.launch import KNOWN_GLUON, kernel, launch, target_of
+from indexfuse.kernels.common.primitives import (
     await_inputs,
     device_range,
     dot,
@@ -23,7 +21,9 @@ from indexfuse.kernels.primitives import (
     release_next_kernel,
     store_in_place,
 )
-from indexfuse.kernels.schedule import score_share
+from indexfuse.kernels.common.rows import ALIGNED, FEW_HEADS, PagedRows, ScoringInputs
+from indexfuse.kernels.score.heads import add_shares, lane_shares
+from indexfuse.kernels.score.schedule import score_share
 
 HEAD_DIM = tl.constexpr(layout.HEAD_DIM)
 PAGE_SIZE = tl.constexpr(layout.PAGE_SIZE)
@@ -216,7 +216,7 @@ def launch_scoring(
         row_arguments["capacity"] = min(rows.capacity, scores.shape[1])
     function = _score_kernel
     if row_starts is not None and _suits_hopper_scorer(rows, group_rows):
-        from indexfuse.kernels.score_hopper import _score_groups_kernel as function
+        from indexfuse.kernels.score.hopper import _score_groups_kernel as function
     launch(
         function,
         max(1, min(most_work, target.multiprocessors * tiling.programs_per_multiprocessor)),

@@ -8,10 +8,10 @@ graph does no work for capacity that is unused, and one long row spreads over th
 import triton
 import triton.language as tl
 
-from indexfuse.kernels import layout
-from indexfuse.kernels.counters import SCORE_LAUNCHES, count_launch
-from indexfuse.kernels.paged import request_of, visible_keys
-from indexfuse.kernels.primitives import await_inputs, release_next_kernel
+from indexfuse.kernels.common import layout
+from indexfuse.kernels.common.counters import SCORE_LAUNCHES, count_launch
+from indexfuse.kernels.common.primitives import await_inputs, release_next_kernel
+from indexfuse.kernels.common.rows import request_of, visible_keys
 
 PAGE_SIZE = tl.constexpr(layout.PAGE_SIZE)
 NO_ROOM = tl.constexpr(-1)

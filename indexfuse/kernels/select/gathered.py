@@ -11,13 +11,13 @@ import torch
 import triton
 import triton.language as tl
 
-from indexfuse.kernels import layout
-from indexfuse.kernels.addressing import offset_type
-from indexfuse.kernels.counters import BAD_PAGES, count, counter_storage
-from indexfuse.kernels.launch import kernel, launch, target_of
-from indexfuse.kernels.paged import PagedRows
-from indexfuse.kernels.primitives import await_inputs, release_next_kernel
-from indexfuse.kernels.topk import DEFAULT_SCRATCH_BYTES, Selection, topk_paged
+from indexfuse.kernels.common import layout
+from indexfuse.kernels.common.addressing import offset_type
+from indexfuse.kernels.common.counters import BAD_PAGES, count, counter_storage
+from indexfuse.kernels.common.launch import kernel, launch, target_of
+from indexfuse.kernels.common.primitives import await_inputs, release_next_kernel
+from indexfuse.kernels.common.rows import PagedRows
+from indexfuse.kernels.select.paged import DEFAULT_SCRATCH_BYTES, Selection, topk_paged
 
 # (q_fp8, (keys, scales), weights, starts, ends) -> fp32 [rows, keys], as `deep_gemm.fp8_mqa_logits`.
 HostScorer = Callable[..., torch.Tensor]

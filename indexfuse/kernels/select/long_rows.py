@@ -8,8 +8,8 @@ reduced to its best k, and a row whose list stays too short is sifted again with
 import triton
 import triton.language as tl
 
-from indexfuse.kernels.primitives import load_in_place, loop_condition
-from indexfuse.kernels.radix import (
+from indexfuse.kernels.common.primitives import load_in_place, loop_condition
+from indexfuse.kernels.select.radix import (
     LANES,
     WARPS,
     best_of_tile,
@@ -21,7 +21,7 @@ from indexfuse.kernels.radix import (
     tile_indices,
     tile_mask,
 )
-from indexfuse.kernels.workspace import (
+from indexfuse.kernels.select.workspace import (
     BINS,
     LIST_ENTRIES,
     LISTED_POSITIONS,

@@ -4,12 +4,12 @@ import torch
 import triton
 import triton.language as tl
 
-from indexfuse.kernels.checks import INTEGERS, check_input, indices_output, kernel_device
-from indexfuse.kernels.launch import kernel, launch
-from indexfuse.kernels.paged import request_of
-from indexfuse.kernels.primitives import await_inputs, release_next_kernel
-from indexfuse.kernels.schedule import PAGE_SIZE
-from indexfuse.kernels.workspace import BINS
+from indexfuse.indexer.checks import INTEGERS, check_input, indices_output, kernel_device
+from indexfuse.kernels.common.launch import kernel, launch
+from indexfuse.kernels.common.primitives import await_inputs, release_next_kernel
+from indexfuse.kernels.common.rows import request_of
+from indexfuse.kernels.score.schedule import PAGE_SIZE
+from indexfuse.kernels.select.workspace import BINS
 
 
 @triton.jit

@@ -6,13 +6,20 @@ import torch
 import triton
 import triton.language as tl
 
-from indexfuse.kernels.checks import FLOATS, INTEGERS, check_input, check_keys, indices_output, kernel_device
-from indexfuse.kernels.counters import NAN_ROWS, SELECT_LAUNCHES, count, count_launch, counter_storage
-from indexfuse.kernels.launch import kernel, launch, target_of
-from indexfuse.kernels.primitives import await_inputs, load_in_place, release_next_kernel
-from indexfuse.kernels.radix import WARPS, best_of_tile, tile_indices, tile_mask
-from indexfuse.kernels.sieve import HANDOVER_CELLS, MAX_PARTS, TILE, UNSHARED_TILES, load_tile, select_long_row
-from indexfuse.kernels.workspace import BINS, allocate_workspaces, open_workspace
+from indexfuse.indexer.checks import FLOATS, INTEGERS, check_input, check_keys, indices_output, kernel_device
+from indexfuse.kernels.common.counters import NAN_ROWS, SELECT_LAUNCHES, count, count_launch, counter_storage
+from indexfuse.kernels.common.launch import kernel, launch, target_of
+from indexfuse.kernels.common.primitives import await_inputs, load_in_place, release_next_kernel
+from indexfuse.kernels.select.long_rows import (
+    HANDOVER_CELLS,
+    MAX_PARTS,
+    TILE,
+    UNSHARED_TILES,
+    load_tile,
+    select_long_row,
+)
+from indexfuse.kernels.select.radix import WARPS, best_of_tile, tile_indices, tile_mask
+from indexfuse.kernels.select.workspace import BINS, allocate_workspaces, open_workspace
 
 # Bounds the portable twin's workspaces.
 MAX_ROWS_PER_LAUNCH = 2048

@@ -12,9 +12,9 @@ import torch
 import triton
 import triton.language as tl
 
-from indexfuse.kernels import layout, score
-from indexfuse.kernels.checks import INTEGERS, check_flags, check_input, check_integer, indices_output
-from indexfuse.kernels.counters import (
+from indexfuse.indexer.checks import INTEGERS, check_flags, check_input, check_integer, indices_output
+from indexfuse.kernels.common import layout
+from indexfuse.kernels.common.counters import (
     NAN_ROWS,
     OVERFLOW_ROWS,
     SELECT_LAUNCHES,
@@ -22,16 +22,17 @@ from indexfuse.kernels.counters import (
     count_launch,
     counter_storage,
 )
-from indexfuse.kernels.launch import kernel, launch
-from indexfuse.kernels.mapping import store_selection
-from indexfuse.kernels.paged import ALIGNED, PagedRows, ScoringInputs, request_of, visible_keys
-from indexfuse.kernels.primitives import await_inputs, release_next_kernel
-from indexfuse.kernels.schedule import NO_ROOM, PAGE_SIZE
-from indexfuse.kernels.score import group_rows_of, launch_scoring, rows_per_launch, score_pages
-from indexfuse.kernels.select import row_and_part, select_row, selection_launch
-from indexfuse.kernels.select_short import SHORT_ROW, _select_short_kernel
-from indexfuse.kernels.sieve import select_long_row
-from indexfuse.kernels.workspace import BINS, global_workspaces, open_workspace
+from indexfuse.kernels.common.launch import kernel, launch
+from indexfuse.kernels.common.primitives import await_inputs, release_next_kernel
+from indexfuse.kernels.common.rows import ALIGNED, PagedRows, ScoringInputs, request_of, visible_keys
+from indexfuse.kernels.score import paged as score
+from indexfuse.kernels.score.paged import group_rows_of, launch_scoring, rows_per_launch, score_pages
+from indexfuse.kernels.score.schedule import NO_ROOM, PAGE_SIZE
+from indexfuse.kernels.select.long_rows import select_long_row
+from indexfuse.kernels.select.mapping import store_selection
+from indexfuse.kernels.select.matrix import row_and_part, select_row, selection_launch
+from indexfuse.kernels.select.short_rows import SHORT_ROW, _select_short_kernel
+from indexfuse.kernels.select.workspace import BINS, global_workspaces, open_workspace
 
 DEFAULT_SCRATCH_BYTES = 256 << 20
 # Scratch comes in two sizes. Sizes that crept up with the context would each stay in torch's cache.

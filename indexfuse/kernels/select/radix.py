@@ -11,8 +11,8 @@ Shapes end in [WARPS, LANES] so that Triton maps them onto threads as written.
 import triton
 import triton.language as tl
 
-from indexfuse.kernels.primitives import loop_condition
-from indexfuse.kernels.workspace import (
+from indexfuse.kernels.common.primitives import loop_condition
+from indexfuse.kernels.select.workspace import (
     BINS,
     MAILBOX,
     WARP_TOTALS,

@@ -6,13 +6,13 @@ A prefill of V4 or QSA has thousands of rows with few keys. Histograms would cos
 import triton
 import triton.language as tl
 
-from indexfuse.kernels.counters import NAN_ROWS, SELECT_LAUNCHES, count, count_launch
-from indexfuse.kernels.launch import kernel
-from indexfuse.kernels.mapping import mapped
-from indexfuse.kernels.paged import request_of, visible_keys
-from indexfuse.kernels.primitives import await_inputs, device_range, release_next_kernel, store_in_place
-from indexfuse.kernels.radix import NAN_RANK, ranks_of
-from indexfuse.kernels.schedule import NO_ROOM, PAGE_SIZE
+from indexfuse.kernels.common.counters import NAN_ROWS, SELECT_LAUNCHES, count, count_launch
+from indexfuse.kernels.common.launch import kernel
+from indexfuse.kernels.common.primitives import await_inputs, device_range, release_next_kernel, store_in_place
+from indexfuse.kernels.common.rows import request_of, visible_keys
+from indexfuse.kernels.score.schedule import NO_ROOM, PAGE_SIZE
+from indexfuse.kernels.select.mapping import mapped
+from indexfuse.kernels.select.radix import NAN_RANK, ranks_of
 
 SHORT_ROW = tl.constexpr(2048)
 PACKED = tl.constexpr(512)

@@ -8,7 +8,7 @@ import torch
 import triton
 import triton.language as tl
 
-from indexfuse.kernels.launch import target_of
+from indexfuse.kernels.common.launch import target_of
 
 # The histogram comes first, with one spare bin. Once a threshold is known, its cells hold the winners.
 BINS = tl.constexpr(2048)

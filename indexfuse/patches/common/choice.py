@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from indexfuse.hooks import PatchContext, Unsupported
 from indexfuse.hooks.patcher import in_range
 from indexfuse.indexer.config import Family, family_of
-from indexfuse.patches.support import active_modes, has_usual_latents, on_rocm
+from indexfuse.patches.common.conditions import active_modes, has_usual_latents, on_rocm
 from indexfuse.settings import Settings
 
 # In the log line of a DSA patch that brings our attention too.
@@ -16,7 +16,7 @@ def _gpu_generation(settings: Settings) -> int:
     """The major compute capability that the patches plan for. Zero on ROCm, which reports 9 as Hopper does."""
     import torch
 
-    from indexfuse.kernels.launch import INTERPRETED
+    from indexfuse.kernels.common.launch import INTERPRETED
 
     major = 0 if on_rocm() else 9 if INTERPRETED else torch.cuda.get_device_capability()[0]
     if settings.portable and major not in (8, 9):
@@ -43,7 +43,7 @@ def why_selection_alone(context: PatchContext) -> str:
 
 def scores_too(context: PatchContext, other_reason: str = "") -> bool:
     """False, with a note, where only the selection is replaced. That is enough for answers to repeat."""
-    from indexfuse.kernels.launch import pose_as_ampere
+    from indexfuse.kernels.common.launch import pose_as_ampere
 
     # Now, because the self-check runs before anything is installed.
     pose_as_ampere(context.settings.portable)

@@ -51,8 +51,8 @@ def require_indexer(host: Host, family: Family) -> None:
 
     import torch
 
-    from indexfuse.kernels.counters import counter_storage
-    from indexfuse.kernels.launch import INTERPRETED
+    from indexfuse.kernels.common.counters import counter_storage
+    from indexfuse.kernels.common.launch import INTERPRETED
 
     if not INTERPRETED and not torch.cuda.is_available():
         raise Unsupported("there is no GPU")
@@ -88,7 +88,7 @@ def has_usual_blocks(context: PatchContext) -> bool:
 
 
 def has_usual_latents(config: Mapping[str, Any]) -> bool:
-    from indexfuse.kernels.layout import LATENT_DIM, LATENT_ROPE_DIM
+    from indexfuse.kernels.common.layout import LATENT_DIM, LATENT_ROPE_DIM
 
     return (config.get("kv_lora_rank"), config.get("qk_rope_head_dim")) == (LATENT_DIM, LATENT_ROPE_DIM)
 

@@ -10,7 +10,7 @@ from indexfuse.hooks.engine import Engine
 from indexfuse.indexer.config import family_of
 
 if TYPE_CHECKING:
-    from indexfuse.kernels.counters import CounterReader, Counters
+    from indexfuse.kernels.common.counters import CounterReader, Counters
 
 INTERVAL_SECONDS = 60.0
 MEANINGS = {
@@ -50,7 +50,7 @@ def fault_log_patch(engine: Engine, warm_up: str, step: str, tested: str) -> Pat
     def apply(context: PatchContext) -> None:
         if family_of(context.host.model_config) is None:
             raise NotNeeded("the model has no indexer")
-        from indexfuse.kernels.counters import CounterReader
+        from indexfuse.kernels.common.counters import CounterReader
 
         log = FaultLog(CounterReader(), logging.getLogger(engine.logger))
 

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from indexfuse.hooks import NotNeeded, PatchContext, Unsupported
 from indexfuse.hooks.patcher import in_range
 from indexfuse.indexer.config import Family
-from indexfuse.patches.extent import is_portable, why_selection_alone
-from indexfuse.patches.support import (
+from indexfuse.patches.common.choice import is_portable, why_selection_alone
+from indexfuse.patches.common.conditions import (
     active_modes,
     has_usual_blocks,
     has_usual_latents,

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from indexfuse.kernels.project import TOKEN_TILES, Matrix
+from indexfuse.kernels.front.project import TOKEN_TILES, Matrix
 
 
 def own_gemm_tokens(matrix: Matrix | None) -> int:

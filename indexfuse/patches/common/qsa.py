@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from indexfuse.kernels.topk import topk_paged
-from indexfuse.patches.warm_up import warm_up_selection
+from indexfuse.kernels.select.paged import topk_paged
+from indexfuse.patches.common.warm_up import warm_up_selection
 
 
 @functools.cache

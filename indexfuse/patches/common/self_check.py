@@ -7,17 +7,18 @@ import torch
 import torch.nn.functional as F
 
 from indexfuse.hooks import PatchContext, Unsupported
-from indexfuse.indexer.front import Front
+from indexfuse.indexer.families.dsa_front import Front
 from indexfuse.indexer.spec import Family, IndexerSpec
-from indexfuse.kernels import reference, reference_attention
-from indexfuse.kernels.attention import sparse_attention
-from indexfuse.kernels.launch import INTERPRETED
-from indexfuse.kernels.layout import HEAD_DIM, LATENT_DIM, LATENT_ROPE_DIM, PAGE_BYTES, PAGE_SIZE
-from indexfuse.kernels.project import Matrix
-from indexfuse.kernels.select import select_topk
-from indexfuse.kernels.select_short import SHORT_ROW
-from indexfuse.kernels.topk import topk_paged
-from indexfuse.patches.extent import is_portable
+from indexfuse.kernels.attention import reference as reference_attention
+from indexfuse.kernels.attention.sparse import sparse_attention
+from indexfuse.kernels.common.launch import INTERPRETED
+from indexfuse.kernels.common.layout import HEAD_DIM, LATENT_DIM, LATENT_ROPE_DIM, PAGE_BYTES, PAGE_SIZE
+from indexfuse.kernels.front import reference
+from indexfuse.kernels.front.project import Matrix
+from indexfuse.kernels.select.matrix import select_topk
+from indexfuse.kernels.select.paged import topk_paged
+from indexfuse.kernels.select.short_rows import SHORT_ROW
+from indexfuse.patches.common.choice import is_portable
 
 # The host's own writer: (bf16 keys, int64 slots, cache).
 KeyWriter = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], None]

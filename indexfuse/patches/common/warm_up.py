@@ -5,17 +5,17 @@ from collections.abc import Collection
 
 import torch
 
-from indexfuse.indexer.front import Front
-from indexfuse.kernels import gathered
-from indexfuse.kernels.attention import sparse_attention
-from indexfuse.kernels.layout import HEAD_DIM, LATENT_DIM, LATENT_ROPE_DIM, keys_per_page, pages_for
-from indexfuse.kernels.paged import PagedRows
-from indexfuse.kernels.prepare import FEW_TOKENS
-from indexfuse.kernels.project import TOKEN_TILES
-from indexfuse.kernels.score import MAX_FEW_ROWS
-from indexfuse.kernels.select import select_topk
-from indexfuse.kernels.select_short import SHORT_ROW
-from indexfuse.kernels.topk import DEFAULT_SCRATCH_BYTES, SCRATCH_PAGE_BYTES, Selection, topk_paged
+from indexfuse.indexer.families.dsa_front import Front
+from indexfuse.kernels.attention.sparse import sparse_attention
+from indexfuse.kernels.common.layout import HEAD_DIM, LATENT_DIM, LATENT_ROPE_DIM, keys_per_page, pages_for
+from indexfuse.kernels.common.rows import PagedRows
+from indexfuse.kernels.front.prepare import FEW_TOKENS
+from indexfuse.kernels.front.project import TOKEN_TILES
+from indexfuse.kernels.score.paged import MAX_FEW_ROWS
+from indexfuse.kernels.select import gathered
+from indexfuse.kernels.select.matrix import select_topk
+from indexfuse.kernels.select.paged import DEFAULT_SCRATCH_BYTES, SCRATCH_PAGE_BYTES, Selection, topk_paged
+from indexfuse.kernels.select.short_rows import SHORT_ROW
 
 
 def unused_queries(rows: int, heads: int, cache: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

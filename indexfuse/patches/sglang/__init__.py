@@ -1,16 +1,11 @@
 """SGLang's patches, and where the plugin meets its start-up."""
 
-from indexfuse.patches.fault_log import fault_log_patch
-from indexfuse.patches.sglang import (
-    dsa_indexer,
-    invariant_attention,
-    offset_width,
-    qsa_gather_clamp,
-    qsa_indexer,
-    qsa_steady_mix,
-    v4_indexer,
-)
+from indexfuse.patches.common.fault_log import fault_log_patch
+from indexfuse.patches.sglang import qsa_indexer, v4_indexer
+from indexfuse.patches.sglang.dsa import invariant as invariant_attention
+from indexfuse.patches.sglang.dsa import patch as dsa_indexer
 from indexfuse.patches.sglang.engine import ENGINE, RUNNER, TESTED
+from indexfuse.patches.sglang.fixes import offset_width, qsa_gather_clamp, qsa_steady_mix
 
 PATCHES = (
     dsa_indexer.PATCH,

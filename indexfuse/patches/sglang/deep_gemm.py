@@ -7,7 +7,7 @@ from sglang.srt.layers import deep_gemm_wrapper
 from sglang.srt.runtime_context import get_parallel
 
 from indexfuse.hooks import PatchContext
-from indexfuse.kernels.gathered import HEADS, HostScorer
+from indexfuse.kernels.select.gathered import HEADS, HostScorer
 
 
 def deep_gemm_scores(*arguments: Any) -> torch.Tensor:

@@ -5,7 +5,7 @@ from typing import Any
 
 from indexfuse.hooks import Host
 from indexfuse.hooks.engine import Engine, Worker
-from indexfuse.patches.support import text_config_of
+from indexfuse.patches.common.conditions import text_config_of
 
 RUNNER = "sglang.srt.model_executor.model_runner:ModelRunner"
 TESTED = "==1.0.1"

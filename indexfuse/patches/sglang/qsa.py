@@ -9,11 +9,12 @@ from sglang.srt.layers.attention.qsa.metadata import build_qsa_row_ranges, compr
 from sglang.srt.layers.attention.qsa.qsa_indexer import QSAIndexer
 
 from indexfuse.hooks import Call, PatchContext
-from indexfuse.kernels.layout import GROUP_SIZE
-from indexfuse.kernels.select import select_topk
-from indexfuse.patches import self_check
-from indexfuse.patches.extent import scores_too
-from indexfuse.patches.qsa import topk_groups, warm_up_groups
+from indexfuse.kernels.common.layout import GROUP_SIZE
+from indexfuse.kernels.select.matrix import select_topk
+from indexfuse.patches.common import self_check
+from indexfuse.patches.common.choice import scores_too
+from indexfuse.patches.common.qsa import topk_groups, warm_up_groups
+from indexfuse.patches.common.warm_up import warm_up_selector
 from indexfuse.patches.sglang import releases
 from indexfuse.patches.sglang.qsa_indexer import INDEXER, MODULE
 from indexfuse.patches.sglang.start import (
@@ -22,7 +23,6 @@ from indexfuse.patches.sglang.start import (
     warm_up_indexer,
     write_keys,
 )
-from indexfuse.patches.warm_up import warm_up_selector
 
 PREFILL_INPUTS = "sglang.srt.layers.attention.qsa.metadata:QSAIndexerMetadata.get_prefill_mqa_inputs"
 

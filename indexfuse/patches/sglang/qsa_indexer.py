@@ -2,8 +2,8 @@
 
 from indexfuse.hooks import Patch, PatchContext
 from indexfuse.indexer.config import Family
+from indexfuse.patches.common.conditions import require_indexer
 from indexfuse.patches.sglang.engine import TESTED
-from indexfuse.patches.support import require_indexer
 
 MODULE = "sglang.srt.layers.attention.qsa.qsa_indexer"
 INDEXER = f"{MODULE}:QSAIndexer"
@@ -12,7 +12,7 @@ INDEXER = f"{MODULE}:QSAIndexer"
 def _apply(context: PatchContext) -> None:
     require_indexer(context.host, Family.QSA)
 
-    from indexfuse.patches.sglang import qsa_selection
+    from indexfuse.patches.sglang import qsa as qsa_selection
 
     qsa_selection.declare(context)
 

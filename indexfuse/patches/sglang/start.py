@@ -8,11 +8,11 @@ from sglang.srt.runtime_context import get_exec, get_memory, get_parallel, get_s
 
 from indexfuse.hooks import Call, PatchContext
 from indexfuse.hooks.seams import resolve
-from indexfuse.kernels import reference
-from indexfuse.kernels.layout import PAGE_SIZE
+from indexfuse.kernels.common.layout import PAGE_SIZE
+from indexfuse.kernels.front import reference
+from indexfuse.patches.common.conditions import refuse_modes
 from indexfuse.patches.sglang import releases
 from indexfuse.patches.sglang.engine import RUNNER
-from indexfuse.patches.support import refuse_modes
 
 
 def refuse_other_modes(context: PatchContext, of_this_family: Mapping[str, object]) -> None:

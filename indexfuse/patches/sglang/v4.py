@@ -13,18 +13,18 @@ from sglang.srt.layers.attention.dsv4.indexer import C4Indexer
 from sglang.srt.runtime_context import get_exec
 
 from indexfuse.hooks import Call, PatchContext
-from indexfuse.kernels.gathered import HostScorer, topk_fastest
-from indexfuse.kernels.layout import GROUP_SIZE, pages_for
-from indexfuse.kernels.mapping import to_slots
-from indexfuse.kernels.select import select_topk
-from indexfuse.patches import self_check
-from indexfuse.patches.extent import scores_too
+from indexfuse.kernels.common.layout import GROUP_SIZE, pages_for
+from indexfuse.kernels.select.gathered import HostScorer, topk_fastest
+from indexfuse.kernels.select.mapping import to_slots
+from indexfuse.kernels.select.matrix import select_topk
+from indexfuse.patches.common import self_check
+from indexfuse.patches.common.choice import scores_too
+from indexfuse.patches.common.conditions import require_stock_basis
+from indexfuse.patches.common.warm_up import warm_up_host_scorer, warm_up_selection, warm_up_selector
 from indexfuse.patches.sglang import releases
 from indexfuse.patches.sglang.deep_gemm import host_scorer
 from indexfuse.patches.sglang.start import refuse_other_modes, warm_up_indexer, write_keys
 from indexfuse.patches.sglang.v4_indexer import BACKEND, MODULE
-from indexfuse.patches.support import require_stock_basis
-from indexfuse.patches.warm_up import warm_up_host_scorer, warm_up_selection, warm_up_selector
 
 _SELECTORS = ("paged_v2", "paged", "pytorch_vectorized", "flashinfer_fused", "flashinfer_unfused")
 # Pages always hold 64 keys, and the others only tune stock's kernels.

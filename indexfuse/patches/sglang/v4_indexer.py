@@ -2,8 +2,8 @@
 
 from indexfuse.hooks import Patch, PatchContext
 from indexfuse.indexer.config import Family
+from indexfuse.patches.common.conditions import require_indexer
 from indexfuse.patches.sglang.engine import TESTED
-from indexfuse.patches.support import require_indexer
 
 MODULE = "sglang.srt.layers.attention.dsv4.indexer"
 BACKEND = f"{MODULE}:C4IndexerBackendMixin"
@@ -12,7 +12,7 @@ BACKEND = f"{MODULE}:C4IndexerBackendMixin"
 def _apply(context: PatchContext) -> None:
     require_indexer(context.host, Family.V4)
 
-    from indexfuse.patches.sglang import v4_selection
+    from indexfuse.patches.sglang import v4 as v4_selection
 
     v4_selection.declare(context)
 

@@ -1,15 +1,11 @@
 """vLLM's patches, and where the plugin meets its start-up."""
 
-from indexfuse.patches.fault_log import fault_log_patch
-from indexfuse.patches.vllm import (
-    capture_bounds,
-    compressor_boundary,
-    dsa_indexer,
-    invariant_attention,
-    qsa_indexer,
-    v4_indexer,
-)
+from indexfuse.patches.common.fault_log import fault_log_patch
+from indexfuse.patches.vllm import qsa_indexer, v4_indexer
+from indexfuse.patches.vllm.dsa import invariant as invariant_attention
+from indexfuse.patches.vllm.dsa import patch as dsa_indexer
 from indexfuse.patches.vllm.engine import ENGINE, TESTED, WORKER
+from indexfuse.patches.vllm.fixes import capture_bounds, compressor_boundary
 
 PATCHES = (
     dsa_indexer.PATCH,

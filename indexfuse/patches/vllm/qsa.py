@@ -9,15 +9,15 @@ from vllm import envs
 from vllm.models.qwen4_exp.nvidia.model import Qwen4ExpQSAAttention
 
 from indexfuse.hooks import Call, PatchContext
-from indexfuse.kernels.layout import GROUP_SIZE
-from indexfuse.kernels.select import select_topk
-from indexfuse.kernels.topk import SMALL_SCRATCH_BYTES
-from indexfuse.patches import self_check
-from indexfuse.patches.extent import scores_too
-from indexfuse.patches.qsa import topk_groups, warm_up_groups
+from indexfuse.kernels.common.layout import GROUP_SIZE
+from indexfuse.kernels.select.matrix import select_topk
+from indexfuse.kernels.select.paged import SMALL_SCRATCH_BYTES
+from indexfuse.patches.common import self_check
+from indexfuse.patches.common.choice import scores_too
+from indexfuse.patches.common.qsa import topk_groups, warm_up_groups
+from indexfuse.patches.common.warm_up import warm_up_selector
 from indexfuse.patches.vllm.qsa_indexer import OPS
 from indexfuse.patches.vllm.start import refuse_other_modes, warm_up_layers, write_keys
-from indexfuse.patches.warm_up import warm_up_selector
 
 # The width of `block_indices` is k, and the others only tune stock's kernels.
 _UNUSED_PARAMETERS = ("token_topk", "compress_ratio", "topk_backend", "max_query_len", "topk_workspace")

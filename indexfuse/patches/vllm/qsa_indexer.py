@@ -2,7 +2,7 @@
 
 from indexfuse.hooks import Patch, PatchContext
 from indexfuse.indexer.config import Family
-from indexfuse.patches.support import require_indexer
+from indexfuse.patches.common.conditions import require_indexer
 from indexfuse.patches.vllm.engine import TESTED
 
 OPS = "vllm.models.qwen4_exp.nvidia.ops.qsa_indexer"
@@ -11,7 +11,7 @@ OPS = "vllm.models.qwen4_exp.nvidia.ops.qsa_indexer"
 def _apply(context: PatchContext) -> None:
     require_indexer(context.host, Family.QSA)
 
-    from indexfuse.patches.vllm import qsa_selection
+    from indexfuse.patches.vllm import qsa as qsa_selection
 
     qsa_selection.declare(context)
 

@@ -5,12 +5,12 @@ from typing import Any
 import torch
 
 from indexfuse.hooks import Call, PatchContext
-from indexfuse.kernels.select import select_topk
-from indexfuse.patches import self_check
-from indexfuse.patches.support import on_rocm, refuse_modes
+from indexfuse.kernels.select.matrix import select_topk
+from indexfuse.patches.common import self_check
+from indexfuse.patches.common.conditions import on_rocm, refuse_modes
+from indexfuse.patches.common.warm_up import warm_up_selector
 from indexfuse.patches.vllm import releases
 from indexfuse.patches.vllm.start import warm_up_layers, write_keys
-from indexfuse.patches.warm_up import warm_up_selector
 
 
 def _warm_up(layer: Any, steps: range) -> None:

@@ -7,8 +7,8 @@ import torch
 from vllm import _custom_ops
 
 from indexfuse.hooks import Call, PatchContext
-from indexfuse.kernels.layout import HEAD_DIM, PAGE_SIZE
-from indexfuse.patches.support import refuse_modes
+from indexfuse.kernels.common.layout import HEAD_DIM, PAGE_SIZE
+from indexfuse.patches.common.conditions import refuse_modes
 from indexfuse.patches.vllm import releases
 from indexfuse.patches.vllm.engine import WORKER
 

@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 
-from indexfuse.kernels.layout import PAGE_BYTES, pages_for
-from indexfuse.kernels.topk import topk_paged
+from indexfuse.kernels.common.layout import PAGE_BYTES, pages_for
+from indexfuse.kernels.select.paged import topk_paged
+from indexfuse.patches.common.warm_up import warm_up_selection
 from indexfuse.patches.vllm import releases
-from indexfuse.patches.warm_up import warm_up_selection
 
 
 def pages_of(kv_cache: torch.Tensor) -> torch.Tensor:

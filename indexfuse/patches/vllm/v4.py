@@ -8,13 +8,14 @@ from vllm.models.deepseek_v4.attention import DeepseekV4Attention
 from vllm.v1.attention.backends.mla.indexer import dsa_indexer_uses_fp4
 
 from indexfuse.hooks import Call, PatchContext
-from indexfuse.kernels.layout import GROUP_SIZE
-from indexfuse.patches import self_check
-from indexfuse.patches.extent import scores_too
-from indexfuse.patches.support import require_stock_basis
-from indexfuse.patches.vllm import host_scores, releases
-from indexfuse.patches.vllm.selector import Selector, pages_of, warm_up_scoring
+from indexfuse.kernels.common.layout import GROUP_SIZE
+from indexfuse.patches.common import self_check
+from indexfuse.patches.common.choice import scores_too
+from indexfuse.patches.common.conditions import require_stock_basis
+from indexfuse.patches.vllm import releases
+from indexfuse.patches.vllm import selection_alone as host_scores
 from indexfuse.patches.vllm.start import refuse_other_modes, warm_up_layers, write_keys
+from indexfuse.patches.vllm.steps import Selector, pages_of, warm_up_scoring
 from indexfuse.patches.vllm.v4_indexer import SCORING_OP
 
 

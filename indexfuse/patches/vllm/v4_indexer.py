@@ -2,7 +2,7 @@
 
 from indexfuse.hooks import Patch, PatchContext
 from indexfuse.indexer.config import Family
-from indexfuse.patches.support import require_indexer
+from indexfuse.patches.common.conditions import require_indexer
 from indexfuse.patches.vllm.engine import TESTED
 
 SCORING_OP = "vllm.model_executor.layers.sparse_attn_indexer:SparseAttnIndexer.forward_cuda"
@@ -11,7 +11,7 @@ SCORING_OP = "vllm.model_executor.layers.sparse_attn_indexer:SparseAttnIndexer.f
 def _apply(context: PatchContext) -> None:
     require_indexer(context.host, Family.V4)
 
-    from indexfuse.patches.vllm import v4_selection
+    from indexfuse.patches.vllm import v4 as v4_selection
 
     v4_selection.declare(context)
 

@@ -5,14 +5,15 @@ from collections.abc import Callable
 
 import torch
 
-from indexfuse.bench import cells, inputs
-from indexfuse.bench.cases import Case
 from indexfuse.indexer.spec import IndexerSpec
-from indexfuse.kernels import reference, reference_attention
-from indexfuse.kernels.attention import sparse_attention
-from indexfuse.kernels.layout import HEAD_DIM, LATENT_DIM, LATENT_ROPE_DIM, PAGE_SIZE
-from indexfuse.patches.baseline import Attender, Attention
-from indexfuse.patches.self_check import MAX_ATTENTION_ERROR
+from indexfuse.kernels.attention import reference as reference_attention
+from indexfuse.kernels.attention.sparse import sparse_attention
+from indexfuse.kernels.common.layout import HEAD_DIM, LATENT_DIM, LATENT_ROPE_DIM, PAGE_SIZE
+from indexfuse.kernels.front import reference
+from indexfuse.patches.common.harness.baseline import Attender, Attention
+from indexfuse.patches.common.self_check import MAX_ATTENTION_ERROR
+from indexfuse.tools.bench import cells, inputs
+from indexfuse.tools.bench.cases import Case
 
 
 def _latents(slots: int, scaled: bool) -> torch.Tensor:

@@ -7,18 +7,18 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from indexfuse.bench.cases import Case, Part
-from indexfuse.bench.inputs import make_layers, moved_bytes
-from indexfuse.bench.split import cache_arguments, row_arguments
-from indexfuse.bench.timing import Calls, median_microseconds, peak_bytes
-from indexfuse.indexer.front import linear_fp32
+from indexfuse.indexer.families.dsa_front import linear_fp32
 from indexfuse.indexer.spec import IndexerSpec
-from indexfuse.kernels import reference
-from indexfuse.kernels.counters import read_counters
-from indexfuse.kernels.gathered import HostScorer, topk_fastest
-from indexfuse.kernels.layout import HEAD_DIM, PAGE_BYTES, PAGE_SIZE
-from indexfuse.kernels.score import score_paged
-from indexfuse.patches.baseline import Baseline, Keys, Layer, Queries
+from indexfuse.kernels.common.counters import read_counters
+from indexfuse.kernels.common.layout import HEAD_DIM, PAGE_BYTES, PAGE_SIZE
+from indexfuse.kernels.front import reference
+from indexfuse.kernels.score.paged import score_paged
+from indexfuse.kernels.select.gathered import HostScorer, topk_fastest
+from indexfuse.patches.common.harness.baseline import Baseline, Keys, Layer, Queries
+from indexfuse.tools.bench.cases import Case, Part
+from indexfuse.tools.bench.inputs import make_layers, moved_bytes
+from indexfuse.tools.bench.split import cache_arguments, row_arguments
+from indexfuse.tools.bench.timing import Calls, median_microseconds, peak_bytes
 
 # The dense peak of an H100 or H200 SXM. bf16 runs at half of it.
 FP8_FLOPS_PER_MICROSECOND = 1.979e9

@@ -13,15 +13,15 @@ import torch
 import triton
 from rich.table import Table
 
-from indexfuse.bench import attention, cells, groups, serving
-from indexfuse.bench.cases import ATTENTION, DEFAULT_MODELS, FAMILIES, SERVING, SUITES
-from indexfuse.bench.split import SplitBaseline
-from indexfuse.bench.timing import bytes_per_microsecond
 from indexfuse.indexer.spec import Family, IndexerSpec
-from indexfuse.kernels.launch import INTERPRETED
-from indexfuse.patches.harness import LOOPBACK
-from indexfuse.verify.command import choose_engine
-from indexfuse.verify.models import find_config
+from indexfuse.kernels.common.launch import INTERPRETED
+from indexfuse.patches.common.harness.driver import LOOPBACK
+from indexfuse.tools.bench import attention, cells, groups, serving
+from indexfuse.tools.bench.cases import ATTENTION, DEFAULT_MODELS, FAMILIES, SERVING, SUITES
+from indexfuse.tools.bench.split import SplitBaseline
+from indexfuse.tools.bench.timing import bytes_per_microsecond
+from indexfuse.tools.models.small import find_config
+from indexfuse.tools.verify.command import choose_engine
 
 Cell = dict[str, Any]
 
@@ -82,7 +82,7 @@ def _load_baseline(engine: str, module: str) -> Any:
     if engine == "none":
         return attention.Unsplit() if module == "attention_baseline" else SplitBaseline()
     os.environ.update(LOOPBACK)
-    return importlib.import_module(f"indexfuse.patches.{engine}.{module}").Baseline()
+    return importlib.import_module(f"indexfuse.patches.{engine}.harness.{module}").Baseline()
 
 
 def _run_kernels(engine: str, planned: Mapping[str, Mapping[str, IndexerSpec]]) -> Iterator[Cell]:

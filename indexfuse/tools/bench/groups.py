@@ -6,16 +6,16 @@ from typing import cast
 
 import torch
 
-from indexfuse.bench import cells, inputs
-from indexfuse.bench.cases import Case
-from indexfuse.bench.split import row_arguments
-from indexfuse.indexer.grouped import qsa_weights
+from indexfuse.indexer.families.grouped import qsa_weights
 from indexfuse.indexer.spec import Family, IndexerSpec
-from indexfuse.kernels import reference
-from indexfuse.kernels.gathered import topk_fastest
-from indexfuse.kernels.layout import GROUP_SIZE, HEAD_DIM, PAGE_SIZE
-from indexfuse.kernels.mapping import to_slots
-from indexfuse.patches.baseline import Keys, QSAScorer, Queries, Scorer
+from indexfuse.kernels.common.layout import GROUP_SIZE, HEAD_DIM, PAGE_SIZE
+from indexfuse.kernels.front import reference
+from indexfuse.kernels.select.gathered import topk_fastest
+from indexfuse.kernels.select.mapping import to_slots
+from indexfuse.patches.common.harness.baseline import Keys, QSAScorer, Queries, Scorer
+from indexfuse.tools.bench import cells, inputs
+from indexfuse.tools.bench.cases import Case
+from indexfuse.tools.bench.split import row_arguments
 
 
 def _step(spec: IndexerSpec, case: Case, baseline: Scorer) -> tuple[Keys, Queries]:

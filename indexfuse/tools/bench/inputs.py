@@ -3,15 +3,15 @@
 import torch
 import torch.nn.functional as F
 
-from indexfuse.bench.cases import Case
-from indexfuse.indexer.front import Front
+from indexfuse.indexer.families.dsa_front import Front
 from indexfuse.indexer.spec import IndexerSpec
-from indexfuse.kernels import reference
-from indexfuse.kernels.layout import HEAD_DIM, PAGE_BYTES, PAGE_SIZE, pages_for
-from indexfuse.kernels.project import Matrix
-from indexfuse.patches.baseline import Baseline, Layer
-from indexfuse.patches.linear import own_gemm_tokens
-from indexfuse.verify.models import quantize_blocks
+from indexfuse.kernels.common.layout import HEAD_DIM, PAGE_BYTES, PAGE_SIZE, pages_for
+from indexfuse.kernels.front import reference
+from indexfuse.kernels.front.project import Matrix
+from indexfuse.patches.common.harness.baseline import Baseline, Layer
+from indexfuse.patches.common.linear import own_gemm_tokens
+from indexfuse.tools.bench.cases import Case
+from indexfuse.tools.models.small import quantize_blocks
 
 DEVICE = torch.device("cuda")
 ROTATED_LAYERS = 16

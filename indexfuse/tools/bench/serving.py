@@ -15,9 +15,9 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from indexfuse.patches.harness import LOOPBACK, Driver, Launch
-from indexfuse.verify import models
-from indexfuse.verify.processes import log_tail, process_group
+from indexfuse.patches.common.harness.driver import LOOPBACK, Driver, Launch
+from indexfuse.tools.models import small as models
+from indexfuse.tools.processes import log_tail, process_group
 
 # With few layers, a decode step would time only the engine's Python.
 LAYERS = 32
@@ -53,7 +53,7 @@ def _one_round(driver: Driver, step: Step) -> float:
 
 
 def _serve(engine: str, launch: Launch, parent: Connection) -> None:
-    driver: Driver = importlib.import_module(f"indexfuse.patches.{engine}.driver").Driver(launch)
+    driver: Driver = importlib.import_module(f"indexfuse.patches.{engine}.harness.driver").Driver(launch)
     for step in CASES.values():
         _one_round(driver, step)
     parent.send(0.0)

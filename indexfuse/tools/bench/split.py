@@ -8,13 +8,13 @@ import torch
 import torch.nn.functional as F
 
 from indexfuse.indexer.weights import dequantize_blocks
-from indexfuse.kernels import reference
-from indexfuse.kernels.gathered import HostScorer
-from indexfuse.kernels.layout import HEAD_DIM, Encoding
-from indexfuse.kernels.project import Matrix
-from indexfuse.kernels.score import score_paged
-from indexfuse.kernels.select import select_topk
-from indexfuse.patches.baseline import Keys, Layer, Queries, Select
+from indexfuse.kernels.common.layout import HEAD_DIM, Encoding
+from indexfuse.kernels.front import reference
+from indexfuse.kernels.front.project import Matrix
+from indexfuse.kernels.score.paged import score_paged
+from indexfuse.kernels.select.gathered import HostScorer
+from indexfuse.kernels.select.matrix import select_topk
+from indexfuse.patches.common.harness.baseline import Keys, Layer, Queries, Select
 
 
 def cache_arguments(layer: Layer) -> dict[str, torch.Tensor]:

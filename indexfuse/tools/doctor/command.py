@@ -20,16 +20,16 @@ from rich.table import Table
 
 import indexfuse
 from indexfuse import patches
-from indexfuse.doctor.preview import FAMILY_MODELS, Preview
 from indexfuse.hooks import Unsupported
 from indexfuse.hooks.engine import Engine
 from indexfuse.hooks.patcher import State
 from indexfuse.hooks.specs import check_skipped_names, plugin_manager
 from indexfuse.indexer.config import read_config
-from indexfuse.patches.harness import LOOPBACK
-from indexfuse.patches.support import check_model
+from indexfuse.patches.common.conditions import check_model
+from indexfuse.patches.common.harness.driver import LOOPBACK
 from indexfuse.settings import PREFIX, SPLIT_VARIABLE, Settings, SettingsError
-from indexfuse.verify.models import find_config
+from indexfuse.tools.doctor.preview import FAMILY_MODELS, Preview
+from indexfuse.tools.models.small import find_config
 
 TIMEOUT_SECONDS = 300
 _VARIABLES = [
@@ -90,7 +90,7 @@ def _last_error(stderr: bytes) -> str:
 def run_preview(engine: str, models: Sequence[str]) -> dict[str, list[Preview]]:
     with tempfile.TemporaryDirectory(prefix="indexfuse-") as folder:
         result = Path(folder, "result.json")
-        command = [sys.executable, "-m", "indexfuse.doctor.preview", str(result), engine, *models]
+        command = [sys.executable, "-m", "indexfuse.tools.doctor.preview", str(result), engine, *models]
         variables = {**os.environ, **LOOPBACK, "INDEXFUSE_ENABLE": "0"}
         try:
             process = subprocess.run(

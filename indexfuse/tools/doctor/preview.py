@@ -15,7 +15,7 @@ from indexfuse.hooks.seams import resolve
 from indexfuse.hooks.specs import collect_patches, plugin_manager
 from indexfuse.indexer.config import read_config
 from indexfuse.settings import Settings
-from indexfuse.verify import models
+from indexfuse.tools.models import small as models
 
 # One model of each family.
 FAMILY_MODELS = ("deepseek-v3.2", "deepseek-v4", "qwen-qsa")
@@ -35,7 +35,9 @@ def _engine_config(model: str) -> dict[str, Any]:
 
 def preview(engine_name: str, model_names: Sequence[str]) -> dict[str, list[Preview]]:
     engine, settings = built_in.ENGINES[engine_name], Settings.from_environment(os.environ)
-    default_worker = importlib.import_module(f"indexfuse.patches.{engine_name}.default_worker").default_worker
+    default_worker = importlib.import_module(
+        f"indexfuse.patches.{engine_name}.harness.default_worker"
+    ).default_worker
     resolve(engine.load_target)
     patches, previews = collect_patches(plugin_manager(built_in), engine_name), {}
     for model in model_names:

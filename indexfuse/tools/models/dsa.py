@@ -5,7 +5,7 @@ from typing import Any
 
 from indexfuse.indexer.config import positive_integer
 from indexfuse.indexer.weights import BLOCK
-from indexfuse.kernels.layout import HEAD_DIM
+from indexfuse.kernels.common.layout import HEAD_DIM
 
 Shapes = Iterator[tuple[str, tuple[int, ...]]]
 

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from indexfuse.kernels.layout import HEAD_DIM
-from indexfuse.verify.dsa_model import Shapes
+from indexfuse.kernels.common.layout import HEAD_DIM
+from indexfuse.tools.models.dsa import Shapes
 
 LAYERS = "model.language_model.layers"
 _SMALL = {

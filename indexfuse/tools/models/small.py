@@ -16,10 +16,12 @@ from safetensors.torch import save_file
 from indexfuse.indexer.config import Family, expand_home, family_of, read_config
 from indexfuse.indexer.spec import IndexerSpec
 from indexfuse.indexer.weights import BLOCK
-from indexfuse.kernels.layout import FP8_MAX
-from indexfuse.patches.harness import CONTEXT_LENGTH
+from indexfuse.kernels.common.layout import FP8_MAX
+from indexfuse.patches.common.harness.driver import CONTEXT_LENGTH
 from indexfuse.settings import nearest
-from indexfuse.verify import dsa_model, qsa_model, v4_model
+from indexfuse.tools.models import dsa as dsa_model
+from indexfuse.tools.models import qsa as qsa_model
+from indexfuse.tools.models import v4 as v4_model
 
 BUILT_IN = {path.stem: path for path in sorted(Path(__file__).with_name("configs").glob("*.json"))}
 

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from indexfuse.kernels.layout import GROUP_SIZE, HEAD_DIM
-from indexfuse.verify.dsa_model import Shapes
+from indexfuse.kernels.common.layout import GROUP_SIZE, HEAD_DIM
+from indexfuse.tools.models.dsa import Shapes
 
 _SMALL: dict[str, Any] = {
     "architectures": ["DeepseekV4ForCausalLM"],

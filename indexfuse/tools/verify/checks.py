@@ -4,10 +4,10 @@ import statistics
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
-from indexfuse.kernels.layout import MAX_TOP_K
-from indexfuse.patches.extent import PORTABLE_NOTE
-from indexfuse.patches.fault_log import MEANINGS
-from indexfuse.verify.records import NOT_RUN, OTHER_ORDER, Row, Run
+from indexfuse.kernels.common.layout import MAX_TOP_K
+from indexfuse.patches.common.choice import PORTABLE_NOTE
+from indexfuse.patches.common.fault_log import MEANINGS
+from indexfuse.tools.verify.records import NOT_RUN, OTHER_ORDER, Row, Run
 
 # Hopper's FP8 dot products accumulate in about 14 bits.
 MAX_SHORTFALL = 0.005

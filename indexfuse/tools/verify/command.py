@@ -23,14 +23,15 @@ from indexfuse.hooks.specs import check_skipped_names, plugin_manager
 from indexfuse.indexer.config import positive_integer, read_config
 from indexfuse.indexer.spec import Family, IndexerSpec
 from indexfuse.patches import ENGINES
-from indexfuse.patches.extent import PORTABLE_NOTE
-from indexfuse.patches.harness import LOOPBACK, expert_ranks
+from indexfuse.patches.common.choice import PORTABLE_NOTE
+from indexfuse.patches.common.harness.driver import LOOPBACK, expert_ranks
 from indexfuse.settings import Settings
-from indexfuse.verify import PROBE_VARIABLE, checks, invariance, models
-from indexfuse.verify.processes import log_tail, process_group
-from indexfuse.verify.records import NOT_RUN, Run, RunFolder
-from indexfuse.verify.session import Mode, positions_needed
-from indexfuse.verify.truth import check_indexer_tensors
+from indexfuse.tools.models import small as models
+from indexfuse.tools.processes import log_tail, process_group
+from indexfuse.tools.verify import PROBE_VARIABLE, checks, invariance
+from indexfuse.tools.verify.records import NOT_RUN, Run, RunFolder
+from indexfuse.tools.verify.session import Mode, positions_needed
+from indexfuse.tools.verify.truth import check_indexer_tensors
 
 
 class RunError(RuntimeError):
@@ -190,7 +191,7 @@ def _run(
         # The interpreter uses one core. More threads would only spin beside it.
         variables |= {"TRITON_INTERPRET": "1", "OMP_NUM_THREADS": "1"}
     arguments = (engine, model, request.drafts, json.dumps(request.engine_arguments), folder.path, mode.value)
-    command = [sys.executable, "-m", "indexfuse.verify.session", *map(str, arguments)]
+    command = [sys.executable, "-m", "indexfuse.tools.verify.session", *map(str, arguments)]
 
     started, shown = time.monotonic(), ""
     with process_group(command, {**os.environ, **variables}, log) as process:

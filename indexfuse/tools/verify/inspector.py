@@ -9,14 +9,15 @@ import torch
 from indexfuse.hooks import Patch, PatchContext
 from indexfuse.hooks.patcher import Outcome
 from indexfuse.indexer.spec import IndexerSpec
-from indexfuse.kernels import reference, reference_groups
-from indexfuse.kernels.counters import read_counters
-from indexfuse.kernels.launch import compiled_variants
-from indexfuse.kernels.layout import GROUP_SIZE, keys_per_page
+from indexfuse.kernels.common.counters import read_counters
+from indexfuse.kernels.common.launch import compiled_variants
+from indexfuse.kernels.common.layout import GROUP_SIZE, keys_per_page
+from indexfuse.kernels.front import reference
+from indexfuse.kernels.grouped import reference as reference_groups
 from indexfuse.patches import ENGINES
-from indexfuse.patches.harness import LayerStep
-from indexfuse.verify.records import OTHER_ORDER, Layer, Row, RunFolder, Step
-from indexfuse.verify.truth import TRUTHS, LayerTruth, indexer_tensors
+from indexfuse.patches.common.harness.driver import LayerStep
+from indexfuse.tools.verify.records import OTHER_ORDER, Layer, Row, RunFolder, Step
+from indexfuse.tools.verify.truth import TRUTHS, LayerTruth, indexer_tensors
 
 SAMPLED_ROWS = 24
 
@@ -142,7 +143,7 @@ def probe_patch(engine: str, path: str, outcomes: Mapping[str, Outcome]) -> Patc
         family = IndexerSpec.from_config(context.host.model_config).family
         if outcome := outcomes.get(f"{family.name.lower()}-indexer"):
             folder.set_plan(outcome.detail)
-        importlib.import_module(f"indexfuse.patches.{engine}.probe").declare(context, inspector)
+        importlib.import_module(f"indexfuse.patches.{engine}.harness.probe").declare(context, inspector)
 
     return Patch(
         name="verify-probe",

@@ -5,9 +5,9 @@ import random
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
-from indexfuse.patches.harness import Driver, Launch, Reply
-from indexfuse.verify.checks import Measure, our_attention
-from indexfuse.verify.records import Run
+from indexfuse.patches.common.harness.driver import Driver, Launch, Reply
+from indexfuse.tools.verify.checks import Measure, our_attention
+from indexfuse.tools.verify.records import Run
 
 CHECK = "batch_invariant"
 NEIGHBOURS = (1, 7, 32)

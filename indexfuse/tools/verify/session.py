@@ -14,10 +14,10 @@ import torch
 
 from indexfuse.indexer.config import positive_integer, read_config
 from indexfuse.indexer.spec import Family, IndexerSpec
-from indexfuse.patches.harness import CONTEXT_LENGTH, Driver, Launch
+from indexfuse.patches.common.harness.driver import CONTEXT_LENGTH, Driver, Launch
 from indexfuse.settings import Settings
-from indexfuse.verify import invariance
-from indexfuse.verify.records import Answers, RunFolder, Stage
+from indexfuse.tools.verify import invariance
+from indexfuse.tools.verify.records import Answers, RunFolder, Stage
 
 RERUNS = 8
 FIRST_PROMPT_TOKENS = 4096
@@ -72,13 +72,13 @@ def _scenarios(vocabulary: int, budget: int, *, brief: bool, wide: bool) -> list
 
 def _start(engine: str, launch: Launch, folder: RunFolder) -> Driver:
     if engine == "none":
-        from indexfuse.kernels.launch import pose_as_ampere
-        from indexfuse.verify.inspector import Inspector
-        from indexfuse.verify.standalone import Standalone
+        from indexfuse.kernels.common.launch import pose_as_ampere
+        from indexfuse.tools.verify.inspector import Inspector
+        from indexfuse.tools.verify.standalone import Standalone
 
         pose_as_ampere(Settings.from_environment(os.environ).portable)
         return Standalone(launch.model, Inspector(folder))
-    driver: Driver = importlib.import_module(f"indexfuse.patches.{engine}.driver").Driver(launch)
+    driver: Driver = importlib.import_module(f"indexfuse.patches.{engine}.harness.driver").Driver(launch)
     return driver
 
 

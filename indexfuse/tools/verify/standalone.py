@@ -12,15 +12,17 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from indexfuse.indexer.dsa import DSAIndexer
-from indexfuse.indexer.grouped import QSAIndexer, V4Indexer
+from indexfuse.indexer.families.dsa import DSAIndexer
+from indexfuse.indexer.families.grouped import QSAIndexer, V4Indexer
 from indexfuse.indexer.spec import Family, IndexerSpec
-from indexfuse.kernels import prepare_qsa, reference, reference_groups
-from indexfuse.kernels.layout import HEAD_DIM, PAGE_BYTES, PAGE_SIZE
-from indexfuse.kernels.topk import topk_paged
-from indexfuse.patches.harness import CONTEXT_LENGTH, Copies, LayerStep, Observer, Reply, Tap
+from indexfuse.kernels.common.layout import HEAD_DIM, PAGE_BYTES, PAGE_SIZE
+from indexfuse.kernels.front import reference
+from indexfuse.kernels.grouped import qsa as prepare_qsa
+from indexfuse.kernels.grouped import reference as reference_groups
+from indexfuse.kernels.select.paged import topk_paged
+from indexfuse.patches.common.harness.driver import CONTEXT_LENGTH, Copies, LayerStep, Observer, Reply, Tap
 from indexfuse.settings import Settings
-from indexfuse.verify.truth import MODULES, indexer_tensors
+from indexfuse.tools.verify.truth import MODULES, indexer_tensors
 
 PAGES = CONTEXT_LENGTH // PAGE_SIZE
 EMBEDDINGS = 4096

@@ -7,13 +7,14 @@ import torch
 import torch.nn.functional as F
 from safetensors import SafetensorError, safe_open
 
-from indexfuse.indexer.dsa import DSAIndexer
-from indexfuse.indexer.grouped import QSAIndexer, V4Indexer, qsa_weights
+from indexfuse.indexer.families.dsa import DSAIndexer
+from indexfuse.indexer.families.grouped import QSAIndexer, V4Indexer, qsa_weights
 from indexfuse.indexer.spec import Family, IndexerSpec
 from indexfuse.indexer.weights import CheckpointError
-from indexfuse.kernels import reference, reference_groups
-from indexfuse.kernels.layout import GROUP_SIZE, HEAD_DIM, keys_per_page
-from indexfuse.patches.harness import LayerStep
+from indexfuse.kernels.common.layout import GROUP_SIZE, HEAD_DIM, keys_per_page
+from indexfuse.kernels.front import reference
+from indexfuse.kernels.grouped import reference as reference_groups
+from indexfuse.patches.common.harness.driver import LayerStep
 
 MODULES: dict[Family, type[DSAIndexer | V4Indexer | QSAIndexer]] = {
     Family.DSA: DSAIndexer,

@@ -3,7 +3,7 @@ import torch
 from torch import nn
 
 from indexfuse import DSAIndexer, IndexerSpec
-from indexfuse.kernels import reference
+from indexfuse.kernels.front import reference
 from tests.indexer.support import (
     GLM5,
     SMALL,
@@ -135,7 +135,8 @@ def test_adapters_that_keep_the_module_in_place_are_not_bypassed(name, negate):
 def test_a_cpu_without_the_interpreter_runs_plain_torch(tmp_path):
     program = """
         import sys, pytest, torch, indexfuse
-        from tests.indexer.support import Request, loaded_indexer
+        from tests.indexer.support import Request
+        from tests.indexer.support import loaded_indexer
 
         spec, weights, tensors = torch.load(sys.argv[1], map_location="cpu", weights_only=False)
         indexer, request = loaded_indexer(spec, weights), Request(**tensors)

@@ -11,7 +11,7 @@ from transformers.models.deepseek_v32 import modeling_deepseek_v32 as v32
 from transformers.models.glm_moe_dsa import modeling_glm_moe_dsa as glm
 
 from indexfuse import IndexerSpec
-from indexfuse.kernels import reference
+from indexfuse.kernels.front import reference
 from tests.indexer.support import GLM5, V32, YARN, Request, both_paths, loaded_indexer, random_weights, recall
 from tests.support import DEVICE, counting
 

@@ -7,7 +7,7 @@ import torch
 
 from indexfuse import DSAIndexer, IndexerSpec, QSAIndexer, V4Indexer
 from indexfuse.indexer.weights import CheckpointError, dequantize_blocks
-from indexfuse.verify.models import quantize_blocks
+from indexfuse.tools.models.small import quantize_blocks
 from tests.indexer.grouped_support import QSA, SMALL_QSA, SMALL_V4, V4, Sequence, grouped_weights, loaded
 from tests.indexer.support import both_paths, recall, relative_error
 from tests.support import DEVICE, counting, ints, same_bytes

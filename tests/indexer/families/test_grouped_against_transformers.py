@@ -11,7 +11,8 @@ from transformers.models.deepseek_v4 import modeling_deepseek_v4 as v4
 from transformers.models.qwen4_exp import modeling_qwen4_exp as qwen
 
 from indexfuse import IndexerSpec
-from indexfuse.kernels import reference, reference_groups
+from indexfuse.kernels.front import reference
+from indexfuse.kernels.grouped import reference as reference_groups
 from tests.indexer.grouped_support import QSA, V4, Sequence, grouped_weights, loaded
 from tests.indexer.support import both_paths
 from tests.support import DEVICE, counting

@@ -3,8 +3,10 @@ import torch
 import triton.language as tl
 
 from indexfuse import sparse_attention
-from indexfuse.kernels import attention, reference, reference_attention
-from indexfuse.kernels.addressing import largest_offset
+from indexfuse.kernels.attention import reference as reference_attention
+from indexfuse.kernels.attention import sparse as attention
+from indexfuse.kernels.common.addressing import largest_offset
+from indexfuse.kernels.front import reference
 from tests.support import DEVICE, POISON, captured, counting, ints, randn, same_bytes
 
 SCALE = 192**-0.5

@@ -3,11 +3,11 @@ import torch
 import triton
 import triton.language as tl
 
-from indexfuse.kernels import reference
-from indexfuse.kernels.launch import launch
-from indexfuse.kernels.layout import Encoding
-from indexfuse.kernels.prepare import FEW_TOKENS, prepare, prepare_keys, prepare_splits
-from indexfuse.kernels.primitives import await_inputs, encode_fp8, load_fp8
+from indexfuse.kernels.common.launch import launch
+from indexfuse.kernels.common.layout import Encoding
+from indexfuse.kernels.common.primitives import await_inputs, encode_fp8, load_fp8
+from indexfuse.kernels.front import reference
+from indexfuse.kernels.front.prepare import FEW_TOKENS, prepare, prepare_keys, prepare_splits
 from tests.support import DEVICE, POISON, counting, ints, poisoned_cache, randn, same_bytes
 
 

@@ -3,14 +3,14 @@ from dataclasses import replace
 import pytest
 import torch
 
-from indexfuse.indexer.front import Front, linear_fp32
+from indexfuse.indexer.families.dsa_front import Front, linear_fp32
 from indexfuse.indexer.weights import dequantize_blocks
-from indexfuse.kernels import reference
-from indexfuse.kernels.layout import Encoding
-from indexfuse.kernels.project import Matrix, can_project, project
-from indexfuse.kernels.project_keys import project_keys
-from indexfuse.verify.models import quantize_blocks
-from tests.kernels.test_prepare import assert_same_codes_but_for_rounding, key_arguments
+from indexfuse.kernels.common.layout import Encoding
+from indexfuse.kernels.front import reference
+from indexfuse.kernels.front.project import Matrix, can_project, project
+from indexfuse.kernels.front.project_keys import project_keys
+from indexfuse.tools.models.small import quantize_blocks
+from tests.kernels.front.test_prepare import assert_same_codes_but_for_rounding, key_arguments
 from tests.support import DEVICE, captured, counting, randn, same_bytes
 
 pytestmark = pytest.mark.skipif(

@@ -2,9 +2,9 @@ import pytest
 import torch
 
 from indexfuse import score_paged
-from indexfuse.kernels import reference
-from indexfuse.kernels.paged import PagedRows
-from indexfuse.kernels.score import launch_scoring
+from indexfuse.kernels.common.rows import PagedRows
+from indexfuse.kernels.front import reference
+from indexfuse.kernels.score.paged import launch_scoring
 from tests.support import DEVICE, counting, filled_cache, ints, queries, same_bytes
 
 

@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from indexfuse import score_paged, topk_paged
-from indexfuse.kernels import reference
-from indexfuse.kernels.layout import pages_for
-from indexfuse.kernels.topk import SCRATCH_PAGE_BYTES
+from indexfuse.kernels.common.layout import pages_for
+from indexfuse.kernels.front import reference
+from indexfuse.kernels.select.paged import SCRATCH_PAGE_BYTES
 from tests.support import counting, ints, randn
 
 LENGTHS = [130, 0, 47, 147]

@@ -1,10 +1,11 @@
 import pytest
 import torch
 
-from indexfuse.kernels import gathered, reference
-from indexfuse.kernels.gathered import topk_fastest
-from indexfuse.kernels.launch import target_of
-from indexfuse.kernels.layout import PAGE_BYTES, PAGE_SIZE, pages_for
+from indexfuse.kernels.common.launch import target_of
+from indexfuse.kernels.common.layout import PAGE_BYTES, PAGE_SIZE, pages_for
+from indexfuse.kernels.front import reference
+from indexfuse.kernels.select import gathered
+from indexfuse.kernels.select.gathered import topk_fastest
 from tests.support import DEVICE, counting, filled_cache, ints, queries
 
 WAVE = gathered.ROWS_PER_MULTIPROCESSOR * target_of(DEVICE).multiprocessors

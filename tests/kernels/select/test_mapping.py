@@ -1,6 +1,6 @@
 import torch
 
-from indexfuse.kernels.mapping import to_slots
+from indexfuse.kernels.select.mapping import to_slots
 from tests.support import ints
 
 TABLE = [[5, 2], [7, -1]]

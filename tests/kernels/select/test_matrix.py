@@ -6,8 +6,8 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 from indexfuse import select_topk
-from indexfuse.kernels import reference
-from indexfuse.kernels.launch import target_of
+from indexfuse.kernels.common.launch import target_of
+from indexfuse.kernels.front import reference
 from tests.support import DEVICE, counting, ints, randn
 
 NAN, INF = float("nan"), float("inf")
@@ -73,7 +73,7 @@ def test_a_misleading_sample_loses_no_winner(others):
 @pytest.mark.parametrize("pattern", ["normal", "rising", "few values"])
 def test_many_programs_can_share_one_row(monkeypatch, pattern):
     target = replace(target_of(DEVICE), multiprocessors=7)
-    monkeypatch.setattr("indexfuse.kernels.select.target_of", lambda device: target)
+    monkeypatch.setattr("indexfuse.kernels.select.matrix.target_of", lambda device: target)
     scores = PATTERNS[pattern](41000)
     scores[20000] = NAN
     with counting() as counted:

@@ -2,10 +2,11 @@ import pytest
 import torch
 
 from indexfuse import score_paged, topk_paged
-from indexfuse.kernels import reference, topk
-from indexfuse.kernels.paged import PagedRows
-from indexfuse.kernels.topk import SCRATCH_PAGE_BYTES, Selection
-from tests.kernels.test_select import PATTERNS
+from indexfuse.kernels.common.rows import PagedRows
+from indexfuse.kernels.front import reference
+from indexfuse.kernels.select import paged as topk
+from indexfuse.kernels.select.paged import SCRATCH_PAGE_BYTES, Selection
+from tests.kernels.select.test_matrix import PATTERNS
 from tests.support import DEVICE, captured, counting, filled_cache, ints, queries
 
 

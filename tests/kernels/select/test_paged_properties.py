@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from indexfuse import score_paged, topk_paged
-from indexfuse.kernels import reference
-from indexfuse.kernels.layout import PAGE_BYTES, pages_for
-from indexfuse.kernels.topk import SCRATCH_PAGE_BYTES
+from indexfuse.kernels.common.layout import PAGE_BYTES, pages_for
+from indexfuse.kernels.front import reference
+from indexfuse.kernels.select.paged import SCRATCH_PAGE_BYTES
 from tests.support import DEVICE, POISON, counting, filled_cache, ints, queries, same_bytes, slots_of
 
 

@@ -7,10 +7,10 @@ import torch
 
 from indexfuse.hooks import Host, PatchContext, Unsupported
 from indexfuse.indexer.config import read_config
-from indexfuse.kernels import launch
-from indexfuse.patches.extent import is_portable, scores_too
+from indexfuse.kernels.common import launch
+from indexfuse.patches.common.choice import is_portable, scores_too
 from indexfuse.settings import Settings
-from indexfuse.verify.models import find_config
+from indexfuse.tools.models.small import find_config
 
 
 @pytest.fixture

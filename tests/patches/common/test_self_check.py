@@ -5,11 +5,11 @@ import torch
 
 from indexfuse import IndexerSpec
 from indexfuse.hooks import Unsupported
-from indexfuse.indexer.front import Front
-from indexfuse.kernels import reference
-from indexfuse.kernels.counters import CounterReader
-from indexfuse.kernels.select import select_topk
-from indexfuse.patches import fault_log, self_check
+from indexfuse.indexer.families.dsa_front import Front
+from indexfuse.kernels.common.counters import CounterReader
+from indexfuse.kernels.front import reference
+from indexfuse.kernels.select.matrix import select_topk
+from indexfuse.patches.common import fault_log, self_check
 from tests.indexer.grouped_support import SMALL_QSA
 from tests.indexer.support import SMALL, V32
 from tests.support import DEVICE, counting, ints

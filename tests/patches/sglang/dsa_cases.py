@@ -12,8 +12,8 @@ from unittest.mock import MagicMock
 import pytest
 import torch
 
-from tests.engines.sglang_start import start  # noqa: F401
-from tests.engines.support import TOP_K
+from tests.patches.sglang.start import start  # noqa: F401
+from tests.patches.support import TOP_K
 
 # isort: split
 from sglang.srt.layers.attention import dsa_backend
@@ -30,20 +30,20 @@ from sglang.srt.server_args import ServerArgs
 from indexfuse import IndexerSpec, patches
 from indexfuse.hooks.patcher import State
 from indexfuse.hooks.specs import collect_patches, plugin_manager
-from indexfuse.indexer import front
+from indexfuse.indexer.families import dsa_front as front
 from indexfuse.indexer.weights import CheckpointError, dequantize_blocks
-from indexfuse.kernels import reference
-from indexfuse.patches import self_check
-from indexfuse.patches.harness import Copies
-from indexfuse.patches.sglang import dsa_probe, probe
+from indexfuse.kernels.front import reference
+from indexfuse.patches.common import self_check
+from indexfuse.patches.common.harness.driver import Copies
+from indexfuse.patches.sglang.harness import dsa_probe, probe
 from indexfuse.patches.sglang.start import write_keys
 from indexfuse.plugin.entry import startup_of
 from indexfuse.plugin.startup import StartupError
 from indexfuse.settings import SettingsError
-from indexfuse.verify import checks
-from indexfuse.verify.inspector import Inspector
-from indexfuse.verify.records import Answers, RunFolder, Stage
-from indexfuse.verify.truth import indexer_tensors
+from indexfuse.tools.verify import checks
+from indexfuse.tools.verify.inspector import Inspector
+from indexfuse.tools.verify.records import Answers, RunFolder, Stage
+from indexfuse.tools.verify.truth import indexer_tensors
 from tests.indexer.support import SMALL
 from tests.support import ROOT, counting
 

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from tests.engines.support import allow_missing_torchvision
+from tests.patches.support import allow_missing_torchvision
 
 allow_missing_torchvision()
 
@@ -22,9 +22,9 @@ from sglang.srt.mem_cache.qsa_kv_pool import QSATokenToKVPool
 
 from indexfuse.hooks import Host
 from indexfuse.hooks.patcher import Patcher, State
-from indexfuse.kernels import reference_groups
-from indexfuse.kernels.layout import Encoding
-from indexfuse.patches.sglang.qsa_gather_clamp import PATCH
+from indexfuse.kernels.common.layout import Encoding
+from indexfuse.kernels.grouped import reference as reference_groups
+from indexfuse.patches.sglang.fixes.qsa_gather_clamp import PATCH
 from indexfuse.settings import Settings
 from tests.indexer.grouped_support import SMALL_QSA
 

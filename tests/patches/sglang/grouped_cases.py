@@ -6,8 +6,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from tests.engines.sglang_start import start  # noqa: F401
-from tests.engines.support import GROUPS, Watched
+from tests.patches.sglang.start import start  # noqa: F401
+from tests.patches.support import GROUPS, Watched
 
 # isort: split
 from sglang.kernels.ops.attention import fast_topk
@@ -24,16 +24,17 @@ from sglang.srt.model_executor.forward_batch_info import ForwardBatch, ForwardMo
 from sglang.srt.model_executor.model_runner import ModelRunner
 
 from indexfuse import IndexerSpec, V4Indexer
-from indexfuse.bench import cells, groups, inputs
-from indexfuse.bench.cases import Case, Part
 from indexfuse.hooks import PatchContext
 from indexfuse.hooks.patcher import State
-from indexfuse.kernels import reference, reference_groups
-from indexfuse.patches.sglang import probe, qsa_baseline, qsa_probe, v4_probe
-from indexfuse.patches.sglang.v4_selection import first_equal_rows
+from indexfuse.kernels.front import reference
+from indexfuse.kernels.grouped import reference as reference_groups
+from indexfuse.patches.sglang.harness import probe, qsa_baseline, qsa_probe, v4_probe
+from indexfuse.patches.sglang.v4 import first_equal_rows
 from indexfuse.plugin.entry import startup_of
 from indexfuse.settings import Settings
-from indexfuse.verify.truth import indexer_tensors
+from indexfuse.tools.bench import cells, groups, inputs
+from indexfuse.tools.bench.cases import Case, Part
+from indexfuse.tools.verify.truth import indexer_tensors
 from tests.indexer.grouped_support import SMALL_QSA
 from tests.support import counting, ints
 

@@ -7,8 +7,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from tests.engines.sglang_start import start  # noqa: F401
-from tests.engines.support import TOP_K, Watched, tiny_model
+from tests.patches.sglang.start import start  # noqa: F401
+from tests.patches.support import TOP_K, Watched, tiny_model
 
 # isort: split
 from sglang.srt.arg_groups import attention_hook, choices
@@ -21,12 +21,12 @@ from sglang.srt.models.deepseek_v2 import DeepseekV2AttentionMLA
 from sglang.srt.server_args import ServerArgs
 
 from indexfuse.hooks.patcher import State
-from indexfuse.kernels import reference_attention
-from indexfuse.patches.sglang import dsa_attention
+from indexfuse.kernels.attention import reference as reference_attention
+from indexfuse.patches.sglang.dsa import attention as dsa_attention
 from indexfuse.plugin.entry import startup_of
 from indexfuse.plugin.startup import StartupError
-from tests.engines.sglang_cases import Server
-from tests.kernels.test_attention import SCALED, tokens
+from tests.kernels.attention.test_sparse import SCALED, tokens
+from tests.patches.sglang.dsa_cases import Server
 from tests.support import counting
 
 MODE = {"enable_deterministic_inference": True, "attention_backend": "dsa"}
@@ -69,7 +69,7 @@ def test_both_refusals_are_lifted_and_the_radix_cache_stays(resolve):
 
 
 def test_the_refusal_stands_where_the_check_has_not_passed(resolve, monkeypatch):
-    monkeypatch.setattr("indexfuse.patches.sglang.invariant_attention.PASSED", "<0")
+    monkeypatch.setattr("indexfuse.patches.sglang.dsa.invariant.PASSED", "<0")
     with pytest.raises(ValueError, match="supported for deterministic inference"):
         resolve()
 

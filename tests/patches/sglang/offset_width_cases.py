@@ -1,5 +1,7 @@
 """SGLang's real Triton kernels on pools past 2^31 elements, before and after the patches.
 
+# ruff: noqa: E402
+
 A wrapped offset points 2^32 elements back. Each pool has that much of its own storage before it.
 """
 
@@ -8,17 +10,18 @@ import importlib.metadata
 import pytest
 import torch
 
-from tests.engines.support import allow_missing_torchvision
+from tests.patches.support import allow_missing_torchvision
 
 allow_missing_torchvision()
 
 from indexfuse.hooks import Host  # noqa: E402
-from indexfuse.hooks.patcher import Patcher, State  # noqa: E402
+from indexfuse.hooks.patcher import Patcher, State
 from indexfuse.hooks.seams import resolve  # noqa: E402
-from indexfuse.patches.sglang import offset_width, releases  # noqa: E402
+from indexfuse.patches.sglang import releases  # noqa: E402
+from indexfuse.patches.sglang.fixes import offset_width  # noqa: E402
 from indexfuse.settings import Settings  # noqa: E402
 from tests.indexer.support import V32  # noqa: E402
-from tests.support import DEVICE, ints, randn  # noqa: E402
+from tests.support import DEVICE, ints, randn
 
 DIM, TOKENS = 16, 4
 

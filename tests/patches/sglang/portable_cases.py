@@ -6,8 +6,8 @@ import sys
 import pytest
 import torch
 
-from tests.engines.sglang_start import start  # noqa: F401
-from tests.engines.support import TOP_K
+from tests.patches.sglang.start import start  # noqa: F401
+from tests.patches.support import TOP_K
 
 # isort: split
 from sglang.srt.layers.attention import dsa_backend
@@ -16,8 +16,8 @@ from sglang.srt.layers.radix_attention import RadixAttention
 from sglang.srt.mem_cache.memory_pool import DSATokenToKVPool, ReqToTokenPool
 from sglang.srt.model_executor.forward_batch_info import ForwardBatch, ForwardMode
 
-from indexfuse.kernels import reference_attention
-from tests.engines.sglang_cases import build_indexer, is_stock, outcome
+from indexfuse.kernels.attention import reference as reference_attention
+from tests.patches.sglang.dsa_cases import build_indexer, is_stock, outcome
 from tests.support import counting
 
 # What SGLang chooses by itself before Blackwell.

@@ -3,7 +3,7 @@
 
 import pytest
 
-from tests.engines.support import TINY_GROUPED, allow_missing_torchvision, tiny_grouped_model, tiny_model
+from tests.patches.support import TINY_GROUPED, allow_missing_torchvision, tiny_grouped_model, tiny_model
 
 allow_missing_torchvision()
 

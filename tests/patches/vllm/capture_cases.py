@@ -36,8 +36,8 @@ from vllm.v1.worker.utils import AttentionGroup
 
 from indexfuse.hooks.patcher import State
 from indexfuse.plugin.entry import startup_of
-from tests.gpu_scripts import frozen_shortcut
-from tests.plugin.test_capture import answering
+from scripts import frozen_shortcut
+from tests.hooks.test_capture import answering
 
 load_general_plugins()
 # Given as a class, it is inspected in this process and not in a new one.

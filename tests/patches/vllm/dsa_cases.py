@@ -34,19 +34,19 @@ from vllm.v1.worker import gpu_worker
 
 import indexfuse
 from indexfuse.hooks.patcher import State
-from indexfuse.kernels import reference
-from indexfuse.patches.fault_log import FaultLog
-from indexfuse.patches.harness import CONTEXT_LENGTH, Copies
-from indexfuse.patches.vllm import dsa_probe, probe
-from indexfuse.patches.vllm.default_worker import default_worker
+from indexfuse.kernels.front import reference
+from indexfuse.patches.common.fault_log import FaultLog
+from indexfuse.patches.common.harness.driver import CONTEXT_LENGTH, Copies
+from indexfuse.patches.vllm.harness import dsa_probe, probe
+from indexfuse.patches.vllm.harness.default_worker import default_worker
 from indexfuse.plugin.entry import startup_of
 from indexfuse.plugin.startup import StartupError
 from indexfuse.settings import SettingsError
-from indexfuse.verify import checks
-from indexfuse.verify.inspector import Inspector
-from indexfuse.verify.records import Answers, RunFolder, Stage
-from indexfuse.verify.truth import indexer_tensors
-from tests.engines.support import TOP_K, tiny_model
+from indexfuse.tools.verify import checks
+from indexfuse.tools.verify.inspector import Inspector
+from indexfuse.tools.verify.records import Answers, RunFolder, Stage
+from indexfuse.tools.verify.truth import indexer_tensors
+from tests.patches.support import TOP_K, tiny_model
 from tests.support import counting, filled_cache, ints, queries
 
 load_general_plugins()

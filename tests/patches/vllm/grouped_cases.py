@@ -11,7 +11,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from tests.engines.support import GROUPS, Watched, allow_missing_torchvision, tiny_grouped_model
+from tests.patches.support import GROUPS, Watched, allow_missing_torchvision, tiny_grouped_model
 
 allow_missing_torchvision()
 
@@ -41,8 +41,8 @@ from vllm.v1.worker import gpu_worker
 
 from indexfuse.hooks import PatchContext
 from indexfuse.hooks.patcher import State
-from indexfuse.kernels import reference
-from indexfuse.patches.vllm import probe, qsa_probe, v4_probe
+from indexfuse.kernels.front import reference
+from indexfuse.patches.vllm.harness import probe, qsa_probe, v4_probe
 from indexfuse.plugin.entry import startup_of
 from indexfuse.settings import Settings
 from tests.support import counting, ints
@@ -352,5 +352,5 @@ def test_other_v4_modes_run_stock(start, monkeypatch, variables, change, reason)
 
 def test_the_qsa_patch_can_be_the_first_to_import_the_model():
     """So it is in a worker, and two of the model's modules import each other."""
-    allow = "from tests.engines.support import allow_missing_torchvision as allow; allow()"
-    subprocess.run([sys.executable, "-c", f"{allow}; import indexfuse.patches.vllm.qsa_selection"], check=True)
+    allow = "from tests.patches.support import allow_missing_torchvision as allow; allow()"
+    subprocess.run([sys.executable, "-c", f"{allow}; import indexfuse.patches.vllm.qsa"], check=True)

@@ -7,7 +7,7 @@ from unittest.mock import MagicMock
 import pytest
 import torch
 
-from tests.engines.support import allow_missing_flash_attention
+from tests.patches.support import allow_missing_flash_attention
 
 allow_missing_flash_attention()
 
@@ -23,14 +23,22 @@ from vllm.v1.attention.backends.mla.indexer import DeepseekV32IndexerBackend
 from vllm.v1.kv_cache_interface import MLAAttentionSpec
 from vllm.v1.worker import gpu_worker
 
-from indexfuse.kernels import reference_attention
-from indexfuse.kernels.project_keys import project_keys
-from indexfuse.patches import self_check
-from indexfuse.patches.vllm import dsa_attention, dsa_front, dsa_plan
+from indexfuse.kernels.attention import reference as reference_attention
+from indexfuse.kernels.front.project_keys import project_keys
+from indexfuse.patches.common import self_check
+from indexfuse.patches.vllm.dsa import attention as dsa_attention
+from indexfuse.patches.vllm.dsa import choice as dsa_plan
+from indexfuse.patches.vllm.dsa import front as dsa_front
 from indexfuse.plugin.startup import StartupError
-from tests.engines.support import TOP_K
-from tests.engines.vllm_cases import CPU, PAGES, build_layer, common_metadata, start  # noqa: F401
-from tests.kernels.test_attention import SCALED, tokens
+from tests.kernels.attention.test_sparse import SCALED, tokens
+from tests.patches.support import TOP_K
+from tests.patches.vllm.dsa_cases import (
+    CPU,
+    PAGES,
+    build_layer,
+    common_metadata,
+    start,  # noqa: F401
+)
 from tests.support import counting
 
 BACKENDS = (FlashAttnMLASparseBackend, FlashMLASparseBackend, DeepseekV32IndexerBackend)
@@ -64,7 +72,7 @@ def test_outside_the_mode_stock_attention_stays(start):
 
 
 def test_the_refusal_stands_where_the_check_has_not_passed(start, monkeypatch):
-    monkeypatch.setattr("indexfuse.patches.vllm.invariant_attention.PASSED", "<0")
+    monkeypatch.setattr("indexfuse.patches.vllm.dsa.invariant.PASSED", "<0")
     monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
     with pytest.raises(StartupError, match="not known to be batch-invariant with this release"):
         start()

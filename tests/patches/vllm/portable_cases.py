@@ -6,7 +6,10 @@ from unittest.mock import MagicMock
 import pytest
 import torch
 
-from tests.engines.vllm_invariant_cases import FlashAttnMLASparseBackend, _no_pinned_memory  # noqa: F401
+from tests.patches.vllm.invariant_cases import (
+    FlashAttnMLASparseBackend,
+    _no_pinned_memory,  # noqa: F401
+)
 
 # isort: split
 from vllm.config import LoRAConfig, set_current_vllm_config
@@ -24,12 +27,13 @@ from vllm.v1.attention.backends.mla import indexer
 from vllm.v1.attention.ops.common import _PACK_SEQ_TRITON_KERNEL
 from vllm.v1.kv_cache_interface import MLAAttentionSpec
 
-from indexfuse.kernels import reference, reference_attention
-from indexfuse.patches.vllm import dsa_portable
-from indexfuse.patches.vllm.dsa_front import front_of
-from indexfuse.patches.vllm.dsa_plan import Path, Plan
-from tests.engines.support import TOP_K
-from tests.engines.vllm_cases import (
+from indexfuse.kernels.attention import reference as reference_attention
+from indexfuse.kernels.front import reference
+from indexfuse.patches.vllm.dsa import portable as dsa_portable
+from indexfuse.patches.vllm.dsa.choice import Path, Plan
+from indexfuse.patches.vllm.dsa.front import front_of
+from tests.patches.support import TOP_K
+from tests.patches.vllm.dsa_cases import (
     CPU,
     K_CACHE,
     LAYER,

@@ -3,9 +3,9 @@
 import pytest
 
 from indexfuse import IndexerSpec
-from indexfuse.bench import attention, cells, command, groups, inputs
-from indexfuse.bench.cases import SUITES, Case, Part
-from indexfuse.bench.split import SplitBaseline
+from indexfuse.tools.bench import attention, cells, command, groups, inputs
+from indexfuse.tools.bench.cases import SUITES, Case, Part
+from indexfuse.tools.bench.split import SplitBaseline
 from tests.indexer.grouped_support import SMALL_QSA, SMALL_V4
 from tests.indexer.support import SMALL
 from tests.support import DEVICE

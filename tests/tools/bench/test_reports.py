@@ -4,10 +4,10 @@ import pytest
 import torch
 from rich.console import Console
 
-from benchmarks import render
-from indexfuse.bench import chart, command
-from indexfuse.bench.cases import SUITES
-from indexfuse.plugin.cli import main
+from indexfuse.tools.bench import chart, command
+from indexfuse.tools.bench.cases import SUITES
+from indexfuse.tools.cli import main
+from scripts import render
 from tests.support import ROOT
 
 CELLS = json.loads((ROOT / "benchmarks/results.json").read_text())["cells"]

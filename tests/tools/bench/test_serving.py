@@ -4,9 +4,9 @@ import sys
 import threading
 from types import SimpleNamespace
 
-from indexfuse.bench import serving
-from indexfuse.patches.harness import Launch
-from indexfuse.verify import models
+from indexfuse.patches.common.harness.driver import Launch
+from indexfuse.tools.bench import serving
+from indexfuse.tools.models import small as models
 
 MICROSECONDS_A_TOKEN, MICROSECONDS_A_STEP = 2, 100
 
@@ -38,7 +38,7 @@ def test_prefill_is_timed_without_the_prefix_cache_and_decode_without_its_prefil
         with ours:
             yield ours, model
 
-    monkeypatch.setitem(sys.modules, "indexfuse.patches.toy.driver", SimpleNamespace(Driver=ToyDriver))
+    monkeypatch.setitem(sys.modules, "indexfuse.patches.toy.harness.driver", SimpleNamespace(Driver=ToyDriver))
     monkeypatch.setattr(serving, "_started", started)
     monkeypatch.setattr(serving, "_microseconds", ToyDriver.microseconds)
     monkeypatch.setattr(models, "write_model", lambda *_: None)

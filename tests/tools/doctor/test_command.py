@@ -5,9 +5,9 @@ import json
 
 import pytest
 
-from indexfuse.doctor import command, preview
-from indexfuse.plugin.cli import main
-from indexfuse.verify import models
+from indexfuse.tools.cli import main
+from indexfuse.tools.doctor import command, preview
+from indexfuse.tools.models import small as models
 from tests.indexer.support import V32
 from tests.support import ROOT
 

@@ -4,10 +4,10 @@ from safetensors.torch import load_file
 
 from indexfuse.indexer.spec import IndexerSpec
 from indexfuse.indexer.weights import dequantize_blocks
-from indexfuse.patches.harness import CONTEXT_LENGTH, expert_ranks
-from indexfuse.verify import models
-from indexfuse.verify.truth import indexer_tensors
-from tests.verify.support import tiny_config, write_config
+from indexfuse.patches.common.harness.driver import CONTEXT_LENGTH, expert_ranks
+from indexfuse.tools.models import small as models
+from indexfuse.tools.verify.truth import indexer_tensors
+from tests.tools.verify.support import tiny_config, write_config
 
 
 def written(folder, config, engine="vllm"):

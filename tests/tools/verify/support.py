@@ -1,6 +1,6 @@
 import json
 
-from indexfuse.verify import models
+from indexfuse.tools.models import small as models
 
 TOP_K = 64
 TINY = {"hidden_size": 256, "q_lora_rank": 128, "index_n_heads": 16, "index_topk": TOP_K}

@@ -7,15 +7,16 @@ import pytest
 import torch
 from rich.console import Console
 
-from indexfuse.kernels import reference
-from indexfuse.kernels.counters import read_counters
-from indexfuse.patches.extent import PORTABLE_NOTE
-from indexfuse.plugin.cli import main
-from indexfuse.verify import checks, command, models, session
-from indexfuse.verify.inspector import Inspector, well_formed
-from indexfuse.verify.records import NOT_RUN, Answers, RunFolder, Stage
-from indexfuse.verify.standalone import Standalone
-from tests.verify.support import TOP_K, tiny_config
+from indexfuse.kernels.common.counters import read_counters
+from indexfuse.kernels.front import reference
+from indexfuse.patches.common.choice import PORTABLE_NOTE
+from indexfuse.tools.cli import main
+from indexfuse.tools.models import small as models
+from indexfuse.tools.verify import checks, command, session
+from indexfuse.tools.verify.inspector import Inspector, well_formed
+from indexfuse.tools.verify.records import NOT_RUN, Answers, RunFolder, Stage
+from indexfuse.tools.verify.standalone import Standalone
+from tests.tools.verify.support import TOP_K, tiny_config
 
 PROMPT = list(range(2, 302))
 ANSWERS = Answers("0", "none", identical_reruns=8, reruns=8, cached_tokens=0, returned_selections=False)

@@ -10,9 +10,10 @@ import torch
 import triton
 from safetensors.torch import load_file, save_file
 
-from indexfuse.plugin.cli import main
-from indexfuse.verify import command, models
-from tests.verify.support import tiny_config, write_config
+from indexfuse.tools.cli import main
+from indexfuse.tools.models import small as models
+from indexfuse.tools.verify import command
+from tests.tools.verify.support import tiny_config, write_config
 
 VERIFY = [sys.executable, "-m", "indexfuse", "verify"]
 WK = "model.layers.0.self_attn.indexer.wk.weight"

@@ -3,11 +3,12 @@
 import pytest
 import torch
 
-from indexfuse.kernels.reference_groups import expand_groups
-from indexfuse.verify import checks, models
-from indexfuse.verify.inspector import Inspector, groups_of
-from indexfuse.verify.records import OTHER_ORDER, Answers, Layer, Run, RunFolder, Stage, Step
-from indexfuse.verify.standalone import Standalone
+from indexfuse.kernels.grouped.reference import expand_groups
+from indexfuse.tools.models import small as models
+from indexfuse.tools.verify import checks
+from indexfuse.tools.verify.inspector import Inspector, groups_of
+from indexfuse.tools.verify.records import OTHER_ORDER, Answers, Layer, Run, RunFolder, Stage, Step
+from indexfuse.tools.verify.standalone import Standalone
 from tests.support import ints
 
 ANSWERS = Answers("0", "none", 8, 8, 0, False)

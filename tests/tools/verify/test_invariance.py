@@ -2,11 +2,12 @@
 
 import pytest
 
-from indexfuse.patches.harness import CHUNK_TOKENS, Launch, Reply
-from indexfuse.verify import checks, invariance, models, session
-from indexfuse.verify.records import RunFolder, Step
-from indexfuse.verify.session import Mode
-from tests.verify.support import tiny_config
+from indexfuse.patches.common.harness.driver import CHUNK_TOKENS, Launch, Reply
+from indexfuse.tools.models import small as models
+from indexfuse.tools.verify import checks, invariance, session
+from indexfuse.tools.verify.records import RunFolder, Step
+from indexfuse.tools.verify.session import Mode
+from tests.tools.verify.support import tiny_config
 
 
 class ToyDriver:

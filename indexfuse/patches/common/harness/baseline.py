@@ -6,10 +6,10 @@ from typing import NamedTuple, Protocol
 
 import torch
 
-from indexfuse.indexer.front import Front
-from indexfuse.kernels.gathered import HostScorer
-from indexfuse.kernels.layout import Encoding
-from indexfuse.kernels.project import Matrix
+from indexfuse.indexer.families.dsa_front import Front
+from indexfuse.kernels.common.layout import Encoding
+from indexfuse.kernels.front.project import Matrix
+from indexfuse.kernels.select.gathered import HostScorer
 
 Queries = tuple[torch.Tensor, torch.Tensor]
 Select = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]

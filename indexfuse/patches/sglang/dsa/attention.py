@@ -7,12 +7,12 @@ from sglang.srt.layers.attention.dsa.dsa_indexer import Indexer
 from sglang.srt.runtime_context import get_parallel
 
 from indexfuse.hooks import Call, PatchContext
-from indexfuse.kernels.attention import sparse_attention
-from indexfuse.kernels.layout import SCALED_LATENT_BYTES
-from indexfuse.patches import self_check
-from indexfuse.patches.sglang.invariant_attention import BACKEND
+from indexfuse.kernels.attention.sparse import sparse_attention
+from indexfuse.kernels.common.layout import SCALED_LATENT_BYTES
+from indexfuse.patches.common import self_check
+from indexfuse.patches.common.warm_up import warm_up_attention
+from indexfuse.patches.sglang.dsa.invariant import BACKEND
 from indexfuse.patches.sglang.start import warm_up_indexer
-from indexfuse.patches.warm_up import warm_up_attention
 
 # The one route that always reads the pool by slot. Others attend to a prefill's keys before their rounding.
 ROUTE = "fa3"

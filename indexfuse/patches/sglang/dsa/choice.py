@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from sglang.srt.runtime_context import get_disagg, get_exec, get_lora, get_memory, get_model, get_parallel
 
 from indexfuse.hooks import PatchContext
-from indexfuse.kernels.gathered import HostScorer
-from indexfuse.patches.extent import is_portable, require_portable, scores_too
+from indexfuse.kernels.select.gathered import HostScorer
+from indexfuse.patches.common.choice import is_portable, require_portable, scores_too
+from indexfuse.patches.common.conditions import cache_basis, require_stock_basis, weight_blocks
 from indexfuse.patches.sglang import releases
 from indexfuse.patches.sglang.deep_gemm import host_scorer
-from indexfuse.patches.sglang.invariant_attention import other_backends
+from indexfuse.patches.sglang.dsa.invariant import other_backends
 from indexfuse.patches.sglang.start import refuse_other_modes
-from indexfuse.patches.support import cache_basis, require_stock_basis, weight_blocks
 
 # These load parameters by the names that a stock server gave them.
 _STOCK_LAYOUT_FORMATS = ("sharded_state", "remote", "remote_instance")

@@ -6,15 +6,15 @@ import torch
 from sglang.srt.model_executor.forward_context import get_token_to_kv_pool
 
 from indexfuse.hooks import Call, PatchContext
-from indexfuse.indexer.front import Front, linear_fp32
+from indexfuse.indexer.families.dsa_front import Front, linear_fp32
 from indexfuse.indexer.weights import SCALE_SUFFIXES, check_block_scales
-from indexfuse.kernels.layout import HEAD_DIM, Encoding
-from indexfuse.kernels.project_keys import project_keys
-from indexfuse.patches.linear import matrix_of, own_gemm_tokens
+from indexfuse.kernels.common.layout import HEAD_DIM, Encoding
+from indexfuse.kernels.front.project_keys import project_keys
+from indexfuse.patches.common.conditions import has_usual_blocks
+from indexfuse.patches.common.linear import matrix_of, own_gemm_tokens
 from indexfuse.patches.sglang import releases
-from indexfuse.patches.sglang.dsa_indexer import INDEXER
-from indexfuse.patches.sglang.dsa_plan import Plan
-from indexfuse.patches.support import has_usual_blocks
+from indexfuse.patches.sglang.dsa.choice import Plan
+from indexfuse.patches.sglang.dsa.patch import INDEXER
 
 LOADER = "sglang.srt.models.deepseek_common.deepseek_weight_loader:_load_fused_indexer_wk"
 EXPORT_REFUSAL = (

@@ -9,8 +9,8 @@ from typing import Any
 from indexfuse.hooks import Call, Moment, NotNeeded, Patch, PatchContext, Unsupported
 from indexfuse.hooks.patcher import in_range
 from indexfuse.indexer.config import Family, family_of
-from indexfuse.patches import invariance
-from indexfuse.patches.support import check_model, text_config_of
+from indexfuse.patches.common import invariance
+from indexfuse.patches.common.conditions import check_model, text_config_of
 
 BACKEND = "sglang.srt.layers.attention.dsa_backend:DeepseekSparseAttnBackend"
 RESOLVE = "sglang.srt.arg_groups.attention_hook:handle_deterministic_inference"
@@ -77,7 +77,7 @@ def _replace_attention(context: PatchContext) -> None:
 
     from sglang.srt.runtime_context import get_exec, get_lora, get_parallel, get_spec
 
-    from indexfuse.patches.sglang.dsa_plan import why_split_path
+    from indexfuse.patches.sglang.dsa.choice import why_split_path
 
     kernel, parallel = get_exec().kernel, get_parallel()
     if kernel.attention_backend != "dsa":
@@ -93,7 +93,7 @@ def _replace_attention(context: PatchContext) -> None:
         quantization=context.host.engine_config.model_config.quantization,
     )
 
-    from indexfuse.patches.sglang import dsa_attention
+    from indexfuse.patches.sglang.dsa import attention as dsa_attention
 
     dsa_attention.declare(context)
 

@@ -2,9 +2,9 @@
 
 from indexfuse.hooks import Patch, PatchContext
 from indexfuse.indexer.config import Family
-from indexfuse.patches.extent import is_portable
+from indexfuse.patches.common.choice import is_portable
+from indexfuse.patches.common.conditions import require_indexer
 from indexfuse.patches.sglang.engine import TESTED
-from indexfuse.patches.support import require_indexer
 
 INDEXER = "sglang.srt.layers.attention.dsa.dsa_indexer:Indexer"
 
@@ -12,14 +12,18 @@ INDEXER = "sglang.srt.layers.attention.dsa.dsa_indexer:Indexer"
 def _apply(context: PatchContext) -> None:
     require_indexer(context.host, Family.DSA)
 
-    from indexfuse.patches.sglang import dsa_front, dsa_host_scores, dsa_plan, dsa_selection, dsa_warm_up
+    from indexfuse.patches.sglang.dsa import choice as dsa_plan
+    from indexfuse.patches.sglang.dsa import front as dsa_front
+    from indexfuse.patches.sglang.dsa import selection as dsa_selection
+    from indexfuse.patches.sglang.dsa import selection_alone as dsa_host_scores
+    from indexfuse.patches.sglang.dsa import warm_up as dsa_warm_up
 
     if plan := dsa_plan.make_plan(context):
         dsa_front.declare(context, plan)
         dsa_selection.declare(context, plan)
         dsa_warm_up.declare(context, plan)
         if is_portable(context):
-            from indexfuse.patches.sglang import dsa_portable
+            from indexfuse.patches.sglang.dsa import portable as dsa_portable
 
             dsa_portable.declare(context)
     else:

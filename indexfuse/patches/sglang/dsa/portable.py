@@ -5,10 +5,10 @@ from collections.abc import Callable
 import torch
 
 from indexfuse.hooks import Call, PatchContext
-from indexfuse.kernels.launch import target_of
-from indexfuse.patches.sglang import dsa_attention
-from indexfuse.patches.sglang.dsa_indexer import INDEXER
-from indexfuse.patches.sglang.invariant_attention import BACKEND
+from indexfuse.kernels.common.launch import target_of
+from indexfuse.patches.sglang.dsa import attention as dsa_attention
+from indexfuse.patches.sglang.dsa.invariant import BACKEND
+from indexfuse.patches.sglang.dsa.patch import INDEXER
 
 
 def _scheduler_of_nothing(call: Call) -> Callable[..., torch.Tensor]:

@@ -9,13 +9,13 @@ from sglang.srt.layers.attention.dsa.dsa_topk_backend import TopkTransformMethod
 from sglang.srt.runtime_context import get_parallel
 
 from indexfuse.hooks import Call, PatchContext
-from indexfuse.kernels.gathered import topk_fastest
-from indexfuse.kernels.layout import pages_for
+from indexfuse.kernels.common.layout import pages_for
+from indexfuse.kernels.select.gathered import topk_fastest
+from indexfuse.patches.common.warm_up import unused_queries
 from indexfuse.patches.sglang import releases
-from indexfuse.patches.sglang.dsa_front import cache_of, front_of
-from indexfuse.patches.sglang.dsa_indexer import INDEXER
-from indexfuse.patches.sglang.dsa_plan import Plan
-from indexfuse.patches.warm_up import unused_queries
+from indexfuse.patches.sglang.dsa.choice import Plan
+from indexfuse.patches.sglang.dsa.front import cache_of, front_of
+from indexfuse.patches.sglang.dsa.patch import INDEXER
 
 METADATA = "sglang.srt.layers.attention.dsa.dsa_indexer_metadata:DSAIndexerMetadata"
 _METADATA_NAMES = (

@@ -9,15 +9,15 @@ from sglang.srt.layers.attention.dsa.dsa_topk_backend import TopkTransformMethod
 from sglang.srt.runtime_context import get_schedule
 
 from indexfuse.hooks import Call, PatchContext
-from indexfuse.kernels.layout import PAGE_SIZE
-from indexfuse.kernels.mapping import to_slots
-from indexfuse.kernels.select import select_topk
-from indexfuse.patches import self_check
+from indexfuse.kernels.common.layout import PAGE_SIZE
+from indexfuse.kernels.select.mapping import to_slots
+from indexfuse.kernels.select.matrix import select_topk
+from indexfuse.patches.common import self_check
+from indexfuse.patches.common.conditions import on_rocm, refuse_modes
+from indexfuse.patches.common.warm_up import warm_up_selector
 from indexfuse.patches.sglang import releases
-from indexfuse.patches.sglang.dsa_indexer import INDEXER
+from indexfuse.patches.sglang.dsa.patch import INDEXER
 from indexfuse.patches.sglang.start import warm_up_indexer, write_keys
-from indexfuse.patches.support import on_rocm, refuse_modes
-from indexfuse.patches.warm_up import warm_up_selector
 
 TOP_K = "sglang.srt.layers.attention.dsa.dsa_topk_backend:DSATopKBackend.topk_transform"
 

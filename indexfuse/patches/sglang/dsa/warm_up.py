@@ -7,11 +7,11 @@ from sglang.srt.layers.attention.dsa.dsa_indexer import Indexer
 
 from indexfuse.hooks import PatchContext
 from indexfuse.indexer.spec import IndexerSpec
-from indexfuse.patches import self_check
-from indexfuse.patches.sglang.dsa_front import front_of
-from indexfuse.patches.sglang.dsa_plan import Plan
+from indexfuse.patches.common import self_check
+from indexfuse.patches.common.warm_up import warm_up_front, warm_up_host_scorer, warm_up_selection
+from indexfuse.patches.sglang.dsa.choice import Plan
+from indexfuse.patches.sglang.dsa.front import front_of
 from indexfuse.patches.sglang.start import tokens_per_decode_request, warm_up_indexer, write_keys
-from indexfuse.patches.warm_up import warm_up_front, warm_up_host_scorer, warm_up_selection
 
 
 def _warm_up(plan: Plan, runner: Any, indexer: Any) -> None:

@@ -9,7 +9,7 @@ ATTENTION = "sglang.kernels.ops.attention"
 
 
 def _wide_enough(indices: Any, *pools: Any) -> Any:
-    from indexfuse.kernels.addressing import fits_int32
+    from indexfuse.kernels.common.addressing import fits_int32
 
     return indices if indices is None or fits_int32(*pools) else indices.long()
 

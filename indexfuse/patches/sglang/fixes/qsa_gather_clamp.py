@@ -6,8 +6,8 @@ from typing import Any
 from indexfuse.hooks import Call, NotNeeded, Patch, PatchContext
 from indexfuse.hooks.seams import resolve
 from indexfuse.indexer.config import Family
+from indexfuse.patches.common.conditions import require_family
 from indexfuse.patches.sglang.engine import TESTED
-from indexfuse.patches.support import require_family
 
 COMPRESS = "sglang.srt.layers.attention.qsa.qsa_indexer:QSAIndexer.update_key_state_and_compress"
 

@@ -7,8 +7,8 @@ from types import SimpleNamespace
 import torch
 from sglang.srt.layers.attention.dsa_backend import DeepseekSparseAttnBackend, _flashmla_kv_padded_heads
 
-from indexfuse.kernels.layout import LATENT_DIM, LATENT_ROPE_DIM, PAGE_SIZE, SCALED_LATENT_BYTES
-from indexfuse.patches.baseline import Attention
+from indexfuse.kernels.common.layout import LATENT_DIM, LATENT_ROPE_DIM, PAGE_SIZE, SCALED_LATENT_BYTES
+from indexfuse.patches.common.harness.baseline import Attention
 
 
 class Baseline:

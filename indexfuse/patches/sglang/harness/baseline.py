@@ -19,10 +19,10 @@ from sglang.kernels.ops.kvcache.dsa_index_k_cache import _get_k_and_s_triton
 from sglang.srt.layers.quantization.fp8_utils import deepgemm_w8a8_block_fp8_linear_with_fallback
 from sglang.srt.runtime_context import get_context
 
-from indexfuse.kernels.gathered import HostScorer
-from indexfuse.kernels.layout import HEAD_DIM, PAGE_SIZE, Encoding
-from indexfuse.kernels.project import Matrix
-from indexfuse.patches.baseline import Keys, Layer, Queries, Select
+from indexfuse.kernels.common.layout import HEAD_DIM, PAGE_SIZE, Encoding
+from indexfuse.kernels.front.project import Matrix
+from indexfuse.kernels.select.gathered import HostScorer
+from indexfuse.patches.common.harness.baseline import Keys, Layer, Queries, Select
 from indexfuse.patches.sglang.deep_gemm import deep_gemm_scores
 
 

@@ -8,8 +8,8 @@ from sglang.srt.entrypoints.engine import Engine
 from sglang.srt.managers.io_struct import GenerateReqInput
 
 from indexfuse.indexer.config import Family, family_of, read_config
-from indexfuse.patches import harness
-from indexfuse.patches.harness import Launch, Reply
+from indexfuse.patches.common.harness import driver as harness
+from indexfuse.patches.common.harness.driver import Launch, Reply
 
 # A running request holds up to five, and the rest serve the prefix cache.
 STATES_PER_REQUEST = 16

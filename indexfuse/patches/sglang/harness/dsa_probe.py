@@ -11,10 +11,10 @@ from sglang.srt.layers.attention.dsa.dsa_topk_backend import TopkTransformMethod
 from sglang.srt.model_executor.forward_context import ForwardContext, forward_context
 
 from indexfuse.hooks import Call, PatchContext
-from indexfuse.kernels.layout import PAGE_SIZE
-from indexfuse.patches.harness import Copies, LayerStep
-from indexfuse.patches.sglang.dsa_indexer import INDEXER
-from indexfuse.patches.sglang.probe import LayerTap, Step, positions_of_slots
+from indexfuse.kernels.common.layout import PAGE_SIZE
+from indexfuse.patches.common.harness.driver import Copies, LayerStep
+from indexfuse.patches.sglang.dsa.patch import INDEXER
+from indexfuse.patches.sglang.harness.probe import LayerTap, Step, positions_of_slots
 
 WATCHED = Indexer
 

@@ -11,8 +11,8 @@ import torch
 
 from indexfuse.hooks import Call, PatchContext
 from indexfuse.indexer.spec import IndexerSpec
-from indexfuse.kernels.layout import PAGE_SIZE
-from indexfuse.patches.harness import Copies, Observer, Tap
+from indexfuse.kernels.common.layout import PAGE_SIZE
+from indexfuse.patches.common.harness.driver import Copies, Observer, Tap
 from indexfuse.patches.sglang.engine import RUNNER
 
 FOREIGN_SLOT = -2

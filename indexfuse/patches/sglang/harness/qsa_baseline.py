@@ -10,9 +10,9 @@ from sglang.srt.layers.attention.qsa import mqa
 from sglang.srt.layers.attention.qsa.kernel import gather_qsa_compressed_keys
 from sglang.srt.layers.attention.qsa.qsa_indexer import QSAIndexer
 
-from indexfuse.kernels.gathered import HostScorer
-from indexfuse.kernels.layout import GROUP_SIZE
-from indexfuse.patches.baseline import Keys, Select
+from indexfuse.kernels.common.layout import GROUP_SIZE
+from indexfuse.kernels.select.gathered import HostScorer
+from indexfuse.patches.common.harness.baseline import Keys, Select
 
 TILELANG_HEADS = 8
 

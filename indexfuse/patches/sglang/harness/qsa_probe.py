@@ -7,12 +7,12 @@ from sglang.srt.layers.attention.qsa.glue import get_qsa_indexer_metadata
 from sglang.srt.layers.attention.qsa.qsa_indexer import QSAIndexer
 
 from indexfuse.hooks import Call, PatchContext
-from indexfuse.indexer.grouped import qsa_weights
-from indexfuse.kernels.layout import GROUP_SIZE
-from indexfuse.patches.harness import Copies, LayerStep
-from indexfuse.patches.sglang.probe import LayerTap, Step
+from indexfuse.indexer.families.grouped import qsa_weights
+from indexfuse.kernels.common.layout import GROUP_SIZE
+from indexfuse.patches.common.harness.driver import Copies, LayerStep
+from indexfuse.patches.sglang.harness.probe import LayerTap, Step
+from indexfuse.patches.sglang.qsa import cache_of
 from indexfuse.patches.sglang.qsa_indexer import INDEXER
-from indexfuse.patches.sglang.qsa_selection import cache_of
 
 WATCHED = QSAIndexer
 

@@ -7,9 +7,9 @@ import torch
 from sglang.srt.layers.attention.dsv4.indexer import C4Indexer
 
 from indexfuse.hooks import Call, PatchContext
-from indexfuse.kernels.layout import GROUP_SIZE, PAGE_SIZE
-from indexfuse.patches.harness import Copies, LayerStep
-from indexfuse.patches.sglang.probe import LayerTap, Step, positions_of_slots
+from indexfuse.kernels.common.layout import GROUP_SIZE, PAGE_SIZE
+from indexfuse.patches.common.harness.driver import Copies, LayerStep
+from indexfuse.patches.sglang.harness.probe import LayerTap, Step, positions_of_slots
 from indexfuse.patches.sglang.v4_indexer import MODULE
 
 WATCHED = C4Indexer

@@ -7,13 +7,13 @@ from vllm.model_executor.layers.attention.sparse_mla_attention import SparseMLAP
 from vllm.models.deepseek_v32.attention import DeepseekV32Attention
 
 from indexfuse.hooks import Call, PatchContext
-from indexfuse.kernels.attention import sparse_attention
-from indexfuse.kernels.layout import LATENT_DIM
-from indexfuse.patches import self_check
-from indexfuse.patches.vllm.dsa_indexer import MODULE
-from indexfuse.patches.vllm.invariant_attention import BACKENDS
+from indexfuse.kernels.attention.sparse import sparse_attention
+from indexfuse.kernels.common.layout import LATENT_DIM
+from indexfuse.patches.common import self_check
+from indexfuse.patches.common.warm_up import warm_up_attention
+from indexfuse.patches.vllm.dsa.invariant import BACKENDS
+from indexfuse.patches.vllm.dsa.patch import MODULE
 from indexfuse.patches.vllm.start import warm_up_layers
-from indexfuse.patches.warm_up import warm_up_attention
 
 SPARSE_BACKENDS = ("flashattn_mla_sparse:FlashAttnMLASparse", "flashmla_sparse:FlashMLASparse")
 BUILDER = "vllm.model_executor.layers.attention.sparse_mla_attention:SparseMLACommonMetadataBuilder"

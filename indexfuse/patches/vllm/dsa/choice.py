@@ -7,8 +7,8 @@ from typing import Any
 from vllm.v1.attention.backends.mla.indexer import dsa_indexer_uses_fp4
 
 from indexfuse.hooks import PatchContext, Unsupported
-from indexfuse.patches.extent import is_portable, require_portable, scores_too
-from indexfuse.patches.support import cache_basis, on_rocm, require_stock_basis
+from indexfuse.patches.common.choice import is_portable, require_portable, scores_too
+from indexfuse.patches.common.conditions import cache_basis, on_rocm, require_stock_basis
 from indexfuse.patches.vllm import releases
 from indexfuse.patches.vllm.start import refuse_other_modes
 

@@ -11,13 +11,13 @@ import torch
 from vllm.forward_context import get_forward_context
 
 from indexfuse.hooks import Call, PatchContext
-from indexfuse.indexer.front import Front, linear_fp32
-from indexfuse.kernels.layout import PAGE_BYTES, Encoding
-from indexfuse.kernels.project_keys import project_keys
-from indexfuse.patches.linear import matrix_of
-from indexfuse.patches.vllm.dsa_indexer import ATTENTION
-from indexfuse.patches.vllm.dsa_plan import Path, Plan
-from indexfuse.patches.vllm.selector import pages_of
+from indexfuse.indexer.families.dsa_front import Front, linear_fp32
+from indexfuse.kernels.common.layout import PAGE_BYTES, Encoding
+from indexfuse.kernels.front.project_keys import project_keys
+from indexfuse.patches.common.linear import matrix_of
+from indexfuse.patches.vllm.dsa.choice import Path, Plan
+from indexfuse.patches.vllm.dsa.patch import ATTENTION
+from indexfuse.patches.vllm.steps import pages_of
 
 
 def encoding_of(rope_dim: int, interleaved: bool, norm_eps: float, *, hadamard: bool = False) -> Encoding:

@@ -1,7 +1,7 @@
 """Let VLLM_BATCH_INVARIANT=1 serve DSA models, with our attention inside vLLM's sparse backends."""
 
 from indexfuse.hooks import Patch, PatchContext
-from indexfuse.patches import invariance
+from indexfuse.patches.common import invariance
 
 BACKENDS = "vllm.v1.attention.backends.mla"
 PASSED = "==0.35.0"
@@ -28,7 +28,7 @@ def _apply(context: PatchContext) -> None:
         quantization=config.model_config.quantization,
     )
 
-    from indexfuse.patches.vllm import dsa_attention
+    from indexfuse.patches.vllm.dsa import attention as dsa_attention
 
     dsa_attention.declare(context)
 

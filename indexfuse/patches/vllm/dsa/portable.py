@@ -11,15 +11,15 @@ import torch
 from vllm.models.deepseek_v32.attention import DeepseekV32Attention
 
 from indexfuse.hooks import Call, PatchContext
-from indexfuse.kernels import reference
-from indexfuse.kernels.layout import HEAD_DIM, PAGE_BYTES
-from indexfuse.kernels.prepare import FEW_TOKENS, prepare
-from indexfuse.patches.vllm import dsa_attention
-from indexfuse.patches.vllm.dsa_front import encoding_of
-from indexfuse.patches.vllm.dsa_indexer import MODULE
-from indexfuse.patches.vllm.invariant_attention import BACKENDS
-from indexfuse.patches.vllm.selector import pages_of
+from indexfuse.kernels.common.layout import HEAD_DIM, PAGE_BYTES
+from indexfuse.kernels.front import reference
+from indexfuse.kernels.front.prepare import FEW_TOKENS, prepare
+from indexfuse.patches.vllm.dsa import attention as dsa_attention
+from indexfuse.patches.vllm.dsa.front import encoding_of
+from indexfuse.patches.vllm.dsa.invariant import BACKENDS
+from indexfuse.patches.vllm.dsa.patch import MODULE
 from indexfuse.patches.vllm.start import warm_up_layers
+from indexfuse.patches.vllm.steps import pages_of
 
 # Its metadata and its cache layout need nothing of FlashAttention.
 BACKEND_MODULE = f"{BACKENDS}.flashattn_mla_sparse"

@@ -5,9 +5,9 @@ from vllm.forward_context import get_forward_context
 
 from indexfuse.hooks import Call, PatchContext
 from indexfuse.patches.vllm import releases
-from indexfuse.patches.vllm.dsa_indexer import MODULE
-from indexfuse.patches.vllm.dsa_plan import Path, Plan
-from indexfuse.patches.vllm.selector import Selector, pages_of
+from indexfuse.patches.vllm.dsa.choice import Path, Plan
+from indexfuse.patches.vllm.dsa.patch import MODULE
+from indexfuse.patches.vllm.steps import Selector, pages_of
 
 # The plan refuses the modes that give these a meaning, or they only tune stock's kernels.
 _UNUSED_PARAMETERS = (

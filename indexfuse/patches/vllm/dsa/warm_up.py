@@ -6,12 +6,12 @@ from vllm.models.deepseek_v32.attention import DeepseekV32Attention
 
 from indexfuse.hooks import PatchContext
 from indexfuse.indexer.spec import IndexerSpec
-from indexfuse.patches import self_check
-from indexfuse.patches.vllm.dsa_front import front_of
-from indexfuse.patches.vllm.dsa_plan import Path, Plan
-from indexfuse.patches.vllm.selector import pages_of, warm_up_scoring
+from indexfuse.patches.common import self_check
+from indexfuse.patches.common.warm_up import warm_up_front, warm_up_split_projections
+from indexfuse.patches.vllm.dsa.choice import Path, Plan
+from indexfuse.patches.vllm.dsa.front import front_of
 from indexfuse.patches.vllm.start import warm_up_layers, write_keys
-from indexfuse.patches.warm_up import warm_up_front, warm_up_split_projections
+from indexfuse.patches.vllm.steps import pages_of, warm_up_scoring
 
 
 def declare(context: PatchContext, plan: Plan) -> None:

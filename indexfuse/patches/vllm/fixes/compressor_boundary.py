@@ -2,7 +2,7 @@
 
 from indexfuse.hooks import Call, Patch, PatchContext
 from indexfuse.indexer.config import Family
-from indexfuse.patches.support import require_family
+from indexfuse.patches.common.conditions import require_family
 
 ENDS_A_GROUP = "vllm.models.deepseek_v4.compressor:_get_c128_boundary"
 

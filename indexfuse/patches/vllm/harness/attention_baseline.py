@@ -7,8 +7,8 @@ from types import SimpleNamespace
 import torch
 from vllm.v1.attention.backends.mla.flashattn_mla_sparse import FlashAttnMLASparseImpl
 
-from indexfuse.kernels.layout import LATENT_DIM, LATENT_ROPE_DIM, PAGE_SIZE
-from indexfuse.patches.baseline import Attention
+from indexfuse.kernels.common.layout import LATENT_DIM, LATENT_ROPE_DIM, PAGE_SIZE
+from indexfuse.patches.common.harness.baseline import Attention
 
 
 class Baseline:

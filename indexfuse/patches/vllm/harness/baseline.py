@@ -16,10 +16,10 @@ from vllm.utils import deep_gemm
 from vllm.v1.attention.backends.mla.indexer import dense_logits_rows
 from vllm.v1.worker.workspace import init_workspace_manager
 
-from indexfuse.kernels.gathered import HostScorer
-from indexfuse.kernels.layout import HEAD_DIM, PAGE_SIZE, Encoding
-from indexfuse.kernels.project import Matrix
-from indexfuse.patches.baseline import Keys, Layer, Queries, Select
+from indexfuse.kernels.common.layout import HEAD_DIM, PAGE_SIZE, Encoding
+from indexfuse.kernels.front.project import Matrix
+from indexfuse.kernels.select.gathered import HostScorer
+from indexfuse.patches.common.harness.baseline import Keys, Layer, Queries, Select
 
 MLA_HEADS, MLA_RANK, MLA_ROPE = 16, 512, 64
 

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 from vllm.config import CUDAGraphMode, DeviceConfig, ModelConfig, VllmConfig
 
 from indexfuse.hooks.seams import make_seam
-from indexfuse.patches.harness import CONTEXT_LENGTH
+from indexfuse.patches.common.harness.driver import CONTEXT_LENGTH
 
 # vLLM imports each model in a new process, to keep CUDA out of its own. That would triple doctor's time.
 INSPECT = "vllm.model_executor.models.registry:_run_in_subprocess"

@@ -7,8 +7,8 @@ from typing import Any
 from vllm import LLM, SamplingParams
 
 from indexfuse.indexer.config import Family, family_of, read_config
-from indexfuse.patches import harness
-from indexfuse.patches.harness import Launch, Reply
+from indexfuse.patches.common.harness import driver as harness
+from indexfuse.patches.common.harness.driver import Launch, Reply
 from indexfuse.patches.vllm import releases
 
 # For DSA, a bf16 MLA entry and an index key. The others' pools also hold compressor or recurrent states.

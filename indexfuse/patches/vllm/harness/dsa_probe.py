@@ -6,11 +6,11 @@ import torch
 from vllm.config import CUDAGraphMode
 
 from indexfuse.hooks import Call, PatchContext
-from indexfuse.patches.harness import Copies, LayerStep
+from indexfuse.patches.common.harness.driver import Copies, LayerStep
 from indexfuse.patches.vllm import releases
-from indexfuse.patches.vllm.dsa_indexer import ATTENTION, MODULE
-from indexfuse.patches.vllm.probe import LayerTap, Step
-from indexfuse.patches.vllm.selector import pages_of
+from indexfuse.patches.vllm.dsa.patch import ATTENTION, MODULE
+from indexfuse.patches.vllm.harness.probe import LayerTap, Step
+from indexfuse.patches.vllm.steps import pages_of
 
 
 def watch(context: PatchContext, tap: LayerTap) -> None:

@@ -15,7 +15,7 @@ from vllm.model_executor.models.utils import extract_layer_index
 
 from indexfuse.hooks import Call, PatchContext
 from indexfuse.indexer.spec import IndexerSpec
-from indexfuse.patches.harness import Copies, Observer, Tap
+from indexfuse.patches.common.harness.driver import Copies, Observer, Tap
 from indexfuse.patches.vllm import releases
 
 RUNNER = "vllm.v1.worker.gpu.model_runner:GPUModelRunner"

@@ -5,9 +5,9 @@ import importlib.metadata
 import torch
 from vllm.models.qwen4_exp.nvidia.ops.qsa_indexer import qsa_select_paged_decode, qsa_select_paged_prefill
 
-from indexfuse.kernels.gathered import HostScorer
-from indexfuse.kernels.layout import GROUP_SIZE
-from indexfuse.patches.baseline import Keys, Select
+from indexfuse.kernels.common.layout import GROUP_SIZE
+from indexfuse.kernels.select.gathered import HostScorer
+from indexfuse.patches.common.harness.baseline import Keys, Select
 
 
 class Baseline:

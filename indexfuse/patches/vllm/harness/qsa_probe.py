@@ -5,9 +5,9 @@ from typing import Any
 import torch
 
 from indexfuse.hooks import Call, PatchContext
-from indexfuse.indexer.grouped import qsa_weights
-from indexfuse.patches.harness import Copies, LayerStep
-from indexfuse.patches.vllm.probe import LayerTap, Step
+from indexfuse.indexer.families.grouped import qsa_weights
+from indexfuse.patches.common.harness.driver import Copies, LayerStep
+from indexfuse.patches.vllm.harness.probe import LayerTap, Step
 from indexfuse.patches.vllm.qsa_indexer import OPS
 
 PACKAGE = "vllm.models.qwen4_exp.nvidia"

@@ -5,10 +5,10 @@ from typing import Any
 import torch
 
 from indexfuse.hooks import Call, PatchContext
-from indexfuse.kernels.layout import GROUP_SIZE
-from indexfuse.patches.harness import Copies, LayerStep
-from indexfuse.patches.vllm.probe import LayerTap, Step
-from indexfuse.patches.vllm.selector import pages_of
+from indexfuse.kernels.common.layout import GROUP_SIZE
+from indexfuse.patches.common.harness.driver import Copies, LayerStep
+from indexfuse.patches.vllm.harness.probe import LayerTap, Step
+from indexfuse.patches.vllm.steps import pages_of
 
 MODULE = "vllm.models.deepseek_v4.attention"
 

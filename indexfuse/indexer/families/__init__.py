@@ -1,0 +1,1 @@
+"""Each family's front, and its module for use without an engine."""

@@ -1,0 +1,1 @@
+"""Sparse MLA attention over the selected tokens."""

@@ -1,0 +1,1 @@
+"""What every kernel shares: layouts, addressing, counters and launching."""

@@ -1,0 +1,1 @@
+"""DSA's front: both projections, then the encoding of queries and keys."""

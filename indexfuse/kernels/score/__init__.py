@@ -1,0 +1,1 @@
+"""Scores of query rows against the paged index cache."""

@@ -1,0 +1,1 @@
+"""Exact top-k in position order, from a matrix of scores or straight after scoring."""

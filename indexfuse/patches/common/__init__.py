@@ -1,0 +1,1 @@
+"""What both engines' patches share."""

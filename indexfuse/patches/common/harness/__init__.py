@@ -1,0 +1,1 @@
+"""What the tools need from an engine. No server imports this."""

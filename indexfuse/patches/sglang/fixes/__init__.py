@@ -1,0 +1,1 @@
+"""Faults of SGLang outside the indexer."""

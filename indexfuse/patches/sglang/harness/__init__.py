@@ -1,0 +1,1 @@
+"""SGLang's driver, probes and baselines, for the tools. No server imports this."""

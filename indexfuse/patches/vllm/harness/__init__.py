@@ -1,0 +1,1 @@
+"""vLLM's driver, probes and baselines, for the tools. No server imports this."""

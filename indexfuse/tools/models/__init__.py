@@ -1,0 +1,1 @@
+"""Small models with real indexers, which the commands share."""
