@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from tests.patches.sglang.start import start  # noqa: F401
+from tests.patches.sglang.support import outcome, start  # noqa: F401
 from tests.patches.support import GROUPS, Watched
 
 # isort: split
@@ -30,7 +30,6 @@ from indexfuse.kernels.front import reference
 from indexfuse.kernels.grouped import reference as reference_groups
 from indexfuse.patches.sglang.harness import probe, qsa_baseline, qsa_probe, v4_probe
 from indexfuse.patches.sglang.v4 import first_equal_rows
-from indexfuse.plugin.entry import startup_of
 from indexfuse.settings import Settings
 from indexfuse.tools.bench import cells, groups, inputs
 from indexfuse.tools.bench.cases import Case, Part
@@ -39,10 +38,6 @@ from tests.indexer.grouped_support import SMALL_QSA
 from tests.support import counting, ints
 
 LONG = 4 * GROUPS + 8
-
-
-def outcome(name):
-    return startup_of("sglang").patcher.outcomes[name]
 
 
 class Server:

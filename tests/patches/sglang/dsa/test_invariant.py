@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from tests.patches.sglang.start import start  # noqa: F401
+from tests.patches.sglang.support import Server, start  # noqa: F401
 from tests.patches.support import TOP_K, Watched, tiny_model
 
 # isort: split
@@ -26,7 +26,6 @@ from indexfuse.patches.sglang.dsa import attention as dsa_attention
 from indexfuse.plugin.entry import startup_of
 from indexfuse.plugin.startup import StartupError
 from tests.kernels.attention.test_sparse import SCALED, tokens
-from tests.patches.sglang.dsa_cases import Server
 from tests.support import counting
 
 MODE = {"enable_deterministic_inference": True, "attention_backend": "dsa"}

@@ -6,25 +6,19 @@ import inspect
 import logging
 import os
 import re
-from types import SimpleNamespace
 from unittest.mock import MagicMock
 
 import pytest
 import torch
 
-from tests.patches.sglang.start import start  # noqa: F401
+from tests.patches.sglang.support import Server, build_indexer, is_stock, load_fused, outcome, start  # noqa: F401
 from tests.patches.support import TOP_K
 
 # isort: split
-from sglang.srt.layers.attention import dsa_backend
 from sglang.srt.layers.attention.dsa import dsa_indexer
-from sglang.srt.layers.attention.dsa.dsa_topk_backend import DSATopKBackend, TopkTransformMethod
-from sglang.srt.mem_cache.memory_pool import DSATokenToKVPool
-from sglang.srt.model_executor.forward_batch_info import ForwardBatch, ForwardMode
-from sglang.srt.model_executor.forward_context import ForwardContext, forward_context
+from sglang.srt.model_executor.forward_batch_info import ForwardMode
 from sglang.srt.model_executor.model_runner import ModelRunner
 from sglang.srt.model_executor.model_runner_components.weight_exporter import WeightExporter
-from sglang.srt.models.deepseek_common import deepseek_weight_loader
 from sglang.srt.server_args import ServerArgs
 
 from indexfuse import IndexerSpec, patches
@@ -34,7 +28,6 @@ from indexfuse.indexer.families import dsa_front as front
 from indexfuse.indexer.weights import CheckpointError, dequantize_blocks
 from indexfuse.kernels.front import reference
 from indexfuse.patches.common import self_check
-from indexfuse.patches.common.harness.driver import Copies
 from indexfuse.patches.sglang.harness import dsa_probe, probe
 from indexfuse.patches.sglang.start import write_keys
 from indexfuse.plugin.entry import startup_of
@@ -46,47 +39,6 @@ from indexfuse.tools.verify.records import Answers, RunFolder, Stage
 from indexfuse.tools.verify.truth import indexer_tensors
 from tests.indexer.support import SMALL
 from tests.support import ROOT, counting
-
-STOCK = dict(vars(dsa_indexer.Indexer))
-PAGES = 16
-
-
-def outcome():
-    return startup_of("sglang").patcher.outcomes.get("dsa-indexer")
-
-
-def is_stock():
-    return dict(vars(dsa_indexer.Indexer)) == STOCK
-
-
-def build_indexer(runner):
-    config = runner.model_config.hf_text_config
-    rope = config.rope_parameters
-    return dsa_indexer.Indexer(
-        hidden_size=config.hidden_size,
-        index_n_heads=config.index_n_heads,
-        index_head_dim=128,
-        rope_head_dim=64,
-        index_topk=config.index_topk,
-        q_lora_rank=config.q_lora_rank,
-        max_position_embeddings=config.max_position_embeddings,
-        rope_theta=rope["rope_theta"],
-        layer_id=0,
-        scale_fmt="ue8m0",
-        rope_scaling={**rope, "rope_type": "deepseek_yarn"} if "factor" in rope else None,
-        is_neox_style=not getattr(config, "indexer_rope_interleave", False),
-        config=config,
-    )
-
-
-def load_fused(indexer, tensors):
-    parameters = dict(indexer.named_parameters(prefix="model.layers.0.self_attn.indexer"))
-    pending = {}
-    for name, tensor in tensors.items():
-        if ".wk." in name or ".weights_proj." in name:
-            assert deepseek_weight_loader._load_fused_indexer_wk(name, tensor, parameters, pending, None)
-        elif name in parameters:
-            parameters[name].data = tensor.to(torch.bfloat16 if tensor.ndim == 2 else torch.float32)
 
 
 def test_the_flag_turns_the_plugin_on_for_the_workers(monkeypatch):
@@ -223,83 +175,6 @@ def test_block_fp8_wk_loads_through_the_engine(start, tmp_path, order):
     torch.testing.assert_close(indexer.wk_weights_proj.weight[:128], expected)
     with pytest.raises(CheckpointError, match="weight_scale_inv"):
         load_fused(indexer, {max(tensors): torch.ones(128, 1)})
-
-
-class Server:
-    """SGLang's own indexer, pool, batch and metadata classes, filled as its scheduler fills them."""
-
-    def __init__(self, runner, model_folder, method):
-        self.runner, self.method = runner, method
-        self.indexer = build_indexer(runner)
-        load_fused(self.indexer, indexer_tensors(model_folder)[0])
-        self.table = (torch.randperm(PAGES) + 1).view(2, -1).int()
-        self.slots = (self.table[:, :, None] * 64 + torch.arange(64)).flatten(1).int()
-        self.backend = object.__new__(dsa_backend.DeepseekSparseAttnBackend)
-        vars(self.backend).update(
-            token_to_kv_pool=DSATokenToKVPool(
-                PAGES * 64, 64, 512, torch.bfloat16, 64, 1, "cpu", 128, False, 576
-            ),
-            use_fused_topk=method is not None,
-            hisparse_coordinator=None,
-            dsa_topk_backend=DSATopKBackend.SGL_KERNEL,
-            dsa_packed_extend_topk=False,
-            dsa_shards_index_k=False,
-            attn_dcp_size=1,
-            get_topk_transform_method=self._method_for,
-        )
-        vars(runner).update(
-            attn_backend=self.backend,
-            token_to_kv_pool=self.backend.token_to_kv_pool,
-            req_to_token_pool=SimpleNamespace(req_to_token=self.slots),
-        )
-
-    def _method_for(self, mode):
-        ragged = self.method == "ragged" and mode == ForwardMode.EXTEND
-        return TopkTransformMethod.RAGGED if ragged else TopkTransformMethod.PAGED
-
-    def batch(self, mode, spans, padding=0):
-        new, ends = [len(span) for span in spans], torch.tensor([span.stop for span in spans])
-        requests = torch.arange(2).repeat_interleave(torch.tensor(new))
-        positions = torch.tensor([position for span in spans for position in span])
-        unused = dict.fromkeys(
-            ["cu_seqlens_q", "cu_seqlens_k", "page_table_1", "max_seq_len_q", "max_seq_len_k"]
-        )
-        unused |= dict.fromkeys(["dsa_cache_seqlens_int32", "dsa_cu_seqlens_q", "dsa_cu_seqlens_k"])
-        self.backend.forward_metadata = dsa_backend.DSAMetadata(
-            **unused,
-            page_size=64,
-            cache_seqlens_int32=ends.int(),
-            real_page_table=self.table if mode == ForwardMode.EXTEND else self.table[requests],
-            dsa_extend_seq_lens_list=new,
-            dsa_seqlens_expanded=(positions + 1).int(),
-            indexer_seq_lens_cpu=ends,
-            token_to_batch_idx=requests.int(),
-            topk_indices_offset=(ends.cumsum(0) - ends)[requests].int(),
-        )
-        slots = torch.nn.functional.pad(self.slots[requests, positions].long(), (0, padding))
-        batch = ForwardBatch(mode, 2, None, torch.arange(2), ends, slots, int(ends.sum()), seq_lens_cpu=ends)
-        batch.extend_seq_lens = torch.tensor(new)
-        return batch, torch.nn.functional.pad(positions, (0, padding))
-
-    def step(self, inspector, mode, spans, padding=0):
-        batch, positions = self.batch(mode, spans, padding)
-        tensors = {
-            "x": torch.randn(len(positions), 256, dtype=torch.bfloat16),
-            "q_lora": torch.randn(len(positions), 128, dtype=torch.bfloat16),
-            "positions": positions,
-        }
-        arguments = {**tensors, "forward_batch": batch, "layer_id": 0}
-        assert inspector.begin_step()
-        with forward_context(ForwardContext(attn_backend=self.backend)), torch.no_grad():
-            tensors["indices"] = self.indexer.forward_cuda(**arguments)
-            if max(span.stop for span in spans) > TOP_K:
-                queries = self.indexer._fused_q_prepare_and_store(**arguments, act_quant=None)
-                tensors["q_fp8"], tensors["weights"] = queries
-        live = sum(map(len, spans))
-        assert (tensors["indices"][live:] == -1).all()
-        batch.out_cache_loc = batch.out_cache_loc[:live]
-        step = probe.Step(self.runner, batch)
-        inspector.end_step(step.kind, [dsa_probe.describe(step, self.indexer, Copies(tensors, replayed=True))])
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ import sys
 import pytest
 import torch
 
-from tests.patches.sglang.start import start  # noqa: F401
+from tests.patches.sglang.support import build_indexer, is_stock, outcome, start  # noqa: F401
 from tests.patches.support import TOP_K
 
 # isort: split
@@ -17,7 +17,6 @@ from sglang.srt.mem_cache.memory_pool import DSATokenToKVPool, ReqToTokenPool
 from sglang.srt.model_executor.forward_batch_info import ForwardBatch, ForwardMode
 
 from indexfuse.kernels.attention import reference as reference_attention
-from tests.patches.sglang.dsa_cases import build_indexer, is_stock, outcome
 from tests.support import counting
 
 # What SGLang chooses by itself before Blackwell.

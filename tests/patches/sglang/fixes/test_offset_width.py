@@ -1,9 +1,8 @@
 """SGLang's real Triton kernels on pools past 2^31 elements, before and after the patches.
 
-# ruff: noqa: E402
-
 A wrapped offset points 2^32 elements back. Each pool has that much of its own storage before it.
 """
+# ruff: noqa: E402
 
 import importlib.metadata
 
@@ -14,13 +13,13 @@ from tests.patches.support import allow_missing_torchvision
 
 allow_missing_torchvision()
 
-from indexfuse.hooks import Host  # noqa: E402
+from indexfuse.hooks import Host
 from indexfuse.hooks.patcher import Patcher, State
-from indexfuse.hooks.seams import resolve  # noqa: E402
-from indexfuse.patches.sglang import releases  # noqa: E402
-from indexfuse.patches.sglang.fixes import offset_width  # noqa: E402
-from indexfuse.settings import Settings  # noqa: E402
-from tests.indexer.support import V32  # noqa: E402
+from indexfuse.hooks.seams import resolve
+from indexfuse.patches.sglang import releases
+from indexfuse.patches.sglang.fixes import offset_width
+from indexfuse.settings import Settings
+from tests.indexer.support import V32
 from tests.support import DEVICE, ints, randn
 
 DIM, TOKENS = 16, 4
