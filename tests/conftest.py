@@ -10,6 +10,14 @@ import torch
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 
+ENGINES = ("sglang", "vllm")
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--in-process", choices=ENGINES, help="run this engine's tests in pytest's own process, not in a child"
+    )
+
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
