@@ -9,14 +9,18 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from indexfuse.indexer.families.dsa import DSAIndexer
-    from indexfuse.indexer.families.grouped import QSAIndexer, V4Indexer
-    from indexfuse.indexer.functional import prepare, prepare_keys
+    from indexfuse.indexer.families.qsa import QSAIndexer
+    from indexfuse.indexer.families.v4 import V4Indexer
+    from indexfuse.indexer.functional import (
+        prepare,
+        prepare_keys,
+        score_paged,
+        select_topk,
+        sparse_attention,
+        topk_paged,
+    )
     from indexfuse.indexer.spec import IndexerSpec
-    from indexfuse.kernels.attention.sparse import sparse_attention
     from indexfuse.kernels.common.counters import read_counters
-    from indexfuse.kernels.score.paged import score_paged
-    from indexfuse.kernels.select.matrix import select_topk
-    from indexfuse.kernels.select.paged import topk_paged
 
 __version__ = "0.1.0"
 
@@ -34,25 +38,20 @@ __all__ = [
     "topk_paged",
 ]
 
+# The other names are functions of `indexer.functional`.
 _MODULES = {
     "DSAIndexer": "indexer.families.dsa",
     "IndexerSpec": "indexer.spec",
-    "QSAIndexer": "indexer.families.grouped",
-    "V4Indexer": "indexer.families.grouped",
-    "prepare": "indexer.functional",
-    "prepare_keys": "indexer.functional",
+    "QSAIndexer": "indexer.families.qsa",
+    "V4Indexer": "indexer.families.v4",
     "read_counters": "kernels.common.counters",
-    "score_paged": "kernels.score.paged",
-    "select_topk": "kernels.select.matrix",
-    "sparse_attention": "kernels.attention.sparse",
-    "topk_paged": "kernels.select.paged",
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _MODULES:
+    if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
+    return getattr(importlib.import_module(f"{__name__}.{_MODULES.get(name, 'indexer.functional')}"), name)
 
 
 def __dir__() -> list[str]:

@@ -20,7 +20,7 @@ ROOT = Path(__file__).parents[1]
 RECORD, WHEELS = ROOT / "benchmarks/releases.json", ROOT / ".venv/releases"
 RELEASES = {
     "sglang": ["0.5.20", "0.5.21", "0.5.22", "0.5.23", "1.0.1"],
-    "vllm": ["0.30.0", "0.31.0", "0.32.0", "0.33.0", "0.34.0", "0.35.0"],
+    "vllm": ["0.30.0", "0.31.0", "0.32.0", "0.33.0", "0.34.0", "0.35.0", "0.36.0"],
 }
 
 
@@ -68,17 +68,24 @@ def preview_here(engine):
     from indexfuse.tools.doctor.command import merged
     from indexfuse.tools.doctor.preview import FAMILY_MODELS, preview
 
-    outcomes = {each["patch"]: each for each in merged(preview(engine, FAMILY_MODELS))}
+    outcomes = {each.patch: each for each in merged(preview(engine, FAMILY_MODELS))}
     # Older releases refuse the portable path by design.
     is_newest = importlib.metadata.version(engine) == RELEASES[engine][-1]
     for switch in ["INDEXFUSE_SELECTION_ONLY", *["INDEXFUSE_PORTABLE"] * is_newest]:
         with mock.patch.dict(os.environ, {switch: "1"}):
-            previews = merged(preview(engine, FAMILY_MODELS))
-        outcomes |= {each["patch"]: each for each in previews if each["state"] == "could not apply"}
+            outcomes |= {
+                each.patch: each for report in preview(engine, FAMILY_MODELS).values() for each in report.failed
+            }
     with deterministic_mode(engine):
-        previews = merged(preview(engine, FAMILY_MODELS[:1]))
-    outcomes |= {each["patch"]: each for each in previews if each["patch"] == ATTENTION_PATCH}
-    patches = {name: {"state": each["state"], "detail": each["detail"]} for name, each in outcomes.items()}
+        outcomes |= {
+            each.patch: each
+            for each in merged(preview(engine, FAMILY_MODELS[:1]))
+            if each.patch == ATTENTION_PATCH
+        }
+    patches = {
+        name: {"state": each.state, "detail": each.detail} | ({"path": each.result.path} if each.result else {})
+        for name, each in outcomes.items()
+    }
     return {"engine": engine, "version": importlib.metadata.version(engine), "patches": patches}
 
 

@@ -75,7 +75,7 @@ def _summary(cells: Sequence[Record]) -> str:
 
 def _suite(cells: Sequence[Record]) -> str:
     def figures(cell: Record) -> list[str]:
-        borrowed = "".join(f" {part[0].upper()}" for part in cell["host_parts"])
+        borrowed = "".join(f" {part[0].upper()}" for part in cell["engine_parts"])
         return [f"{cell['stock_us']:.1f}", f"{cell['ours_us']:.1f}{borrowed}", _marked(_ratio(cell))]
 
     headings = [text for (name,) in _grouped(cells, "baseline") for text in (name, "Ours", "Ratio")]
@@ -160,7 +160,7 @@ def _releases(releases: Sequence[Record], verified: Sequence[Record]) -> str:
         outcome = release["patches"][f"{family.name.lower()}-indexer"]
         if outcome["state"] != "applied":
             return "runs stock"
-        limits = [limit for limit in ("split path", "selection alone") if limit in outcome["detail"]]
+        limits = [path for path in ("split path", "selection alone") if path == outcome["path"]]
         return ", ".join(["binds to the wheel", *limits])
 
     def row(release: Record) -> list[str]:

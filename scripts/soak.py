@@ -124,6 +124,8 @@ def soak(server, traffic, count, pool, probe):
         "self_check_seconds": {run: round(seconds, 3) for run, seconds in last["self_check_seconds"].items()},
     }
     checks = {
+        "applied": last["report"]["mode"] is not None,
+        "no_warning": last["warnings"] == warm["warnings"],
         "answered": figures["answered"] == count,
         "kernels_ran": all(counted[name] > 0 for name in LAUNCH_COUNTERS),
         "no_fault": not any(counted[name] for name in MEANINGS),
@@ -151,8 +153,6 @@ def run(options, config, folder, log):
         server.wait_until_ready(process)
         print(f"The server was ready after {time.monotonic() - started:.0f} s", file=sys.stderr)
         checks, figures = soak(server, Traffic(config), options.requests, pool, probe)
-    text = log.read_text(errors="replace")
-    checks |= {"applied": "dsa-indexer applied" in text, "no_warning": "Answers may be wrong" not in text}
     return {
         "engine": options.engine,
         "version": importlib.metadata.version(options.engine),

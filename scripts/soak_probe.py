@@ -1,6 +1,8 @@
 """The soak's view into a worker: a third-party extension, which only the soak's own server loads."""
 
+import functools
 import json
+import logging
 import os
 import threading
 import time
@@ -8,6 +10,7 @@ from pathlib import Path
 
 from indexfuse.hooks import Moment, Patch, hookimpl
 from indexfuse.patches import ENGINES
+from indexfuse.plugin.entry import startup_of
 
 FOLDER_VARIABLE = "SOAK_PROBE_FOLDER"
 CHECK = "indexfuse.hooks.patch:PatchContext.check"
@@ -38,18 +41,21 @@ def read_worker(folder):
     return json.loads(answer.read_text())
 
 
-def _answer_questions(folder):
+def _answer_questions(folder, engine):
     import torch
 
     from indexfuse.kernels.common.counters import read_counters
     from indexfuse.kernels.common.launch import compiled_variants
 
-    question = folder / "question"
+    question, levels = folder / "question", []
+    logging.getLogger(ENGINES[engine].logger).addFilter(lambda record: levels.append(record.levelno) or True)
     while True:
         time.sleep(POLL_SECONDS)
         if question.exists():
             torch.cuda.synchronize()
             reading = {
+                "report": startup_of(engine).report.to_json(),
+                "warnings": sum(level >= logging.WARNING for level in levels),
                 "counters": read_counters()._asdict(),
                 "variants": compiled_variants(),
                 "allocated": torch.cuda.memory_allocated(),
@@ -65,9 +71,11 @@ def _answer_questions(folder):
             question.replace(folder / "answer")
 
 
-def _start_answering(context):
+def _start_answering(engine, context):
     # An idle worker takes no step that a handler could run in.
-    threading.Thread(target=_answer_questions, args=[Path(os.environ[FOLDER_VARIABLE])], daemon=True).start()
+    threading.Thread(
+        target=_answer_questions, args=[Path(os.environ[FOLDER_VARIABLE]), engine], daemon=True
+    ).start()
 
 
 def _time_self_checks(context):
@@ -89,5 +97,10 @@ def indexfuse_patches(engine):
     return [
         # At import, so that it is in place before the built-in patches declare their checks.
         Patch(name="soak-timer", target=CHECK, apply=_time_self_checks, moment=Moment.IMPORT, **common),
-        Patch(name="soak-probe", target=ENGINES[engine].load_target, apply=_start_answering, **common),
+        Patch(
+            name="soak-probe",
+            target=ENGINES[engine].load_target,
+            apply=functools.partial(_start_answering, engine),
+            **common,
+        ),
     ]

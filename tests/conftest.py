@@ -42,9 +42,10 @@ def write(tmp_path, monkeypatch):
         (tmp_path / path).write_text(textwrap.dedent(text))
         importlib.invalidate_caches()
 
+    imported_before = set(sys.modules)
     yield write_file
     written = {path.stem for path in tmp_path.iterdir()}
-    for name in [name for name in sys.modules if name.partition(".")[0] in written]:
+    for name in [name for name in sys.modules.keys() - imported_before if name.partition(".")[0] in written]:
         del sys.modules[name]
 
 

@@ -11,10 +11,12 @@ from types import SimpleNamespace
 import torch
 
 from indexfuse.kernels.common.counters import read_counters
+from indexfuse.kernels.common.launch import target_of
 from indexfuse.kernels.common.layout import PAGE_BYTES, PAGE_SIZE, pages_for
 from indexfuse.kernels.front import reference
 
 DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
+TARGET = target_of(DEVICE)
 ROOT = Path(__file__).parents[1]
 # As FP8 it is NaN, and so are four of them as an fp32 scale.
 POISON = 0xFF

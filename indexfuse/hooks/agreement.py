@@ -38,7 +38,7 @@ def exchange(message: str, timeout_seconds: float = TIMEOUT_SECONDS) -> list[str
             ) from error
 
     messages = [store.get(rank).decode() for rank in ranks]
-    # Rank 0 may host the store, so it must not exit before the others have read it.
+    # Rank 0 may hold the store, so it must not exit before the others have read it.
     store.set(f"read/{dist.get_rank()}", "")
     if dist.get_rank() == 0:
         store.wait([f"read/{rank}" for rank in ranks], timeout)

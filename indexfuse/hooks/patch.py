@@ -43,19 +43,21 @@ class Host:
 class PatchContext:
     """Collects a patch's replacements. None is installed until all of them have been checked."""
 
-    def __init__(self, host: Host, settings: Settings) -> None:
+    def __init__(self, host: Host, settings: Settings, applied: Mapping[str, Any] | None = None) -> None:
         self.host = host
         self.settings = settings
+        # The patches that went in before this one, each with what its `apply` returned.
+        self.applied = applied or {}
         self.seams: list[Seam] = []
         self.notes: list[str] = []
         self.checks: list[Callable[[], None]] = []
 
     def wrap(self, target: str) -> Callable[[Handler], Handler]:
-        """For a handler that adds to the host's function, and runs it through `call()`."""
+        """For a handler that adds to the engine's function, and runs it through `call()`."""
         return self._collector(target, None)
 
     def replace(self, target: str, *, ignores: Collection[str] = ()) -> Callable[[Handler], Handler]:
-        """For a handler that does the work itself, and so must know each of the host's parameters."""
+        """For a handler that does the work itself, and so must know each of the engine's parameters."""
         return self._collector(target, ignores)
 
     def require(self, *targets: str) -> None:
@@ -93,7 +95,9 @@ class Patch:
     tested: str
     why: str
     until: str
-    apply: Callable[[PatchContext], None]
+    apply: Callable[[PatchContext], object]
+    # The patches without which this one has no use. They go first, and it stays out if one does.
+    needs: tuple[str, ...] = ()
     moment: Moment = Moment.MODEL_LOAD
     # Whether `why` describes a fault of the engine, which `indexfuse doctor` then reports.
     is_fix: bool = True
@@ -102,6 +106,8 @@ class Patch:
         # INDEXFUSE_SKIP is split at commas, stripped and lower-cased.
         if not re.fullmatch(r"[^A-Z,\s]+", self.name):
             raise ValueError(f"The patch name {self.name!r} must be in lower case, without commas or spaces.")
+        if isinstance(self.needs, str):
+            raise ValueError(f"The needs of patch {self.name} must be a tuple of names, not one string.")
         SpecifierSet(self.releases)
         SpecifierSet(self.tested)
         if ":" not in self.target:

@@ -2,7 +2,8 @@
 
 import enum
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 from packaging.specifiers import SpecifierSet
 from packaging.version import InvalidVersion, Version
@@ -12,7 +13,7 @@ from indexfuse.hooks.seams import SeamError, resolve
 from indexfuse.settings import Settings, SettingsError
 
 
-class State(enum.Enum):
+class State(enum.StrEnum):
     APPLIED = "applied"
     NOT_NEEDED = "not needed"
     LEFT_OUT = "left out"
@@ -27,6 +28,16 @@ class Outcome:
     untested: bool = False
     # Unlike other failures, this one can differ between ranks that were set up alike.
     failed_check: bool = False
+    # What `apply` returned. An indexer patch returns its `Mode`.
+    result: object = field(default=None, compare=False)
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "patch": self.patch,
+            "state": self.state.value,
+            "detail": self.detail,
+            "untested": self.untested,
+        }
 
     def __str__(self) -> str:
         return f"{self.patch} {self.state.value}" + (f" ({self.detail})" if self.detail else "")
@@ -50,19 +61,18 @@ def _first_problem(checks: Iterable[Callable[[], None]]) -> str:
 
 
 class Patcher:
-    def __init__(self) -> None:
+    def __init__(self, *, install: bool = True) -> None:
+        """Without `install`, outcomes are what they would be if the self-checks passed."""
+        self._install = install
         self.outcomes: dict[str, Outcome] = {}
         self._journal: list[tuple[str, Callable[[], None]]] = []
 
     def apply(self, patch: Patch, host: Host, settings: Settings) -> Outcome:
         """Applying a patch that is in place does nothing. One that is not gets another try."""
         if not self._in_place(patch):
-            self.outcomes[patch.name] = self._try(patch, PatchContext(host, settings))
+            applied = {name: each.result for name, each in self.outcomes.items() if each.state is State.APPLIED}
+            self.outcomes[patch.name] = self._try(patch, PatchContext(host, settings, applied))
         return self.outcomes[patch.name]
-
-    def preview(self, patch: Patch, host: Host, settings: Settings) -> Outcome:
-        """What `apply` would return if its self-checks passed. Nothing is installed."""
-        return self._try(patch, PatchContext(host, settings), install=False)
 
     def undo(self, names: Iterable[str] | None = None) -> None:
         """Undo the named patches, by default all. Later patches may wrap theirs, so they go too."""
@@ -77,21 +87,28 @@ class Patcher:
     def _in_place(self, patch: Patch) -> bool:
         return patch.name in self.outcomes and self.outcomes[patch.name].state is State.APPLIED
 
-    def _try(self, patch: Patch, context: PatchContext, *, install: bool = True) -> Outcome:
+    def _try(self, patch: Patch, context: PatchContext) -> Outcome:
         version = context.host.version
         if not in_range(version, patch.releases):
             return Outcome(patch.name, State.NOT_NEEDED, f"only for {patch.engine} {patch.releases}")
         if patch.name in context.settings.skip:
             return Outcome(patch.name, State.LEFT_OUT, "named in INDEXFUSE_SKIP")
+        for name in patch.needs:
+            if name not in self.outcomes:
+                return Outcome(patch.name, State.FAILED, f"it needs {name}, and no such patch comes before it")
+            if name not in context.applied:
+                return Outcome(patch.name, State.NOT_NEEDED, f"it needs {name}, which is not in place")
         try:
-            patch.apply(context)
+            result = patch.apply(context)
             resolve(patch.target)
             # Those lines may have imported the target, whose import hook then applied this very patch.
             if self._in_place(patch):
                 return self.outcomes[patch.name]
-            if install and (problem := _first_problem(context.checks)):
+            if self._install and (problem := _first_problem(context.checks)):
                 return Outcome(patch.name, State.FAILED, f"self-check: {problem}", failed_check=True)
-            for seam in context.seams if install else ():
+            # Even a patch without seams has an entry, so that it goes out with those that it needs.
+            self._journal.append((patch.name, lambda: None))
+            for seam in context.seams if self._install else ():
                 self._journal.append((patch.name, seam.install()))
         except SettingsError:
             raise
@@ -103,4 +120,5 @@ class Patcher:
             return Outcome(
                 patch.name, State.FAILED, str(error) if expected else f"{type(error).__name__}: {error}"
             )
-        return Outcome(patch.name, State.APPLIED, ", ".join(context.notes), not in_range(version, patch.tested))
+        untested = not in_range(version, patch.tested)
+        return Outcome(patch.name, State.APPLIED, ", ".join(context.notes), untested, result=result)

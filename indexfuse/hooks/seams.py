@@ -1,4 +1,4 @@
-"""Replacing a host's function with one whose arguments are bound by name."""
+"""Replacing an engine's function with one whose arguments are bound by name."""
 
 import functools
 import inspect
@@ -11,7 +11,7 @@ _VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
 
 
 class SeamError(Exception):
-    """The host's code is not what a patch was written for."""
+    """The engine's code is not what a patch was written for."""
 
 
 def resolve(target: str) -> Any:
@@ -23,7 +23,7 @@ def resolve(target: str) -> Any:
 
 
 class Call:
-    """The host's own function, ready to run with the arguments that it was given."""
+    """The engine's own function, ready to run with the arguments that it was given."""
 
     def __init__(self, function: Callable[..., Any], bound: inspect.BoundArguments) -> None:
         self._function = function
@@ -33,7 +33,7 @@ class Call:
         signature = self._bound.signature
         bound = signature.bind_partial()
         bound.arguments.update(self._bound.arguments)
-        # Other names go as keywords, so that the host either collects or refuses them.
+        # Other names go as keywords, so that the engine either collects or refuses them.
         keywords: dict[str, Any] = {}
         for name, value in changes.items():
             (bound.arguments if name in signature.parameters else keywords)[name] = value
@@ -64,8 +64,8 @@ class Seam:
 def make_seam(target: str, handler: Callable[..., Any], ignores: Collection[str] | None) -> Seam:
     """Route calls of `target` to `handler(call, **the arguments that it names)`.
 
-    A handler's parameter with a default may be missing from the host, or reach it through `**kwargs`.
-    Unless `ignores` is None, the host may have no parameter, `*args` and `**kwargs` included, that the
+    A handler's parameter with a default may be missing from the engine, or reach it through `**kwargs`.
+    Unless `ignores` is None, the engine may have no parameter, `*args` and `**kwargs` included, that the
     handler neither names nor ignores.
     """
     module, _, path = target.partition(":")
@@ -105,7 +105,7 @@ def _signature(target: str, attribute: Any) -> inspect.Signature:
 def _match_parameters(
     target: str, signature: inspect.Signature, handler: Callable[..., Any], ignores: Collection[str] | None
 ) -> tuple[list[str], list[str]]:
-    """The handler's parameters that the host names too, and those that it does not."""
+    """The handler's parameters that the engine names too, and those that it does not."""
     offered = [name for name, parameter in signature.parameters.items() if parameter.kind not in _VARIADIC]
     wanted = [p for p in list(inspect.signature(handler).parameters.values())[1:] if p.kind not in _VARIADIC]
     missing = [p.name for p in wanted if p.name not in offered and p.default is inspect.Parameter.empty]

@@ -70,7 +70,7 @@ def plugin_manager(built_in: object) -> pluggy.PluginManager:
 
 
 def collect_patches(manager: pluggy.PluginManager, engine: str) -> list[Patch]:
-    """Built-in patches first. Each plugin is asked alone, so that one's error spares the others."""
+    """Built-in patches first, and each after its needs. One plugin's error spares the others."""
     patches: list[Patch] = []
     for name, plugin in manager.list_name_plugin():
         hook = manager.subset_hook_caller("indexfuse_patches", manager.get_plugins() - {plugin})
@@ -81,7 +81,13 @@ def collect_patches(manager: pluggy.PluginManager, engine: str) -> list[Patch]:
     names = [patch.name for patch in patches]
     if repeated := sorted({name for name in names if names.count(name) > 1}):
         raise ValueError(f"More than one {engine} patch is called {', '.join(repeated)}.")
-    return patches
+    unplaced = dict(zip(names, patches, strict=True))
+
+    def after_needs(name: str) -> list[Patch]:
+        patch = unplaced.pop(name, None)
+        return [*(each for need in patch.needs for each in after_needs(need)), patch] if patch else []
+
+    return [patch for name in names for patch in after_needs(name)]
 
 
 def check_skipped_names(settings: Settings, manager: pluggy.PluginManager, engines: Iterable[str]) -> None:

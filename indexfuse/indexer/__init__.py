@@ -1,1 +1,1 @@
-"""The replacement indexer module, its spec and its weight loading. Nothing here imports an engine."""
+"""The replacement indexer: its mode, step and layers, and the public API. Nothing here imports an engine."""

@@ -1,16 +1,26 @@
-"""Argument checks. They read shapes, dtypes and devices only, so they never wait for the GPU."""
+"""Checks of the public functions' and modules' arguments. Nothing behind those checks again.
+
+They read shapes, dtypes and devices only, so they never wait for the GPU.
+"""
 
 import math
 
 import torch
 
+from indexfuse.kernels.common import layout
+from indexfuse.kernels.common.addressing import dense
 from indexfuse.kernels.common.launch import has_kernels
 from indexfuse.kernels.common.layout import HEAD_DIM, MAX_HEADS, MAX_KEYS, MAX_TOP_K, PAGE_BYTES
+from indexfuse.kernels.common.rows import Rows
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 PLAIN_KEYS = (torch.bfloat16, torch.float8_e4m3fn)
 INTEGERS = (torch.int32, torch.int64)
 
+_LATENT_WIDTHS = {
+    **dict.fromkeys(PLAIN_KEYS, layout.LATENT_DIM + layout.LATENT_ROPE_DIM),
+    torch.uint8: layout.SCALED_LATENT_BYTES,
+}
 Shape = tuple[int | str, ...]
 
 
@@ -48,8 +58,7 @@ def check_input(
     name: str, tensor: object, shape: Shape, dtypes: tuple[torch.dtype, ...], device: torch.device
 ) -> torch.Tensor:
     """The checked tensor, copied only if its last dimension is strided."""
-    checked = check_tensor(name, tensor, shape, dtypes, device)
-    return checked if checked.stride(-1) == 1 else checked.contiguous()
+    return dense(check_tensor(name, tensor, shape, dtypes, device))
 
 
 def check_output(
@@ -115,3 +124,49 @@ def indices_output(out: object, rows: int, k: int, device: torch.device) -> torc
     if out is None:
         return torch.empty(rows, k, dtype=torch.int32, device=device)
     return check_output("out", out, (rows, k), torch.int32, device)
+
+
+def check_table(block_table: object, cache: torch.Tensor) -> torch.Tensor:
+    checked = check_tensor("block_table", block_table, ("requests", "pages"), INTEGERS, cache.device)
+    check_keys("block_table", checked.shape[1] * layout.keys_per_page(cache.shape))
+    return checked
+
+
+def check_rows(rows: Rows, count: int, cache: torch.Tensor) -> None:
+    table = check_table(rows.block_table, cache)
+    check_tensor("lengths", rows.lengths, (count,), INTEGERS, cache.device)
+    check_integer("rows_per_request", rows.rows_per_request, 1, MAX_KEYS)
+    if rows.requests is not None:
+        check_tensor("requests", rows.requests, (count,), INTEGERS, cache.device)
+        if rows.rows_per_request != 1:
+            raise ValueError("Pass requests or rows_per_request, not both.")
+    elif len(table) * rows.rows_per_request < count:
+        raise ValueError(
+            f"block_table has {len(table)} rows, too few for {count} query rows. "
+            "Pass requests if query rows share a row of the table."
+        )
+    if rows.slot_table is not None:
+        if rows.offsets is not None:
+            raise ValueError("Pass slot_table or offsets, not both.")
+        if layout.keys_per_page(cache.shape) != layout.PAGE_SIZE:
+            raise ValueError(f"slot_table needs pages of {layout.PAGE_SIZE} keys, not {cache.shape[1]}.")
+        check_tensor("slot_table", rows.slot_table, tuple(table.shape), INTEGERS, cache.device)
+    if rows.offsets is not None:
+        check_tensor("offsets", rows.offsets, (count,), INTEGERS, cache.device)
+
+
+def check_latents(keys: object, values: object, device: torch.device) -> None:
+    dtype = keys.dtype if isinstance(keys, torch.Tensor) else torch.bfloat16
+    keys = check_tensor(
+        "keys", keys, ("pages", "slots", _LATENT_WIDTHS.get(dtype, "width")), tuple(_LATENT_WIDTHS), device
+    )
+    if keys.numel() == 0 or keys.stride(2) != 1:
+        raise ValueError("keys must have at least one slot, and a contiguous last dimension.")
+    if dtype == torch.uint8 and any(address % 4 for address in (keys.data_ptr(), *keys.stride()[:2])):
+        raise ValueError("keys' slots must start at multiples of 4 bytes, for their fp32 scales.")
+    if values is not None:
+        if dtype == torch.uint8:
+            raise ValueError("values must be None for keys in the scaled format, which hold them.")
+        values = check_tensor("values", values, (*keys.shape[:2], layout.LATENT_DIM), (dtype,), device)
+        if values.stride(2) != 1:
+            raise ValueError("values must have a contiguous last dimension.")

@@ -79,7 +79,7 @@ class IndexerSpec:
     ) -> "IndexerSpec":
         """`config` is a config.json path, its folder, a dict, or a transformers config.
 
-        The keywords are the host's conventions for its cache, which a config does not record.
+        The keywords are the engine's conventions for its cache, which a config does not record.
         """
         conventions: dict[str, Any] = {
             "hadamard": hadamard,

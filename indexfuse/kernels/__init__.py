@@ -1,1 +1,1 @@
-"""Triton kernels, their launchers and their plain-torch references. Nothing here knows its host."""
+"""Triton kernels, their launchers and their plain-torch references. Launchers trust their arguments."""

@@ -1,1 +1,1 @@
-"""Entry points for the engines, and the command line."""
+"""Entry points for the engines, what happens while they start, and each worker's report."""

@@ -2,20 +2,21 @@
 
 import functools
 import os
+import pkgutil
 
 from indexfuse.patches import ENGINES
 from indexfuse.plugin.startup import Startup
-from indexfuse.tools.verify import PROBE_VARIABLE
+
+# Set by verify for the engines that it starts. It names a function from `Startup` to a patch that only watches.
+OBSERVER_VARIABLE = "_INDEXFUSE_OBSERVER"
 
 
 @functools.cache
 def startup_of(engine: str) -> Startup:
     startup = Startup(ENGINES[engine], os.environ)
     startup.register()
-    if folder := os.environ.get(PROBE_VARIABLE):
-        from indexfuse.tools.verify.inspector import probe_patch
-
-        startup.observers.append(probe_patch(engine, folder, startup.patcher.outcomes))
+    if observer := os.environ.get(OBSERVER_VARIABLE):
+        startup.observers.append(pkgutil.resolve_name(observer)(startup))
     return startup
 
 

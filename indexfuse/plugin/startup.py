@@ -23,6 +23,7 @@ from indexfuse.hooks.engine import Engine, Worker
 from indexfuse.hooks.patcher import Outcome, Patcher, State
 from indexfuse.hooks.seams import SeamError, make_seam
 from indexfuse.hooks.specs import check_skipped_names, collect_patches, plugin_manager
+from indexfuse.plugin.report import Report
 from indexfuse.settings import Settings, SettingsError
 
 
@@ -46,6 +47,8 @@ class Startup:
         self.patcher = Patcher()
         # Patches that only watch. They apply last, whether or not the plugin is on.
         self.observers: list[Patch] = []
+        # The last worker's. None while the plugin is off.
+        self.report: Report | None = None
         self._environment = environment
         self._log = logging.getLogger(engine.logger)
         self._applied_with: Settings | None = None
@@ -191,13 +194,15 @@ class Startup:
     def start_worker(self, worker: Worker) -> None:
         settings = self._settings(worker.options)
         self._undo_stale_patches(settings, worker.host)
-        self._applied_with, self._applied_to = settings, worker.host
+        self._applied_with, self._applied_to, self.report = settings, worker.host, None
         if settings.enable:
             outcomes = [self.patcher.apply(patch, worker.host, settings) for patch in self.patches]
             if worker.fixed_ranks:
                 outcomes = self._share_failed_checks(outcomes, worker.host, settings)
-                self._agree(outcomes, worker.host)
-            self._report(self._summary(outcomes, worker.host), outcomes, settings, worker.host)
+            self.report = Report(self.engine.name, worker.host.version, tuple(outcomes))
+            if worker.fixed_ranks:
+                self._agree(self.report)
+            self._announce(self.report, settings, worker.host)
         for observer in self.observers:
             outcome = self.patcher.apply(observer, worker.host, Settings())
             if outcome.state is not State.APPLIED:
@@ -214,9 +219,6 @@ class Startup:
                 if switched_off or (patch.moment is Moment.MODEL_LOAD and not same_job):
                     stale.append(patch)
         self.patcher.undo(patch.name for patch in stale)
-
-    def _summary(self, outcomes: list[Outcome], host: Host) -> str:
-        return f"{indexfuse.__version__} in {self.engine.name} {host.version}: {'; '.join(map(str, outcomes))}"
 
     def _share_failed_checks(self, outcomes: list[Outcome], host: Host, settings: Settings) -> list[Outcome]:
         from indexfuse.hooks.agreement import exchange
@@ -236,28 +238,25 @@ class Startup:
         known.update(failed)
         return [known.get(patch.name) or self.patcher.apply(patch, host, settings) for patch in self.patches]
 
-    def _agree(self, outcomes: list[Outcome], host: Host) -> None:
+    def _agree(self, report: Report) -> None:
         from indexfuse.hooks.agreement import DisagreementError, agree_across_ranks
 
-        # Why a patch stayed out may name a rank's own device or paths, and makes no difference to it.
-        choices = [each if each.state is State.APPLIED else replace(each, detail="") for each in outcomes]
         try:
-            agree_across_ranks(self._summary(choices, host))
+            agree_across_ranks(report.choices())
         except DisagreementError:
-            self._log.error("indexfuse %s.", self._summary(outcomes, host))
+            self._log.error("indexfuse %s.", report)
             raise
 
-    def _report(self, summary: str, outcomes: list[Outcome], settings: Settings, host: Host) -> None:
-        failed = any(outcome.state is State.FAILED for outcome in outcomes)
-        if failed and (settings.strict or host.deterministic):
+    def _announce(self, report: Report, settings: Settings, host: Host) -> None:
+        if report.failed and (settings.strict or host.deterministic):
             mode = "Strict" if settings.strict else "Deterministic"
-            raise StartupError(f"indexfuse {summary}. {mode} mode does not fall back to stock.")
-        if failed:
-            self._log.warning("indexfuse %s. Stock code runs in its place.", summary)
-        elif any(outcome.untested for outcome in outcomes):
-            self._log.warning("indexfuse %s. The checks passed, but this release is untested.", summary)
+            raise StartupError(f"indexfuse {report}. {mode} mode does not fall back to stock.")
+        if report.failed:
+            self._log.warning("indexfuse %s. Stock code runs in its place.", report)
+        elif any(outcome.untested for outcome in report.outcomes):
+            self._log.warning("indexfuse %s. The checks passed, but this release is untested.", report)
         else:
-            self._log.info("indexfuse %s.", summary)
+            self._log.info("indexfuse %s.", report)
 
     def _warn_once(self, message: str) -> None:
         if message not in self._warned:

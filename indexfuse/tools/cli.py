@@ -142,19 +142,19 @@ def _bench(arguments: argparse.Namespace, console: Console) -> int:
     from indexfuse.tools.bench import chart, command
     from indexfuse.tools.bench.cells import WrongResultError
 
-    planned = command.plan(arguments.suite or [], arguments.model or [])
-    if arguments.deterministic and SERVING not in planned:
+    chosen = command.choose_suites(arguments.suite or [], arguments.model or [])
+    if arguments.deterministic and SERVING not in chosen:
         raise ValueError(f"--deterministic needs --suite {SERVING}.")
-    engine = command.check_engine(arguments.engine, [*planned])
+    engine = command.check_engine(arguments.engine, [*chosen])
     if arguments.plot:
         chart.check_destination(arguments.plot)
     if engine == "none":
         console.print(
-            "No engine: stock here is indexfuse's own split path, and for attention its unsplit kernel."
+            "No engine: stock here is indexfuse's own split path, and for attention its kernel for whole rows."
         )
     cells: list[command.Cell] = []
     try:
-        for cell in command.run(engine, planned, dict(arguments.engine_arg), arguments.deterministic):
+        for cell in command.run(engine, chosen, dict(arguments.engine_arg), arguments.deterministic):
             cells.append(cell)
             progress = f"{cell['suite']}, {cell['model']}, {cell['case']}: {command.ratio(cell):.2f}x"
             console.print(progress, style="dim", markup=False, highlight=False)
@@ -181,12 +181,12 @@ def _add_doctor(commands: Any) -> None:
 def _doctor(arguments: argparse.Namespace, console: Console) -> int:
     from indexfuse.tools.doctor import command
 
-    report = command.examine(arguments.model)
+    findings = command.examine(arguments.model)
     if arguments.json:
-        print(json.dumps(dataclasses.asdict(report), indent=2))
+        print(json.dumps(dataclasses.asdict(findings), indent=2))
     else:
-        command.show(report, console)
-    return 1 if report.problems else 0
+        command.show(findings, console)
+    return 1 if findings.problems else 0
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -6,6 +6,7 @@ from indexfuse import patches as built_in
 from indexfuse.hooks import Capture
 from indexfuse.hooks.capture import BoundError, raise_to_bounds, worst_case_bounds
 from indexfuse.hooks.specs import collect_patches, plugin_manager
+from indexfuse.patches.vllm.fixes.capture_bounds import BuiltInBounds
 
 HEADER = "from indexfuse.hooks import hookimpl\n@hookimpl\n"
 KNOWN = {"max_seq_len", "max_query_len"}
@@ -15,14 +16,9 @@ def answering(expression):
     return f"{HEADER}def indexfuse_capture_bounds(capture): return {expression}"
 
 
-def bounds(engine="vllm"):
-    capture = Capture(engine=engine, num_tokens=256, max_model_len=8192)
-    return worst_case_bounds(plugin_manager(built_in), capture, KNOWN)
-
-
-def test_only_vllm_has_a_built_in_bound():
-    assert bounds("vllm") == {"max_seq_len": 8192}
-    assert bounds("sglang") == {}
+def bounds():
+    capture = Capture(engine="vllm", num_tokens=256, max_model_len=8192)
+    return worst_case_bounds(plugin_manager(BuiltInBounds()), capture, KNOWN)
 
 
 @pytest.mark.parametrize(

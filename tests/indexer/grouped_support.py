@@ -5,7 +5,7 @@ import torch
 from indexfuse import IndexerSpec, QSAIndexer, V4Indexer
 from indexfuse.indexer.spec import Family
 from indexfuse.kernels.common.layout import PAGE_SIZE
-from indexfuse.kernels.front import reference
+from indexfuse.kernels.score import reference as score_reference
 from tests.support import DEVICE, POISON, ints, poisoned_cache, randn
 
 V4 = {
@@ -132,5 +132,7 @@ class Run:
         return self.batch({0: positions}, select=select)
 
     def keys(self):
-        keys, scales = reference.read_keys(self.cache, self.sequence.table[0], len(self.sequence.hidden) // 4)
+        keys, scales = score_reference.read_keys(
+            self.cache, self.sequence.table[0], len(self.sequence.hidden) // 4
+        )
         return keys.float() * scales[:, None]

@@ -7,7 +7,7 @@ import torch
 
 from indexfuse import DSAIndexer, IndexerSpec
 from indexfuse.kernels.common.layout import pages_for
-from indexfuse.kernels.front import reference
+from indexfuse.kernels.score import reference as score_reference
 from tests.support import DEVICE, ints, poisoned_cache, randn, slots_of
 
 YARN = {
@@ -121,7 +121,7 @@ class Request:
         return indexer(**self.arguments(slice(-rows, None), cache)), cache
 
     def cached_keys(self, cache):
-        codes, scales = reference.read_keys(cache, self.pages, len(self.hidden))
+        codes, scales = score_reference.read_keys(cache, self.pages, len(self.hidden))
         return codes.float() * scales[:, None]
 
 

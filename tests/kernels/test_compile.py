@@ -25,4 +25,5 @@ def test_every_kernel_compiles_once_and_fits_in_shared_memory(target):
     )
     for _, size, has_workspace in report["shared"]:
         assert size <= (DEFAULT_SHARED_BYTES - 4 * CELLS.value - 1024 if has_workspace else TARGETS[target][1])
-    assert report["compiled_after_warm_up"] == 0
+    assert "_select_kernel" in report["served"] or "_select_packed_kernel" in report["served"]
+    assert report["compiled_after_warm_up"] == []

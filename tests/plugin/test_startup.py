@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import json
 import logging
 import sys
 from dataclasses import replace
@@ -12,6 +13,9 @@ from indexfuse import __version__
 from indexfuse import patches as built_in
 from indexfuse.hooks import Host, Moment, NotNeeded, Unsupported, agreement, hookimpl
 from indexfuse.hooks.engine import Engine, Worker
+from indexfuse.indexer.mode import Front, Mode
+from indexfuse.kernels.common.launch import Target
+from indexfuse.plugin.report import Report
 from indexfuse.plugin.startup import Startup, StartupError, module_exists
 from indexfuse.settings import SettingsError
 from tests.hooks.support import raising, tagging_patch
@@ -118,6 +122,35 @@ def test_one_line_says_what_was_applied_and_why_not(toy, caplog):
     assert caplog.record_tuples == [
         ("toy", logging.INFO, f"indexfuse {__version__} in {toy.name} 1.0: {outcomes}.")
     ]
+
+
+def test_the_report_holds_what_the_line_says_and_survives_json(toy, caplog):
+    mode = Mode(target=Target(90, 132), front=Front.SPLIT, reason="LoRA", hadamard=True)
+    toy.patches = [replace(toy.patch("dsa-indexer"), apply=lambda context: mode), toy.patch("b")]
+    startup = toy.register(ON | {"INDEXFUSE_SKIP": "b"})
+    toy.load()
+    copy = Report.from_json(json.loads(json.dumps(startup.report.to_json())))
+    assert (copy, copy.mode) == (startup.report, mode)
+    assert [(each.patch, each.state) for each in copy.outcomes] == [
+        ("dsa-indexer", "applied"),
+        ("b", "left out"),
+    ]
+    assert caplog.messages == [f"indexfuse {copy}."]
+
+
+def test_a_patch_follows_those_that_it_needs_and_stays_out_with_them(toy, caplog):
+    toy.patches = [toy.patch("b", needs=("a",)), toy.patch("a"), toy.patch("c")]
+    toy.register(ON)
+    assert toy.load() == ["a", "b", "c"]
+    assert toy.load(options={"skip": ["a"]}) == ["c"]
+    assert "b not needed (it needs a, which is not in place)" in caplog.messages[-1]
+
+
+def test_a_need_that_is_no_patch_is_a_failure(toy):
+    toy.patches = [toy.patch("b", needs=("z",))]
+    toy.register(STRICT)
+    with pytest.raises(StartupError, match="it needs z, and no such patch"):
+        toy.load()
 
 
 def test_a_flag_parsed_after_registration_enables_it(toy):

@@ -16,9 +16,12 @@ def failed_checks(monkeypatch, *, growing=(), logprob=lambda: -1.0):
 
     def read_worker(folder):
         turn, rising = next(turns), {*soak.LAUNCH_COUNTERS, *growing}
-        sizes = {name: (turn if name in rising else 1) << 30 for name in ("variants", "allocated", "reserved")}
+        sizes = {
+            name: (turn if name in rising else 1) << 30
+            for name in ("variants", "allocated", "reserved", "warnings")
+        }
         counters = {name: turn * (name in rising) for name in Counters._fields}
-        return {**sizes, "counters": counters, "self_check_seconds": {}}
+        return {**sizes, "counters": counters, "self_check_seconds": {}, "report": {"mode": {}}}
 
     def generate(request):
         lengths.append(len(request.prompt))
@@ -39,6 +42,7 @@ def failed_checks(monkeypatch, *, growing=(), logprob=lambda: -1.0):
     [
         ([], set()),
         (["nan_rows"], {"no_fault"}),
+        (["warnings"], {"no_warning"}),
         (["variants"], {"no_late_compile"}),
         (["allocated", "reserved"], {"flat_allocated", "flat_reserved"}),
     ],

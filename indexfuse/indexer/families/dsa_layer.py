@@ -1,14 +1,42 @@
-"""Hidden states to cached keys and FP8 queries, over weights that someone else owns."""
+"""A DSA layer's indexer: the shared scoring and selection, behind a front over its owner's weights."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
-from indexfuse.kernels.common.layout import HEAD_DIM, Encoding
+from indexfuse.indexer.layer import LayerIndexer
+from indexfuse.indexer.mode import Front, Mode
+from indexfuse.indexer.spec import IndexerSpec
+from indexfuse.kernels.common.addressing import dense
+from indexfuse.kernels.common.layout import HEAD_DIM
 from indexfuse.kernels.front import reference
-from indexfuse.kernels.front.prepare import FEW_TOKENS, prepare, prepare_keys, prepare_splits
-from indexfuse.kernels.front.project import TOKEN_TILES, Matrix, can_project, project
+from indexfuse.kernels.front.prepare import FEW_TOKENS, Encoder
+from indexfuse.kernels.front.project import TOKEN_TILES, Matrix, Projector
+from indexfuse.kernels.front.project_keys import project_keys
+from indexfuse.kernels.select.gathered import EngineScorer
+
+# FP8 queries [tokens, heads, 128], and each head's fp32 weight.
+Queries = tuple[torch.Tensor, torch.Tensor]
+
+
+class Weights(NamedTuple):
+    # wk's rows, then weights_proj's.
+    key_gates: torch.Tensor
+    # The owner's query projection, and its matrix if our own GEMM may stand in for that call.
+    wq_b: Callable[[torch.Tensor], torch.Tensor]
+    query_matrix: Matrix | None
+    norm_weight: torch.Tensor
+    norm_bias: torch.Tensor
+    cos_sin: torch.Tensor
+
+
+class Destination(NamedTuple):
+    """Where a step's keys go. Tokens beyond those of `slots` are padding, and give no output."""
+
+    positions: torch.Tensor
+    slots: torch.Tensor
+    cache: torch.Tensor
 
 
 def linear_fp32(inputs: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
@@ -18,94 +46,101 @@ def linear_fp32(inputs: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
     return inputs.float() @ weight.float().T
 
 
-@dataclass(frozen=True, kw_only=True)
-class Front:
-    """Rows of `hidden` and `latent` beyond those of `slots` are padding, and give no output."""
+class DSALayer(LayerIndexer):
+    """Kernels are bound to the weights' shapes. Owners reload and offload the tensors, so each call asks.
 
-    encoding: Encoding
-    # wk's rows, then weights_proj's.
-    key_gates: torch.Tensor
-    # The owner's query projection, and its matrix if our own GEMM may stand in for that call.
-    wq_b: Callable[[torch.Tensor], torch.Tensor]
-    query_matrix: Matrix | None
-    norm_weight: torch.Tensor
-    norm_bias: torch.Tensor
-    cos_sin: torch.Tensor
-    # Above this, the owner's GEMMs are faster than ours.
-    own_gemm_tokens: int = TOKEN_TILES[-1]
-    # Whether positions and slots are written well before the call, as an engine's are.
-    settled_step: bool = False
-    # For `key_gates`. An owner that must be batch-invariant takes `project_keys`.
-    linear: Callable[[torch.Tensor, torch.Tensor], torch.Tensor] = linear_fp32
+    `settled` says that positions and slots are written well before a call, as an engine's are.
+    """
+
+    def __init__(
+        self,
+        spec: IndexerSpec,
+        mode: Mode,
+        weights: Callable[[], Weights],
+        *,
+        settled: bool = True,
+        side_stream: torch.cuda.Stream | None = None,
+        engine_scorer: EngineScorer | None = None,
+    ) -> None:
+        super().__init__(spec, mode, engine_scorer)
+        self.weights, self._settled, self._side_stream = weights, settled, side_stream
+        self._encoder, self._projector = Encoder(spec.encoding, mode.target), None
+        if mode.front is Front.FUSED and not mode.invariant and (matrix := weights().query_matrix):
+            # With FP8 weights, an owner that overlaps its two GEMMs wins by 1 µs at 64 tokens.
+            overlapped = side_stream is not None and matrix.scales is not None
+            self._projector = Projector(
+                weights().key_gates, matrix, mode.target, TOKEN_TILES[-2 if overlapped else -1]
+            )
 
     def prepare(
-        self,
-        hidden: torch.Tensor,
-        latent: torch.Tensor,
-        positions: torch.Tensor,
-        slots: torch.Tensor,
-        cache: torch.Tensor,
-        side_stream: torch.cuda.Stream | None = None,
-    ) -> tuple[torch.Tensor, torch.Tensor]:
-        """With `side_stream`, the two GEMMs overlap even where they are not one launch."""
-        tensors, live = self.cache_arguments(positions, slots, cache), len(slots)
-        matrix = self.query_matrix if len(hidden) <= self.own_gemm_tokens else None
-        if matrix is not None and can_project(hidden, latent, self.key_gates, matrix):
-            q, key, gates = project(hidden, latent, self.key_gates, matrix)
-            return prepare_splits(self.encoding, q[:, :live], key[:, :live], gates[:, :live], **tensors)
-        if side_stream is None:
-            both = self.linear(hidden, self.key_gates)
-            q = self.wq_b(latent)
-        else:
+        self, hidden: torch.Tensor, latent: torch.Tensor, to: Destination, overlap: bool = False
+    ) -> Queries:
+        """Project, cache the keys, and return the queries. With `overlap`, captured GEMMs share two streams."""
+        weights, live = self.weights(), len(to.slots)
+        if self.mode.front is Front.SPLIT:
+            key, gates = (self._linear(hidden, part) for part in weights.key_gates.tensor_split([HEAD_DIM]))
+            return self.encode(weights.wq_b(latent), key, gates, to)
+        if self._projector and weights.query_matrix and self._projector.accepts(hidden, latent):
+            # Any copy is made now: no kernel may come between these two.
+            tensors = _tensors(weights, to)
+            q, key, gates = self._projector(hidden, latent, weights.key_gates, weights.query_matrix)
+            if live < hidden.shape[0]:
+                q, key, gates = q[:, :live], key[:, :live], gates[:, :live]
+            return self._encoder.prepare(q, key, gates, True, **tensors)
+        # Outside a graph, a second stream costs more host time than the overlap saves.
+        if overlap and self._side_stream is not None and torch.cuda.is_current_stream_capturing():
             main_stream = torch.cuda.current_stream()
-            side_stream.wait_stream(main_stream)
+            self._side_stream.wait_stream(main_stream)
             # The main stream's work goes first. The other order makes a graph fan out over new streams.
-            q = self.wq_b(latent)
-            with torch.cuda.stream(side_stream):
-                both = self.linear(hidden, self.key_gates)
-            main_stream.wait_stream(side_stream)
+            q = weights.wq_b(latent)
+            with torch.cuda.stream(self._side_stream):
+                both = self._linear(hidden, weights.key_gates)
+            main_stream.wait_stream(self._side_stream)
             # SGLang goes on with the side stream at once, and must not get this memory while we read it.
             both.record_stream(main_stream)
-        return self.encode(q[:live], both[:live], tensors)
+        else:
+            both, q = self._linear(hidden, weights.key_gates), weights.wq_b(latent)
+        return self._encode(weights, q, both[:, :HEAD_DIM], both[:, HEAD_DIM:], to)
 
-    def encode(
-        self, q: torch.Tensor, key_and_gates: torch.Tensor, tensors: dict[str, torch.Tensor]
-    ) -> tuple[torch.Tensor, torch.Tensor]:
-        """The query and key kernels alone. `tensors` comes from `cache_arguments`."""
-        projections = (q.unflatten(1, (-1, HEAD_DIM)), *key_and_gates.tensor_split([HEAD_DIM], dim=1))
-        if self.settled_step and len(q) <= FEW_TOKENS and q.is_contiguous():
-            return prepare_splits(self.encoding, *(part[None] for part in projections), **tensors)
-        return prepare(self.encoding, *projections, **tensors)
+    def encode(self, q: torch.Tensor, key: torch.Tensor, gates: torch.Tensor, to: Destination) -> Queries:
+        """The second half of `prepare`, for an owner that has made the projections."""
+        return self._encode(self.weights(), q, key, gates, to)
 
-    def prepare_split(
-        self,
-        hidden: torch.Tensor,
-        latent: torch.Tensor,
-        positions: torch.Tensor,
-        slots: torch.Tensor,
-        cache: torch.Tensor,
-    ) -> tuple[torch.Tensor, torch.Tensor]:
-        """`prepare` as three projections and plain torch."""
-        live = len(slots)
-        key, gates = (self.linear(hidden, part)[:live] for part in self.key_gates.tensor_split([HEAD_DIM]))
-        q = self.wq_b(latent)[:live].unflatten(1, (-1, HEAD_DIM))
-        return reference.prepare(self.encoding, q, key, gates, **self.cache_arguments(positions, slots, cache))
+    def _encode(
+        self, weights: Weights, q: torch.Tensor, key: torch.Tensor, gates: torch.Tensor, to: Destination
+    ) -> Queries:
+        live, tensors = len(to.slots), _tensors(weights, to)
+        q, key, gates = dense(q[:live].reshape(live, gates.shape[1], HEAD_DIM)), key[:live], gates[:live]
+        if self.mode.front is Front.SPLIT:
+            return reference.prepare(self.spec.encoding, q, key, gates, **tensors)
+        return self._encoder.prepare(
+            q, dense(key), dense(gates), self._settled and live <= FEW_TOKENS, **tensors
+        )
 
-    def write_keys(
-        self, hidden: torch.Tensor, positions: torch.Tensor, slots: torch.Tensor, cache: torch.Tensor
-    ) -> None:
-        key = self.linear(hidden[: len(slots)], self.key_gates)[:, :HEAD_DIM]
-        prepare_keys(self.encoding, key, **self.cache_arguments(positions, slots, cache))
+    def write_keys(self, hidden: torch.Tensor, to: Destination, key: torch.Tensor | None = None) -> None:
+        """For steps in which every row selects all of its keys. An owner may bring `key`, projected."""
+        weights = self.weights()
+        if key is None:
+            key = self._linear(hidden[: len(to.slots)], weights.key_gates)[:, :HEAD_DIM]
+        if self.mode.front is Front.SPLIT:
+            reference.prepare_keys(self.spec.encoding, key, **_tensors(weights, to))
+        else:
+            self._encoder.prepare_keys(key, **_tensors(weights, to))
 
-    def cache_arguments(
-        self, positions: torch.Tensor, slots: torch.Tensor, cache: torch.Tensor
-    ) -> dict[str, torch.Tensor]:
-        # Any copy is made now: no kernel may come between `project` and `prepare_splits`.
-        return {
-            "norm_weight": self.norm_weight.contiguous(),
-            "norm_bias": self.norm_bias.contiguous(),
-            "cos_sin": self.cos_sin.contiguous(),
-            "positions": positions[: len(slots)].contiguous(),
-            "slots": slots.contiguous(),
-            "cache": cache,
-        }
+    def _linear(self, hidden: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+        return (
+            project_keys(hidden, weight, self.mode.target)
+            if self.mode.invariant
+            else linear_fp32(hidden, weight)
+        )
+
+
+def _tensors(weights: Weights, to: Destination) -> dict[str, torch.Tensor]:
+    return {
+        "norm_weight": weights.norm_weight.contiguous(),
+        "norm_bias": weights.norm_bias.contiguous(),
+        "cos_sin": weights.cos_sin.contiguous(),
+        "positions": to.positions[: to.slots.shape[0]].contiguous(),
+        "slots": to.slots.contiguous(),
+        "cache": to.cache,
+    }

@@ -2,11 +2,9 @@
 
 from typing import Any, NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 
-from indexfuse.indexer.checks import check_tensor
 from indexfuse.kernels.common import layout
 from indexfuse.kernels.common.primitives import decode_fp8, load_unstaged
 from indexfuse.kernels.common.rows import request_of
@@ -22,11 +20,6 @@ ALIGNED = (
     *("keys", "key_page_stride", "key_slot_stride", "values", "value_page_stride", "value_slot_stride"),
     *("out", "partials"),
 )
-_WIDTHS = {
-    torch.bfloat16: layout.LATENT_DIM + layout.LATENT_ROPE_DIM,
-    torch.float8_e4m3fn: layout.LATENT_DIM + layout.LATENT_ROPE_DIM,
-    torch.uint8: layout.SCALED_LATENT_BYTES,
-}
 
 
 class Latents(NamedTuple):
@@ -46,21 +39,6 @@ class Paging(NamedTuple):
     table_width: Any
     requests: Any
     pool_pages: Any
-
-
-def check_latents(keys: object, values: object, device: torch.device) -> None:
-    dtype = keys.dtype if isinstance(keys, torch.Tensor) else torch.bfloat16
-    keys = check_tensor("keys", keys, ("pages", "slots", _WIDTHS.get(dtype, "width")), tuple(_WIDTHS), device)
-    if keys.numel() == 0 or keys.stride(2) != 1:
-        raise ValueError("keys must have at least one slot, and a contiguous last dimension.")
-    if dtype == torch.uint8 and any(step % 4 for step in (keys.data_ptr(), *keys.stride()[:2])):
-        raise ValueError("keys' slots must start at multiples of 4 bytes, for their fp32 scales.")
-    if values is not None:
-        if dtype == torch.uint8:
-            raise ValueError("values must be None for keys in the scaled format, which hold them.")
-        values = check_tensor("values", values, (*keys.shape[:2], layout.LATENT_DIM), (dtype,), device)
-        if values.stride(2) != 1:
-            raise ValueError("values must have a contiguous last dimension.")
 
 
 @triton.jit

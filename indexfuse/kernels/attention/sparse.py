@@ -7,22 +7,12 @@ import torch
 import triton
 import triton.language as tl
 
-from indexfuse.indexer.checks import (
-    INTEGERS,
-    check_flags,
-    check_heads,
-    check_input,
-    check_integer,
-    check_number,
-    kernel_device,
-)
 from indexfuse.kernels.attention.latents import (
     ALIGNED,
     BLOCK,
     ROPE_DIM,
     Latents,
     Paging,
-    check_latents,
     load_block,
     load_rope,
     locate,
@@ -40,16 +30,9 @@ from indexfuse.kernels.attention.segments import (
     store_output,
     store_partial,
 )
-from indexfuse.kernels.common import layout
-from indexfuse.kernels.common.addressing import offset_type
-from indexfuse.kernels.common.counters import (
-    ATTENTION_LAUNCHES,
-    BAD_SLOTS,
-    count,
-    count_launch,
-    counter_storage,
-)
-from indexfuse.kernels.common.launch import INTERPRETED, KNOWN_GLUON, kernel, launch, target_of
+from indexfuse.kernels.common.addressing import dense, offset_type, operand_view
+from indexfuse.kernels.common.counters import ATTENTION_LAUNCHES, BAD_SLOTS, count, count_launch
+from indexfuse.kernels.common.launch import INTERPRETED, KNOWN_GLUON, BoundKernel, Target, kernel
 from indexfuse.kernels.common.primitives import (
     await_inputs,
     device_range,
@@ -57,7 +40,6 @@ from indexfuse.kernels.common.primitives import (
     load_unstaged,
     release_next_kernel,
 )
-from indexfuse.kernels.common.rows import operand_view
 
 MAX_PARTIAL_BYTES = 256 << 20
 
@@ -71,18 +53,18 @@ class Tiling:
     warps: int
 
 
-def _suits_hopper(keys: torch.Tensor, values: torch.Tensor | None) -> bool:
+def _suits_hopper(keys: torch.Tensor, values: torch.Tensor | None, target: Target) -> bool:
     """Its asynchronous copies need aligned tokens, and its language changes between releases."""
     return (
-        target_of(keys.device).arch == 90
+        target.arch == 90
         and KNOWN_GLUON
         and values is None
         and keys.dtype != torch.float8_e4m3fn
-        and not any(step % 16 for step in (keys.data_ptr(), *keys.stride()[:2]))
+        and not any(address % 16 for address in (keys.data_ptr(), *keys.stride()[:2]))
     )
 
 
-def _tiling_for(heads: int, keys: torch.Tensor, on_hopper: bool) -> Tiling:
+def _tiling_for(heads: int, keys: torch.Tensor, on_hopper: bool, target: Target) -> Tiling:
     if on_hopper:
         # Two sets of sums stay in registers, which 64 heads would overflow. On an H200, letting them
         # spill makes a prefill 14% faster, and one row take 1.7 times as long.
@@ -91,7 +73,7 @@ def _tiling_for(heads: int, keys: torch.Tensor, on_hopper: bool) -> Tiling:
     if INTERPRETED:
         return Tiling(keys=SEGMENT.value // 2, heads=16, warps=4)
     # Sized to fit the smallest shared memory, and not measured.
-    return Tiling(keys=32 if target_of(keys.device).arch else 16, heads=16, warps=4)
+    return Tiling(keys=32 if target.arch else 16, heads=16, warps=4)
 
 
 @triton.jit
@@ -166,66 +148,41 @@ def _attention_kernel(
     count_launch(counters, ATTENTION_LAUNCHES)
 
 
-def _checked_table(
-    block_table: torch.Tensor | None, requests: torch.Tensor | None, rows: int, device: torch.device
-) -> tuple[torch.Tensor | None, torch.Tensor | None]:
-    if block_table is None:
-        if requests is not None:
-            raise ValueError("requests needs a block_table.")
-        return None, None
-    shape = (rows if requests is None else "requests", "pages")
-    block_table = check_input("block_table", block_table, shape, INTEGERS, device)
-    if rows and not block_table.numel():
-        raise ValueError("block_table must name at least one page.")
-    return block_table, None if requests is None else check_input(
-        "requests", requests, (rows,), INTEGERS, device
-    )
-
-
-def sparse_attention(
+def attend(
     q_latent: torch.Tensor,
     q_rope: torch.Tensor,
     keys: torch.Tensor,
     indices: torch.Tensor,
     scale: float,
+    target: Target,
     *,
     values: torch.Tensor | None = None,
     block_table: torch.Tensor | None = None,
     requests: torch.Tensor | None = None,
     cache_scale: float = 1.0,
-    split: bool | None = None,
+    in_parts: bool | None = None,
 ) -> torch.Tensor:
-    """bf16 [rows, heads, 512]: each row's attention over the tokens in `indices`. An empty row gives zeros.
+    """bf16 [rows, heads, 512], from bf16 `q_latent` [rows, heads, 512] and `q_rope` [rows, heads, 64].
 
-    Indices are slots of `keys`, or with `block_table` positions in request `requests[row]`. Negative
-    ones are skipped. `split` changes only the speed. By default, steps that would idle the GPU split.
+    `keys` is bf16 or e4m3 [pages, slots, 576], or scaled uint8 [pages, slots, 656]. `values` is
+    [pages, slots, 512]. `indices` [rows, up to 2048] are slots, or with `block_table` [requests, pages]
+    positions in request `requests[row]`; all three are int32 or int64. `in_parts` gives each segment
+    its own program, which changes only the speed. By default, steps that would idle the GPU do that.
     """
-    device = kernel_device("q_latent", q_latent)
-    q_latent = check_input(
-        "q_latent", q_latent, ("rows", "heads", layout.LATENT_DIM), (torch.bfloat16,), device
-    )
+    q_latent, q_rope, indices, device = dense(q_latent), dense(q_rope), dense(indices), keys.device
+    block_table, requests = (None if each is None else dense(each) for each in (block_table, requests))
     rows, heads, _ = q_latent.shape
-    check_heads("q_latent", heads)
-    q_rope = check_input("q_rope", q_rope, (rows, heads, layout.LATENT_ROPE_DIM), (torch.bfloat16,), device)
-    check_latents(keys, values, device)
-    indices = check_input("indices", indices, (rows, "k"), INTEGERS, device)
-    check_integer("The width of indices", indices.shape[1], 1, layout.MAX_TOP_K)
-    block_table, requests = _checked_table(block_table, requests, rows, device)
-    check_number("scale", scale)
-    check_number("cache_scale", cache_scale)
-    check_flags(split=False if split is None else split)
-
     out = q_latent.new_empty(q_latent.shape)
     if not rows:
         return out
-    on_hopper = _suits_hopper(keys, values)
-    tiling = _tiling_for(heads, keys, on_hopper)
+    on_hopper = _suits_hopper(keys, values, target)
+    tiling = _tiling_for(heads, keys, on_hopper, target)
     programs, parts = rows * triton.cdiv(heads, tiling.heads), triton.cdiv(indices.shape[1], SEGMENT.value)
-    if split is None:
-        # On an H200, 64 programs gain 4% (bf16) to 23% (FP8) from splitting, and 128 lose 50% or more.
-        split = 2 * programs <= target_of(device).multiprocessors
+    if in_parts is None:
+        # On an H200, 64 programs gain 4% (bf16) to 23% (FP8) from parts, and 128 lose 50% or more.
+        in_parts = 2 * programs <= target.multiprocessors
     partial_count = rows * parts * heads * PARTIAL_WIDTH.value
-    if not split or 4 * partial_count > MAX_PARTIAL_BYTES:
+    if not in_parts or 4 * partial_count > MAX_PARTIAL_BYTES:
         parts = 1
     shared = {
         "partials": out.new_empty(partial_count if parts > 1 else 4, dtype=torch.float32),
@@ -246,12 +203,9 @@ def sparse_attention(
             "value_page_stride": read_values.stride(0),
             "value_slot_stride": read_values.stride(1),
         }
-    launch(
-        function,
+    BoundKernel(function, target, **shared, **of_values)(
         programs * parts,
         device,
-        **shared,
-        **of_values,
         q_latent=q_latent,
         q_row_stride=q_latent.stride(0),
         q_head_stride=q_latent.stride(1),
@@ -271,7 +225,6 @@ def sparse_attention(
         table_width=0 if block_table is None else block_table.shape[1],
         requests=requests,
         scale=scale * cache_scale * math.log2(math.e),
-        counters=counter_storage(device),
         PAGE_SIZE=keys.shape[1],
         SCALED=keys.dtype == torch.uint8,
         KEY_TILE=tiling.keys,
@@ -281,5 +234,7 @@ def sparse_attention(
     )
     if parts > 1:
         merged = tiling.heads if INTERPRETED else 1
-        launch(_merge_kernel, rows * triton.cdiv(heads, merged), device, **shared, HEAD_TILE=merged)
+        BoundKernel(_merge_kernel, target, **shared, HEAD_TILE=merged)(
+            rows * triton.cdiv(heads, merged), device
+        )
     return out

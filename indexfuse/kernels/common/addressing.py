@@ -18,3 +18,13 @@ def fits_int32(*tensors: torch.Tensor) -> bool:
 def offset_type(*tensors: torch.Tensor) -> tl.dtype:
     """The integer type to which a kernel casts an index before it multiplies by a stride."""
     return tl.int32 if fits_int32(*tensors) else tl.int64
+
+
+def dense(tensor: torch.Tensor) -> torch.Tensor:
+    """Kernels follow every stride but the last, which must be 1. This copies only if it is not."""
+    return tensor if tensor.stride(-1) == 1 else tensor.contiguous()
+
+
+def operand_view(tensor: torch.Tensor) -> torch.Tensor:
+    """FP8 travels as bytes, because Triton refuses the type on older GPUs."""
+    return tensor.view(torch.uint8) if tensor.itemsize == 1 else tensor

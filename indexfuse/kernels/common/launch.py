@@ -11,22 +11,26 @@ import triton
 import triton.language as tl
 from packaging.version import Version
 
+from indexfuse.kernels.common.counters import counter_storage
+
 INTERPRETED: bool = triton.knobs.runtime.interpret
-# Gluon changes between releases. In later ones, the portable kernels run.
+# Gluon changes between releases. In later ones, the Triton kernels run.
 KNOWN_GLUON = Version(triton.__version__).release[:2] <= (3, 9)
 
-AMPERE = 80
 
 _kernels: list[Any] = []
-_posing_as_ampere = False
 
 
 @dataclass(frozen=True)
 class Target:
-    """`arch` is the CUDA compute capability, such as 90. Zero selects every portable twin."""
+    """`arch` is the CUDA compute capability, such as 90. Zero selects every generic twin."""
 
     arch: int
     multiprocessors: int
+
+    def as_ampere(self) -> "Target":
+        """An A100's tilings and twins for any NVIDIA GPU: no FP8 instruction, no dependent launch."""
+        return Target(min(self.arch, 80), self.multiprocessors)
 
 
 def has_kernels(device: torch.device) -> bool:
@@ -35,18 +39,11 @@ def has_kernels(device: torch.device) -> bool:
 
 @functools.cache
 def target_of(device: torch.device) -> Target:
-    if INTERPRETED:
+    if INTERPRETED or device.type != "cuda":
         return Target(arch=0, multiprocessors=2)
     properties = torch.cuda.get_device_properties(device)
-    arch = AMPERE if _posing_as_ampere else properties.major * 10 + properties.minor
-    return Target(0 if torch.version.hip else arch, properties.multi_processor_count)
-
-
-def pose_as_ampere(posing: bool) -> None:
-    """From now on, any NVIDIA GPU gets an A100's tilings and twins: no FP8 instruction, no dependent launch."""
-    global _posing_as_ampere
-    _posing_as_ampere = posing
-    target_of.cache_clear()
+    arch = 0 if torch.version.hip else properties.major * 10 + properties.minor
+    return Target(arch, properties.multi_processor_count)
 
 
 def kernel(*, aligned: tuple[str, ...] = (), jit: Any = triton.jit) -> Callable[[Callable[..., None]], Any]:
@@ -74,14 +71,21 @@ def compiled_variants() -> int:
     return sum(len(variants) for variants, *_ in caches)
 
 
-def launch(function: Any, programs: int, device: torch.device, **arguments: Any) -> None:
-    """Run a kernel on a one-dimensional grid: the other axes stop at 65535 programs."""
-    arch = target_of(device).arch
-    # Stated, because Triton's default changes in 3.10.
-    arguments["enable_fp_fusion"] = True
-    if arch >= 90:
-        arguments["launch_pdl"] = True
-    if not arch:
-        arguments.pop("maxnreg", None)
-    with torch.cuda.device(device if device.type == "cuda" else -1):
-        function[(programs,)](**arguments, ARCH=arch)
+class BoundKernel:
+    """A kernel with the arguments that stay the same from one launch to the next."""
+
+    def __init__(self, function: Any, target: Target, /, **fixed: Any) -> None:
+        self._function, self._counts = function, "counters" in function.arg_names
+        # Fusion is stated, because Triton's default changes in 3.10.
+        self._fixed = {**fixed, "ARCH": target.arch, "enable_fp_fusion": True}
+        if target.arch >= 90:
+            self._fixed["launch_pdl"] = True
+        if not target.arch:
+            self._fixed.pop("maxnreg", None)
+
+    def __call__(self, programs: int, device: torch.device, /, **changing: Any) -> None:
+        """Grids have one dimension, because the other axes stop at 65535 programs."""
+        if self._counts:
+            changing["counters"] = counter_storage(device)
+        with torch.cuda.device(device if device.type == "cuda" else -1):
+            self._function[(programs,)](**self._fixed, **changing)

@@ -1,4 +1,4 @@
-"""The index cache's format, which is the host's, and the sizes that the kernels accept."""
+"""The index cache's format, which is the engine's, and the sizes that the kernels accept."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

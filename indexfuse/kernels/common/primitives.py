@@ -1,4 +1,4 @@
-"""Operations that depend on the hardware, each with a portable twin that gives the same bytes."""
+"""Operations that depend on the hardware, each with a generic twin that gives the same bytes."""
 
 from collections.abc import Iterator
 from typing import Any

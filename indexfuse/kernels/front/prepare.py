@@ -1,10 +1,11 @@
 """The query and key paths in one launch: its first programs write keys, the rest encode queries."""
 
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
 
-from indexfuse.indexer.checks import FLOATS, INTEGERS, check_cache, check_heads, check_input, kernel_device
 from indexfuse.kernels.common import layout
 from indexfuse.kernels.common.addressing import offset_type
 from indexfuse.kernels.common.counters import (
@@ -13,18 +14,17 @@ from indexfuse.kernels.common.counters import (
     PREPARE_LAUNCHES,
     count_each,
     count_launch,
-    counter_storage,
 )
-from indexfuse.kernels.common.launch import INTERPRETED, kernel, launch
+from indexfuse.kernels.common.launch import INTERPRETED, BoundKernel, Target, kernel
 from indexfuse.kernels.common.primitives import await_inputs, release_next_kernel
 from indexfuse.kernels.front.transforms import (
     HEAD_DIM,
-    add_splits,
+    add_parts,
     hadamard,
     layer_norm,
     load_angles,
+    load_parts,
     load_quarters,
-    load_splits,
     rope,
     store_fp8,
 )
@@ -52,11 +52,11 @@ def store_keys(keys, pages, in_page, mask, POW2_SCALES: tl.constexpr, ARCH: tl.c
 
 @triton.jit
 def encode_queries(
-    program, q, q_token_stride, q_head_stride, q_split_stride, gates, gates_stride, gates_split_stride,
+    program, q, q_token_stride, q_head_stride, q_part_stride, gates, gates_stride, gates_part_stride,
     gate_scale, q_fp8, weights, cos_sin, cos_sin_stride, max_positions, positions,
     HEADS: tl.constexpr, ROPE_DIM: tl.constexpr, INTERLEAVED: tl.constexpr, ROPE_LAST: tl.constexpr,
     HADAMARD: tl.constexpr, POW2_QUERY_SCALES: tl.constexpr, AFTER_PROJECT: tl.constexpr,
-    QUERY_SPLITS: tl.constexpr, GATE_SPLITS: tl.constexpr, QUERIES: tl.constexpr,
+    QUERY_PARTS: tl.constexpr, GATE_PARTS: tl.constexpr, QUERIES: tl.constexpr,
     OFFSET: tl.constexpr, ARCH: tl.constexpr,
 ):  # fmt: skip
     """One program's share of the queries: up to QUERIES heads of one token."""
@@ -73,31 +73,31 @@ def encode_queries(
     if AFTER_PROJECT:
         await_inputs(ARCH)
         release_next_kernel(ARCH)
-    head_gates = load_splits(gates + token * gates_stride + heads, real, gates_split_stride, GATE_SPLITS)
+    head_gates = load_parts(gates + token * gates_stride + heads, real, gates_part_stride, GATE_PARTS)
     if AFTER_PROJECT:
-        queries = load_quarters(source, real[:, None], q_split_stride, QUERY_SPLITS, ARCH)
+        queries = load_quarters(source, real[:, None], q_part_stride, QUERY_PARTS, ARCH)
     queries = rope(queries, angles, ROPE_DIM, INTERLEAVED, ROPE_LAST)
     if HADAMARD:
         queries = hadamard(queries)
     vectors = token * HEADS + heads
     scales = store_fp8(queries, q_fp8 + vectors[:, None] * HEAD_DIM, real[:, None], POW2_QUERY_SCALES, ARCH)
-    tl.store(weights + vectors, add_splits(head_gates) * gate_scale * scales, mask=real)
+    tl.store(weights + vectors, add_parts(head_gates) * gate_scale * scales, mask=real)
 
 
 @kernel(
     aligned=(
-        *("q", "q_token_stride", "q_head_stride", "q_split_stride", "q_fp8"),
-        *("key", "key_stride", "key_split_stride"),
+        *("q", "q_token_stride", "q_head_stride", "q_part_stride", "q_fp8"),
+        *("key", "key_stride", "key_part_stride"),
         *("norm_weight", "norm_bias", "cos_sin", "cos_sin_stride", "cache", "page_stride"),
     )
 )
 def _prepare_kernel(
-    q, q_token_stride, q_head_stride, q_split_stride, gates, gates_stride, gate_scale, q_fp8, weights,
-    key, key_stride, key_split_stride, norm_weight, norm_bias, norm_eps, slots, cache, page_stride, pool_pages,
+    q, q_token_stride, q_head_stride, q_part_stride, gates, gates_stride, gate_scale, q_fp8, weights,
+    key, key_stride, key_part_stride, norm_weight, norm_bias, norm_eps, slots, cache, page_stride, pool_pages,
     cos_sin, cos_sin_stride, max_positions, positions, tokens, counters,
     HEADS: tl.constexpr, ROPE_DIM: tl.constexpr, INTERLEAVED: tl.constexpr, HADAMARD: tl.constexpr,
     POW2_QUERY_SCALES: tl.constexpr, POW2_KEY_SCALES: tl.constexpr,
-    AFTER_PROJECT: tl.constexpr, QUERY_SPLITS: tl.constexpr, KEY_SPLITS: tl.constexpr,
+    AFTER_PROJECT: tl.constexpr, QUERY_PARTS: tl.constexpr, KEY_PARTS: tl.constexpr,
     KEYS: tl.constexpr, QUERIES: tl.constexpr, OFFSET: tl.constexpr, ARCH: tl.constexpr,
 ):  # fmt: skip
     if not AFTER_PROJECT:
@@ -121,7 +121,7 @@ def _prepare_kernel(
             await_inputs(ARCH)
             release_next_kernel(ARCH)
             keys = load_quarters(
-                key + rows[:, None] * key_stride, live[:, None], key_split_stride, KEY_SPLITS, ARCH
+                key + rows[:, None] * key_stride, live[:, None], key_part_stride, KEY_PARTS, ARCH
             )
         keys = rope(layer_norm(keys, weight, bias, norm_eps), key_angles, ROPE_DIM, INTERLEAVED)
         if HADAMARD:
@@ -136,157 +136,87 @@ def _prepare_kernel(
         count_launch(counters, PREPARE_LAUNCHES)
     elif HEADS > 0:
         encode_queries(
-            program - key_programs, q, q_token_stride, q_head_stride, q_split_stride, gates, gates_stride,
-            key_split_stride, gate_scale, q_fp8, weights, cos_sin, cos_sin_stride, max_positions, positions,
-            HEADS, ROPE_DIM, INTERLEAVED, False, HADAMARD, POW2_QUERY_SCALES, AFTER_PROJECT, QUERY_SPLITS,
-            KEY_SPLITS, QUERIES, OFFSET, ARCH,
+            program - key_programs, q, q_token_stride, q_head_stride, q_part_stride, gates, gates_stride,
+            key_part_stride, gate_scale, q_fp8, weights, cos_sin, cos_sin_stride, max_positions, positions,
+            HEADS, ROPE_DIM, INTERLEAVED, False, HADAMARD, POW2_QUERY_SCALES, AFTER_PROJECT, QUERY_PARTS,
+            KEY_PARTS, QUERIES, OFFSET, ARCH,
         )  # fmt: skip
 
 
-def prepare(
-    encoding: layout.Encoding,
-    q: torch.Tensor,
-    key: torch.Tensor,
-    gates: torch.Tensor,
-    *,
-    norm_weight: torch.Tensor,
-    norm_bias: torch.Tensor,
-    cos_sin: torch.Tensor,
-    positions: torch.Tensor,
-    slots: torch.Tensor,
-    cache: torch.Tensor,
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """Write `key` to the cache; return FP8 queries and the fp32 weight of each head's score."""
-    device = kernel_device("q", q)
-    q = check_input("q", q, ("tokens", "heads", layout.HEAD_DIM), FLOATS, device)
-    tokens, heads, _ = q.shape
-    check_heads("q", heads)
-    key = check_input("key", key, (tokens, layout.HEAD_DIM), FLOATS, device)
-    gates = check_input("gates", gates, (tokens, heads), FLOATS, device)
-    return _with_queries(
-        encoding,
-        q[None],
-        key[None],
-        gates[None],
-        after_project=False,
-        norm_weight=norm_weight,
-        norm_bias=norm_bias,
-        cos_sin=cos_sin,
-        positions=positions,
-        slots=slots,
-        cache=cache,
-    )
+_NO_QUERIES = dict(
+    q=None, gates=None, q_fp8=None, weights=None, q_token_stride=0, q_head_stride=0, q_part_stride=0,
+    gates_stride=0, gate_scale=0.0, HEADS=0, QUERIES=0, QUERY_PARTS=1,
+)  # fmt: skip
 
 
-def prepare_splits(
-    encoding: layout.Encoding, q: torch.Tensor, key: torch.Tensor, gates: torch.Tensor, **tensors: torch.Tensor
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """`prepare` of sums over the first dimension, such as `project` has just launched.
+class Encoder:
+    """The query and key kernel for one encoding.
 
-    All but q, key and gates must be complete when the previous kernel starts: they are read early.
+    Every last dimension is contiguous. Floats are bf16, fp16 or fp32, and integers int32 or int64.
+    Both methods take `norm_weight` and `norm_bias` [128], `cos_sin` [positions, rope_dim],
+    `positions` and `slots` [tokens], and a uint8 `cache` [pages, 8448].
     """
-    return _with_queries(encoding, q, key, gates, after_project=True, **tensors)
 
+    def __init__(self, encoding: layout.Encoding, target: Target) -> None:
+        self._kernel = BoundKernel(
+            _prepare_kernel,
+            target,
+            norm_eps=encoding.norm_eps,
+            ROPE_DIM=encoding.rope_dim,
+            INTERLEAVED=encoding.rope_interleaved,
+            HADAMARD=encoding.hadamard,
+            POW2_QUERY_SCALES=encoding.pow2_query_scales,
+            POW2_KEY_SCALES=encoding.pow2_key_scales,
+            KEYS=KEYS_PER_PROGRAM,
+            num_warps=WARPS,
+        )
 
-def _with_queries(
-    encoding: layout.Encoding,
-    q: torch.Tensor,
-    key: torch.Tensor,
-    gates: torch.Tensor,
-    *,
-    after_project: bool,
-    **tensors: torch.Tensor,
-) -> tuple[torch.Tensor, torch.Tensor]:
-    q_fp8 = torch.empty(q.shape[1:], dtype=torch.uint8, device=q.device)
-    weights = torch.empty(gates.shape[1:], dtype=torch.float32, device=q.device)
-    _run(encoding, (q, gates, q_fp8, weights), key, after_project, **tensors)
-    return q_fp8.view(torch.float8_e4m3fn), weights
+    def prepare(
+        self,
+        q: torch.Tensor,
+        key: torch.Tensor,
+        gates: torch.Tensor,
+        after_project: bool = False,
+        **tensors: torch.Tensor,
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """Cache `key` [tokens, 128]. Return `q` [tokens, heads, 128] in e4m3, and its fp32 weights.
 
+        Those are shaped like `gates` [tokens, heads]. With `after_project`, the three may have a first
+        dimension of partial sums, and the other tensors must be older than the previous kernel.
+        """
+        tokens, heads = gates.shape[-2:]
+        q_fp8 = torch.empty(q.shape[-3:], dtype=torch.uint8, device=q.device)
+        weights = torch.empty(tokens, heads, dtype=torch.float32, device=q.device)
+        tile, parts = queries_per_program(tokens), len(q) if q.ndim == 4 else 1
+        queries = dict(
+            q=q, q_token_stride=q.stride(-3), q_head_stride=q.stride(-2),
+            q_part_stride=q.stride(0) if parts > 1 else 0, q_fp8=q_fp8, weights=weights,
+            gates=gates, gates_stride=gates.stride(-2), gate_scale=(heads * layout.HEAD_DIM) ** -0.5,
+            HEADS=heads, QUERIES=tile, QUERY_PARTS=parts,
+        )  # fmt: skip
+        self._launch(key, tensors, queries, tokens * -(-heads // tile), after_project, q, gates, q_fp8)
+        return q_fp8.view(torch.float8_e4m3fn), weights
 
-def prepare_keys(
-    encoding: layout.Encoding,
-    key: torch.Tensor,
-    *,
-    norm_weight: torch.Tensor,
-    norm_bias: torch.Tensor,
-    cos_sin: torch.Tensor,
-    positions: torch.Tensor,
-    slots: torch.Tensor,
-    cache: torch.Tensor,
-) -> None:
-    """The key half of `prepare`, for steps in which every row selects all of its keys."""
-    key = check_input("key", key, ("tokens", layout.HEAD_DIM), FLOATS, kernel_device("key", key))
-    _run(encoding, None, key[None], False, norm_weight, norm_bias, cos_sin, positions, slots, cache)
+    def prepare_keys(self, key: torch.Tensor, **tensors: torch.Tensor) -> None:
+        """The key half of `prepare`, for steps in which every row selects all of its keys."""
+        self._launch(key, tensors, _NO_QUERIES, 0, False)
 
-
-def _run(
-    encoding: layout.Encoding,
-    queries: tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor] | None,
-    key: torch.Tensor,
-    after_project: bool,
-    norm_weight: torch.Tensor,
-    norm_bias: torch.Tensor,
-    cos_sin: torch.Tensor,
-    positions: torch.Tensor,
-    slots: torch.Tensor,
-    cache: torch.Tensor,
-) -> None:
-    device, tokens = key.device, key.shape[1]
-    norm_weight = check_input("norm_weight", norm_weight, (layout.HEAD_DIM,), FLOATS, device)
-    norm_bias = check_input("norm_bias", norm_bias, (layout.HEAD_DIM,), FLOATS, device)
-    cos_sin = check_input("cos_sin", cos_sin, ("positions", encoding.rope_dim), FLOATS, device)
-    positions = check_input("positions", positions, (tokens,), INTEGERS, device)
-    slots = check_input("slots", slots, (tokens,), INTEGERS, device)
-    check_cache(cache, device)
-    if len(cos_sin) == 0:
-        raise ValueError("cos_sin must have at least one row.")
-    if tokens == 0:
-        return
-
-    q, gates, q_fp8, weights = queries or (None, None, None, None)
-    heads = 0 if q is None else q.shape[2]
-    query_tile = queries_per_program(tokens) if heads else 0
-    query_programs = tokens * triton.cdiv(heads, query_tile) if heads else 0
-    launch(
-        _prepare_kernel,
-        triton.cdiv(tokens, KEYS_PER_PROGRAM) + query_programs,
-        device,
-        q=q,
-        q_token_stride=0 if q is None else q.stride(1),
-        q_head_stride=0 if q is None else q.stride(2),
-        q_split_stride=0 if q is None or len(q) == 1 else q.stride(0),
-        gates=gates,
-        gates_stride=0 if gates is None else gates.stride(1),
-        gate_scale=(heads * layout.HEAD_DIM) ** -0.5 if heads else 0.0,
-        q_fp8=q_fp8,
-        weights=weights,
-        key=key,
-        key_stride=key.stride(1),
-        key_split_stride=0 if len(key) == 1 else key.stride(0),
-        norm_weight=norm_weight,
-        norm_bias=norm_bias,
-        norm_eps=encoding.norm_eps,
-        slots=slots,
-        cache=cache,
-        page_stride=cache.stride(0),
-        pool_pages=len(cache),
-        cos_sin=cos_sin,
-        cos_sin_stride=cos_sin.stride(0),
-        max_positions=len(cos_sin),
-        positions=positions,
-        tokens=tokens,
-        counters=counter_storage(device),
-        HEADS=heads,
-        ROPE_DIM=encoding.rope_dim,
-        INTERLEAVED=encoding.rope_interleaved,
-        HADAMARD=encoding.hadamard,
-        POW2_QUERY_SCALES=encoding.pow2_query_scales,
-        POW2_KEY_SCALES=encoding.pow2_key_scales,
-        AFTER_PROJECT=after_project,
-        QUERY_SPLITS=1 if q is None else len(q),
-        KEY_SPLITS=len(key),
-        KEYS=KEYS_PER_PROGRAM,
-        QUERIES=query_tile,
-        OFFSET=offset_type(key, cos_sin, cache, *(queries or ())),
-        num_warps=WARPS,
-    )
+    def _launch(
+        self,
+        key: torch.Tensor,
+        tensors: dict[str, torch.Tensor],
+        queries: dict[str, Any],
+        query_programs: int,
+        after_project: bool,
+        *indexed: torch.Tensor,
+    ) -> None:
+        cache, cos_sin = tensors["cache"], tensors["cos_sin"]
+        tokens, parts = key.shape[-2], len(key) if key.ndim == 3 else 1
+        if tokens:
+            self._kernel(
+                -(-tokens // KEYS_PER_PROGRAM) + query_programs, key.device, **tensors, **queries,
+                key=key, key_stride=key.stride(-2), key_part_stride=key.stride(0) if parts > 1 else 0,
+                page_stride=cache.stride(0), pool_pages=len(cache),
+                cos_sin_stride=cos_sin.stride(0), max_positions=len(cos_sin), tokens=tokens,
+                AFTER_PROJECT=after_project, KEY_PARTS=parts, OFFSET=offset_type(key, cos_sin, cache, *indexed),
+            )  # fmt: skip

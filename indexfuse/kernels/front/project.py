@@ -1,9 +1,11 @@
 """Both of the indexer's GEMMs in one launch, for steps with few tokens.
 
-Such a step only streams weights. So weights lie on the MMA's long side, and each GEMM is split
-along its inputs until every multiprocessor has work. `prepare_splits` adds the splits, in order.
+Such a step only streams weights. So weights lie on the MMA's long side, and each GEMM is cut
+along its inputs until every multiprocessor has work. The `Encoder` adds the parts, in order.
 """
 
+import bisect
+import functools
 import math
 from dataclasses import dataclass
 
@@ -11,8 +13,9 @@ import torch
 import triton
 import triton.language as tl
 
-from indexfuse.kernels.common.counters import PROJECT_LAUNCHES, count_launch, counter_storage
-from indexfuse.kernels.common.launch import INTERPRETED, kernel, launch, target_of
+from indexfuse.kernels.common.addressing import operand_view
+from indexfuse.kernels.common.counters import PROJECT_LAUNCHES, count_launch
+from indexfuse.kernels.common.launch import INTERPRETED, BoundKernel, Target, kernel
 from indexfuse.kernels.common.layout import HEAD_DIM
 from indexfuse.kernels.common.primitives import await_inputs, device_range, dot, load_fp8, release_next_kernel
 
@@ -45,34 +48,35 @@ class Matrix:
 @dataclass(frozen=True)
 class Tiling:
     outputs: int
-    query_splits: int
-    key_inputs_per_split: int
-    step: int
+    query_parts: int
+    key_inputs_per_part: int
+    # How many inputs one iteration takes.
+    slab: int
     stages: int
 
 
-def tiling_for(queries: Matrix, token_tile: int) -> Tiling:
+def tiling_for(scaled: bool, token_tile: int) -> Tiling:
     """The best of about 40 tilings on an H100 and an H200, for both models' sizes."""
     few_tokens = token_tile == TOKEN_TILES[0]
     if INTERPRETED:
-        return Tiling(2048 if queries.scales is None else 128, 2, 1024, step=512, stages=1)
-    if queries.scales is None:
-        return Tiling(64, 1, 1024, step=128, stages=4) if few_tokens else Tiling(64, 1, 512, step=128, stages=5)
-    return Tiling(64, 4, 384, step=64, stages=3) if few_tokens else Tiling(64, 2, 512, step=128, stages=3)
+        return Tiling(128 if scaled else 2048, 2, 1024, slab=512, stages=1)
+    if not scaled:
+        return Tiling(64, 1, 1024, slab=128, stages=4) if few_tokens else Tiling(64, 1, 512, slab=128, stages=5)
+    return Tiling(64, 4, 384, slab=64, stages=3) if few_tokens else Tiling(64, 2, 512, slab=128, stages=3)
 
 
 @triton.jit
 def multiply(
-    program, inputs, inputs_stride, tokens, weight, scales, out, output_count, input_count, steps,
-    OUTPUT_TILE: tl.constexpr, STEP: tl.constexpr, TOKEN_TILE: tl.constexpr, ARCH: tl.constexpr,
+    program, inputs, inputs_stride, tokens, weight, scales, out, output_count, input_count, slabs,
+    OUTPUT_TILE: tl.constexpr, SLAB: tl.constexpr, TOKEN_TILE: tl.constexpr, ARCH: tl.constexpr,
 ):  # fmt: skip
     tiles = tl.cdiv(output_count, OUTPUT_TILE)
-    split, first_output = program // tiles, program % tiles * OUTPUT_TILE
+    part, first_output = program // tiles, program % tiles * OUTPUT_TILE
     outputs = first_output + tl.arange(0, OUTPUT_TILE)
     token = tl.arange(0, TOKEN_TILE)
     total = tl.zeros((OUTPUT_TILE, TOKEN_TILE), tl.float32)
-    for step in device_range(split * steps, split * steps + steps):
-        columns = (step * STEP + tl.arange(0, STEP))[None, :]
+    for slab in device_range(part * slabs, part * slabs + slabs):
+        columns = (slab * SLAB + tl.arange(0, SLAB))[None, :]
         values = tl.load(
             inputs + token[:, None] * inputs_stride + columns, mask=token[:, None] < tokens, other=0.0
         )
@@ -81,12 +85,12 @@ def multiply(
             block = tl.load(weight + offsets, mask=outputs[:, None] < output_count, other=0.0)
             total = dot(block, tl.trans(values), total)
         else:
-            scale = tl.load(scales + first_output // SCALE_BLOCK * (input_count // SCALE_BLOCK) + step)
+            scale = tl.load(scales + first_output // SCALE_BLOCK * (input_count // SCALE_BLOCK) + slab)
             # Quantising the inputs instead was no faster at 16 tokens, and 4 µs slower at 64.
             # Straight from fp16 to bf16, Triton 3.9 picks an instruction that costs 2 µs.
             block = load_fp8(weight, offsets, ARCH).to(tl.float32).to(tl.bfloat16)
             total += dot(block, tl.trans(values)) * scale
-    destination = out + (split * tokens + token)[None, :] * output_count + outputs[:, None]
+    destination = out + (part * tokens + token)[None, :] * output_count + outputs[:, None]
     tl.store(destination, total, mask=(outputs < output_count)[:, None] & (token < tokens)[None, :])
 
 
@@ -99,9 +103,9 @@ def multiply(
 def _project_kernel(
     hidden, hidden_stride, key_weight, key_out, latent, latent_stride, query_weight, query_scales, query_out,
     tokens, key_programs, counters,
-    HIDDEN: tl.constexpr, KEY_OUTPUTS: tl.constexpr, KEY_STEPS: tl.constexpr,
-    LATENT: tl.constexpr, QUERY_OUTPUTS: tl.constexpr, QUERY_STEPS: tl.constexpr,
-    OUTPUT_TILE: tl.constexpr, STEP: tl.constexpr, TOKEN_TILE: tl.constexpr, ARCH: tl.constexpr,
+    HIDDEN: tl.constexpr, KEY_OUTPUTS: tl.constexpr, KEY_SLABS: tl.constexpr,
+    LATENT: tl.constexpr, QUERY_OUTPUTS: tl.constexpr, QUERY_SLABS: tl.constexpr,
+    OUTPUT_TILE: tl.constexpr, SLAB: tl.constexpr, TOKEN_TILE: tl.constexpr, ARCH: tl.constexpr,
 ):  # fmt: skip
     await_inputs(ARCH)
     release_next_kernel(ARCH)
@@ -113,84 +117,92 @@ def _project_kernel(
             program - tl.where(is_key, 0, key_programs), tl.where(is_key, hidden, latent),
             tl.where(is_key, hidden_stride, latent_stride), tokens, tl.where(is_key, key_weight, query_weight),
             None, tl.where(is_key, key_out, query_out), tl.where(is_key, KEY_OUTPUTS, QUERY_OUTPUTS),
-            tl.where(is_key, HIDDEN, LATENT), tl.where(is_key, KEY_STEPS, QUERY_STEPS),
-            OUTPUT_TILE, STEP, TOKEN_TILE, ARCH,
+            tl.where(is_key, HIDDEN, LATENT), tl.where(is_key, KEY_SLABS, QUERY_SLABS),
+            OUTPUT_TILE, SLAB, TOKEN_TILE, ARCH,
         )  # fmt: skip
     elif is_key:
         multiply(
-            program, hidden, hidden_stride, tokens, key_weight, None, key_out, KEY_OUTPUTS, HIDDEN, KEY_STEPS,
-            OUTPUT_TILE, STEP, TOKEN_TILE, ARCH,
+            program, hidden, hidden_stride, tokens, key_weight, None, key_out, KEY_OUTPUTS, HIDDEN, KEY_SLABS,
+            OUTPUT_TILE, SLAB, TOKEN_TILE, ARCH,
         )  # fmt: skip
     else:
         multiply(
             program - key_programs, latent, latent_stride, tokens, query_weight, query_scales, query_out,
-            QUERY_OUTPUTS, LATENT, QUERY_STEPS, OUTPUT_TILE, SCALE_BLOCK, TOKEN_TILE, ARCH,
+            QUERY_OUTPUTS, LATENT, QUERY_SLABS, OUTPUT_TILE, SCALE_BLOCK, TOKEN_TILE, ARCH,
         )  # fmt: skip
     count_launch(counters, PROJECT_LAUNCHES)
 
 
-def can_project(hidden: torch.Tensor, latent: torch.Tensor, key_gates: torch.Tensor, queries: Matrix) -> bool:
-    return (
-        0 < len(hidden) <= TOKEN_TILES[-1]
-        and (INTERPRETED or target_of(hidden.device).arch == 90)
-        and hidden.dtype == latent.dtype == key_gates.dtype == torch.bfloat16
-        and hidden.stride(1) == latent.stride(1) == 1
-        # Offsets are int32.
-        and max(hidden.stride(0), latent.stride(0)) * TOKEN_TILES[-1] < 2**30
-        and max(key_gates.numel(), queries.weight.numel()) < 2**31
-        and key_gates.is_contiguous()
-        and key_gates.shape[1] % SCALE_BLOCK.value == 0
-        and queries.is_readable()
-    )
+def _cut(slabs: int, wanted_parts: int) -> tuple[int, int]:
+    """Equal parts that are made of whole slabs: how many, and the slabs in each."""
+    parts = max(count for count in range(1, max(wanted_parts, 1) + 1) if slabs % count == 0)
+    return parts, slabs // parts
 
 
-def _split(steps: int, wanted_splits: int) -> tuple[int, int]:
-    """Equal splits that are made of whole steps: how many, and the steps in each."""
-    splits = max(count for count in range(1, max(wanted_splits, 1) + 1) if steps % count == 0)
-    return splits, steps // splits
+@functools.cache
+def _bind(
+    key_shape: torch.Size, query_shape: torch.Size, scaled: bool, token_tile: int, target: Target
+) -> tuple[BoundKernel, int, int, int]:
+    """The kernel, its programs, and the parts of the keys and of the queries."""
+    tiling = tiling_for(scaled, token_tile)
+    (key_outputs, hidden_size), (query_outputs, latent_size) = key_shape, query_shape
+    slab = math.gcd(tiling.slab, hidden_size, latent_size)
+    key_parts, key_slabs = _cut(hidden_size // slab, hidden_size // tiling.key_inputs_per_part)
+    query_parts, query_slabs = _cut(latent_size // (SCALE_BLOCK.value if scaled else slab), tiling.query_parts)
+    key_programs = key_parts * triton.cdiv(key_outputs, tiling.outputs)
+    bound = BoundKernel(
+        _project_kernel, target, key_programs=key_programs,
+        HIDDEN=hidden_size, KEY_OUTPUTS=key_outputs, KEY_SLABS=key_slabs,
+        LATENT=latent_size, QUERY_OUTPUTS=query_outputs, QUERY_SLABS=query_slabs,
+        OUTPUT_TILE=tiling.outputs, SLAB=slab, TOKEN_TILE=token_tile, num_warps=4, num_stages=tiling.stages,
+    )  # fmt: skip
+    programs = key_programs + query_parts * triton.cdiv(query_outputs, tiling.outputs)
+    return bound, programs, key_parts, query_parts
 
 
-def project(
-    hidden: torch.Tensor, latent: torch.Tensor, key_gates: torch.Tensor, queries: Matrix
-) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    """fp32 splits of queries [splits, tokens, heads, 128], key and gates. Ask `can_project` first."""
-    tokens, device = len(hidden), hidden.device
-    token_tile = next(tile for tile in TOKEN_TILES if tokens <= tile)
-    tiling = tiling_for(queries, token_tile)
-    (key_outputs, hidden_size), (query_outputs, latent_size) = key_gates.shape, queries.weight.shape
-    step = math.gcd(tiling.step, hidden_size, latent_size)
-    query_step = step if queries.scales is None else SCALE_BLOCK.value
-    key_splits, key_steps = _split(hidden_size // step, hidden_size // tiling.key_inputs_per_split)
-    query_splits, query_steps = _split(latent_size // query_step, tiling.query_splits)
-    key_out = torch.empty(key_splits, tokens, key_outputs, dtype=torch.float32, device=device)
-    query_out = torch.empty(query_splits, tokens, query_outputs, dtype=torch.float32, device=device)
-    key_programs = key_splits * triton.cdiv(key_outputs, tiling.outputs)
-    launch(
-        _project_kernel,
-        key_programs + query_splits * triton.cdiv(query_outputs, tiling.outputs),
-        device,
-        hidden=hidden,
-        hidden_stride=hidden.stride(0),
-        key_weight=key_gates,
-        key_out=key_out,
-        latent=latent,
-        latent_stride=latent.stride(0),
-        query_weight=queries.weight if queries.scales is None else queries.weight.view(torch.uint8),
-        query_scales=queries.scales,
-        query_out=query_out,
-        tokens=tokens,
-        key_programs=key_programs,
-        counters=counter_storage(device),
-        HIDDEN=hidden_size,
-        KEY_OUTPUTS=key_outputs,
-        KEY_STEPS=key_steps,
-        LATENT=latent_size,
-        QUERY_OUTPUTS=query_outputs,
-        QUERY_STEPS=query_steps,
-        OUTPUT_TILE=tiling.outputs,
-        STEP=step,
-        TOKEN_TILE=token_tile,
-        num_warps=4,
-        num_stages=tiling.stages,
-    )
-    return query_out.unflatten(2, (-1, HEAD_DIM)), key_out[..., :HEAD_DIM], key_out[..., HEAD_DIM:]
+class Projector:
+    """The launch for any weights with these shapes and formats, and for up to `most_tokens`."""
+
+    def __init__(
+        self, key_gates: torch.Tensor, queries: Matrix, target: Target, most_tokens: int = TOKEN_TILES[-1]
+    ) -> None:
+        suits = (
+            (INTERPRETED or target.arch == 90)
+            and key_gates.dtype == torch.bfloat16
+            and key_gates.is_contiguous()
+            and key_gates.shape[1] % SCALE_BLOCK.value == 0
+            # Offsets are int32.
+            and max(key_gates.numel(), queries.weight.numel()) < 2**31
+            and queries.is_readable()
+        )
+        self._most_tokens = most_tokens if suits else 0
+        shapes = (key_gates.shape, queries.weight.shape, queries.scales is not None)
+        self._launches = [_bind(*shapes, tile, target) for tile in TOKEN_TILES if suits]
+
+    def accepts(self, hidden: torch.Tensor, latent: torch.Tensor) -> bool:
+        return (
+            0 < hidden.shape[0] <= self._most_tokens
+            and hidden.dtype == latent.dtype == torch.bfloat16
+            and hidden.stride(1) == latent.stride(1) == 1
+            and max(hidden.stride(0), latent.stride(0)) * TOKEN_TILES[-1] < 2**30
+        )
+
+    def __call__(
+        self, hidden: torch.Tensor, latent: torch.Tensor, key_gates: torch.Tensor, queries: Matrix
+    ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+        """fp32 partial sums [parts, tokens, ...] of q [heads, 128], key [128] and gates [heads].
+
+        `hidden` [tokens, hidden] meets `key_gates` [128 + heads, hidden], and `latent` [tokens, rank]
+        meets `queries` [128 * heads, rank]. Ask `accepts` first.
+        """
+        tokens = hidden.shape[0]
+        bound, programs, key_parts, query_parts = self._launches[bisect.bisect_left(TOKEN_TILES, tokens)]
+        key_out = hidden.new_empty(key_parts, tokens, key_gates.shape[0], dtype=torch.float32)
+        query_out = key_out.new_empty(query_parts, tokens, queries.weight.shape[0] // HEAD_DIM, HEAD_DIM)
+        bound(
+            programs, hidden.device, tokens=tokens,
+            hidden=hidden, hidden_stride=hidden.stride(0), key_weight=key_gates, key_out=key_out,
+            latent=latent, latent_stride=latent.stride(0), query_weight=operand_view(queries.weight),
+            query_scales=queries.scales, query_out=query_out,
+        )  # fmt: skip
+        return query_out, key_out[..., :HEAD_DIM], key_out[..., HEAD_DIM:]

@@ -9,34 +9,34 @@ import torch
 import triton
 import triton.language as tl
 
-from indexfuse.kernels.common.counters import PROJECT_LAUNCHES, count_launch, counter_storage
-from indexfuse.kernels.common.launch import INTERPRETED, kernel, launch
+from indexfuse.kernels.common.counters import PROJECT_LAUNCHES, count_launch
+from indexfuse.kernels.common.launch import INTERPRETED, BoundKernel, Target, kernel
 from indexfuse.kernels.common.primitives import await_inputs
 from indexfuse.kernels.front.project import TOKEN_TILES, multiply
 
 OUTPUT_TILE = 64
-STEP = 128
+SLAB = 128
 
 
 @kernel(aligned=("hidden", "weight", "out"))
 def _project_keys_kernel(
     hidden, tokens, weight, out, counters, HIDDEN: tl.constexpr, OUTPUTS: tl.constexpr,
-    OUTPUT_TILE: tl.constexpr, STEP: tl.constexpr, TOKEN_TILE: tl.constexpr, ARCH: tl.constexpr,
+    OUTPUT_TILE: tl.constexpr, SLAB: tl.constexpr, TOKEN_TILE: tl.constexpr, ARCH: tl.constexpr,
 ):  # fmt: skip
-    """Inputs are never split, so every sum runs in one order, whatever the tile of tokens."""
+    """Inputs are never cut into parts, so every sum runs in one order, whatever the tile."""
     await_inputs(ARCH)
     output_tiles = tl.cdiv(OUTPUTS, OUTPUT_TILE)
     first = tl.program_id(0) // output_tiles * TOKEN_TILE
     multiply(
         tl.program_id(0) % output_tiles, hidden + first.to(tl.int64) * HIDDEN, HIDDEN, tokens - first,
-        weight, None, out + first.to(tl.int64) * OUTPUTS, OUTPUTS, HIDDEN, HIDDEN // STEP,
-        OUTPUT_TILE, STEP, TOKEN_TILE, ARCH,
+        weight, None, out + first.to(tl.int64) * OUTPUTS, OUTPUTS, HIDDEN, HIDDEN // SLAB,
+        OUTPUT_TILE, SLAB, TOKEN_TILE, ARCH,
     )  # fmt: skip
     count_launch(counters, PROJECT_LAUNCHES)
 
 
-def project_keys(hidden: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
-    """`hidden @ weight.T` in fp32."""
+def project_keys(hidden: torch.Tensor, weight: torch.Tensor, target: Target) -> torch.Tensor:
+    """fp32 [tokens, outputs], from bf16 `hidden` [tokens, hidden] and bf16 `weight` [outputs, hidden]."""
     tokens, (outputs, hidden_size) = len(hidden), weight.shape
     out = hidden.new_empty(tokens, outputs, dtype=torch.float32)
     if not tokens:
@@ -44,21 +44,16 @@ def project_keys(hidden: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
     # On an H200 with V3.2's sizes: 12 µs up to 64 tokens and 32 µs for 4096, against vLLM's 52 and 76.
     token_tile, stages = (TOKEN_TILES[0], 8) if tokens <= TOKEN_TILES[-1] else (TOKEN_TILES[-1], 3)
     output_tile = triton.next_power_of_2(outputs) if INTERPRETED else OUTPUT_TILE
-    launch(
-        _project_keys_kernel,
+    BoundKernel(_project_keys_kernel, target, HIDDEN=hidden_size, OUTPUTS=outputs, num_warps=4)(
         triton.cdiv(tokens, token_tile) * triton.cdiv(outputs, output_tile),
         hidden.device,
         hidden=hidden.contiguous(),
         tokens=tokens,
         weight=weight.contiguous(),
         out=out,
-        counters=counter_storage(hidden.device),
-        HIDDEN=hidden_size,
-        OUTPUTS=outputs,
         OUTPUT_TILE=output_tile,
-        STEP=math.gcd(STEP, hidden_size),
+        SLAB=math.gcd(SLAB, hidden_size),
         TOKEN_TILE=token_tile,
-        num_warps=4,
         num_stages=stages,
     )
     return out

@@ -1,19 +1,11 @@
-"""Plain-torch twins of the kernels. They are the specification, and the split path runs them."""
+"""DSA's encoding in plain torch. It is the kernel's specification, and the split path runs it."""
 
 import functools
 
 import torch
 import torch.nn.functional as F
 
-from indexfuse.kernels.common.layout import (
-    AMAX_FLOOR,
-    FP8_MAX,
-    HEAD_DIM,
-    PAGE_KEY_BYTES,
-    PAGE_SIZE,
-    Encoding,
-    keys_per_page,
-)
+from indexfuse.kernels.common.layout import AMAX_FLOOR, FP8_MAX, HEAD_DIM, PAGE_KEY_BYTES, PAGE_SIZE, Encoding
 
 
 def rope(vectors: torch.Tensor, cos_sin: torch.Tensor, interleaved: bool) -> torch.Tensor:
@@ -36,7 +28,7 @@ def _hadamard_matrix(device: torch.device) -> torch.Tensor:
 
 
 def hadamard(vectors: torch.Tensor) -> torch.Tensor:
-    # In fp64, because a host may have let fp32 matmuls run as TF32.
+    # In fp64, because an engine may have let fp32 matmuls run as TF32.
     return (vectors.double() @ _hadamard_matrix(vectors.device)).float()
 
 
@@ -113,70 +105,3 @@ def prepare(
     prepare_keys(encoding, key, cos_sin=cos_sin, positions=positions, **key_arguments)
     q_fp8, scales = quantize(exact_queries(encoding, q, cos_sin[positions]), encoding.pow2_query_scales)
     return q_fp8, gates.float() * (q.shape[1] * HEAD_DIM) ** -0.5 * scales
-
-
-def score(queries: torch.Tensor, weights: torch.Tensor, keys: torch.Tensor) -> torch.Tensor:
-    """One row's fp64 scores [keys], from queries [heads, 128], weights [heads], keys [keys, 128]."""
-    # SGLang's deterministic mode swaps in an mm and a bmm that have no fp64.
-    dots = torch.addbmm(keys.new_zeros((), dtype=torch.float64), keys.double()[None], queries.double().T[None])
-    return dots.relu() @ weights.double()
-
-
-def read_keys(cache: torch.Tensor, pages: torch.Tensor, length: int) -> tuple[torch.Tensor, torch.Tensor]:
-    """The first `length` keys and scales of the request that owns `pages`."""
-    used = pages[: -(-length // keys_per_page(cache.shape))].long()
-    if cache.ndim == 3:
-        keys = cache.view(torch.uint8)[used].view(cache.dtype).flatten(0, 1)[:length]
-        return keys, torch.ones(length, device=cache.device)
-    codes, scales = (view[used].flatten(0, 1)[:length] for view in cache_views(cache))
-    return codes.view(torch.float8_e4m3fn), scales
-
-
-def score_paged(
-    q_fp8: torch.Tensor,
-    weights: torch.Tensor,
-    cache: torch.Tensor,
-    block_table: torch.Tensor,
-    lengths: torch.Tensor,
-    *,
-    requests: torch.Tensor | None = None,
-) -> torch.Tensor:
-    capacity = block_table.shape[1] * keys_per_page(cache.shape)
-    scores = torch.full((len(q_fp8), capacity), -torch.inf, dtype=torch.float32, device=cache.device)
-    owners = range(len(q_fp8)) if requests is None else requests.tolist()
-    for row, (request, length) in enumerate(zip(owners, lengths.clamp(0, capacity).tolist(), strict=True)):
-        keys, scales = read_keys(cache, block_table[request], length)
-        scores[row, :length] = score(q_fp8[row], weights[row], keys) * scales
-    return scores
-
-
-def select_topk(
-    scores: torch.Tensor, lengths: torch.Tensor, k: int, *, starts: torch.Tensor | None = None
-) -> torch.Tensor:
-    indices = torch.full((len(scores), k), -1, dtype=torch.int32, device=scores.device)
-    row_starts = [0] * len(scores) if starts is None else starts.tolist()
-    for row, (start, length) in enumerate(zip(row_starts, lengths.tolist(), strict=True)):
-        # An ascending sort puts NaN last, so sort the negated scores. It is stable, for the ties.
-        losses = 0.0 - scores[row, start : start + max(length, 0)].double()
-        winners = losses.where(~losses.isnan(), torch.nan).argsort(stable=True)[:k]
-        indices[row, : len(winners)] = winners.sort().values
-    return indices
-
-
-def topk_paged(
-    q_fp8: torch.Tensor,
-    weights: torch.Tensor,
-    cache: torch.Tensor,
-    block_table: torch.Tensor,
-    lengths: torch.Tensor,
-    k: int,
-    *,
-    requests: torch.Tensor | None = None,
-) -> torch.Tensor:
-    indices = torch.empty(len(q_fp8), k, dtype=torch.int32, device=cache.device)
-    owners = torch.arange(len(q_fp8)) if requests is None else requests
-    for row in range(len(q_fp8)):
-        one = slice(row, row + 1)
-        scores = score_paged(q_fp8[one], weights[one], cache, block_table, lengths[one], requests=owners[one])
-        indices[one] = select_topk(scores, lengths[one], k)
-    return indices

@@ -17,29 +17,29 @@ AMAX_FLOOR = tl.constexpr(layout.AMAX_FLOOR)
 
 
 @triton.jit
-def load_splits(pointers, mask, split_stride, SPLITS: tl.constexpr):
-    splits = ()
-    for split in tl.static_range(SPLITS):
-        splits = splits + (tl.load(pointers + split * split_stride, mask=mask),)  # type: ignore  # noqa: RUF005
-    return splits
+def load_parts(pointers, mask, part_stride, PARTS: tl.constexpr):
+    parts = ()
+    for part in tl.static_range(PARTS):
+        parts = parts + (tl.load(pointers + part * part_stride, mask=mask),)  # type: ignore  # noqa: RUF005
+    return parts
 
 
 @triton.jit
-def add_splits(splits):
-    total = splits[0].to(tl.float32)
-    for index in tl.static_range(1, len(splits)):
-        total += splits[index]
+def add_parts(parts):
+    total = parts[0].to(tl.float32)
+    for index in tl.static_range(1, len(parts)):
+        total += parts[index]
     return total
 
 
 @triton.jit
-def load_quarters(rows, mask, split_stride, SPLITS: tl.constexpr, ARCH: tl.constexpr):
+def load_quarters(rows, mask, part_stride, PARTS: tl.constexpr, ARCH: tl.constexpr):
     pointers = rows + tl.arange(0, QUARTER)[None, :]
-    quarters = [load_splits(pointers + index * QUARTER, mask, split_stride, SPLITS) for index in (0, 1, 2, 3)]
-    if SPLITS > 1:
+    quarters = [load_parts(pointers + index * QUARTER, mask, part_stride, PARTS) for index in (0, 1, 2, 3)]
+    if PARTS > 1:
         # All loads leave together. ptxas would send them in batches, and wait for each.
         keep_order(ARCH)
-    return [add_splits(splits) for splits in quarters]
+    return [add_parts(parts) for parts in quarters]
 
 
 @triton.jit

@@ -11,11 +11,10 @@ import torch
 import triton
 import triton.language as tl
 
-from indexfuse.indexer.checks import INTEGERS, check_input, check_keys, check_tensor
 from indexfuse.kernels.common import layout
 from indexfuse.kernels.common.addressing import offset_type
-from indexfuse.kernels.common.counters import BAD_POSITIONS, BAD_SLOTS, count_each, counter_storage
-from indexfuse.kernels.common.launch import INTERPRETED, kernel, launch
+from indexfuse.kernels.common.counters import BAD_POSITIONS, BAD_SLOTS, count_each
+from indexfuse.kernels.common.launch import INTERPRETED, BoundKernel, Target, kernel
 from indexfuse.kernels.common.primitives import await_inputs, release_next_kernel
 
 GROUP_SIZE = tl.constexpr(layout.GROUP_SIZE)
@@ -48,8 +47,8 @@ class GroupState:
         self.tags[requests] = -1
 
 
-class StepInputs(NamedTuple):
-    """A `GroupStep`'s pointers and strides, as a kernel's helpers pass them on."""
+class TokenInputs(NamedTuple):
+    """The `Tokens`' pointers and strides, as a kernel's helpers pass them on."""
 
     rows: Any
     rows_stride: Any
@@ -64,42 +63,20 @@ class StepInputs(NamedTuple):
 
 
 @dataclass(frozen=True)
-class GroupStep:
-    """A request's tokens are consecutive rows with consecutive positions. Request -1 is padding."""
+class Tokens:
+    """A step's tokens. A request's are consecutive, with consecutive positions. Request -1 is padding.
+
+    `rows` [tokens, width] has the state's dtype. `positions` and `requests` [tokens] and `block_table`
+    [requests, pages] are int32 or int64. Every last dimension is contiguous.
+    """
 
     rows: torch.Tensor
     positions: torch.Tensor
     requests: torch.Tensor
-    # [3, tokens]: the rows of the RoPE table for each MRoPE axis.
+    # Contiguous int64 [3, tokens]: the rows of the RoPE table for each MRoPE axis.
     coordinates: torch.Tensor
     state: GroupState
     block_table: torch.Tensor
-
-    @classmethod
-    def checked(
-        cls,
-        rows: torch.Tensor,
-        positions: torch.Tensor,
-        requests: torch.Tensor,
-        coordinates: torch.Tensor | None,
-        state: GroupState,
-        block_table: torch.Tensor,
-        cache: torch.Tensor,
-    ) -> "GroupStep":
-        device, (tokens, width) = rows.device, rows.shape
-        positions = check_input("positions", positions, (tokens,), INTEGERS, device)
-        requests = check_input("requests", requests, (tokens,), INTEGERS, device)
-        coordinates = positions.expand(3, -1) if coordinates is None else coordinates
-        check_tensor("rope_positions", coordinates, (3, tokens), INTEGERS, device)
-        block_table = check_input("block_table", block_table, ("requests", "pages"), INTEGERS, device)
-        check_keys("block_table", block_table.shape[1] * layout.keys_per_page(cache.shape))
-        if not isinstance(state, GroupState):
-            raise TypeError(f"state must come from new_state, not be a {type(state).__name__}.")
-        check_tensor("state.rows", state.rows, (len(block_table), "ring", width), (rows.dtype,), device)
-        check_tensor("state.tags", state.tags, (*state.rows.shape[:2], TAGS.value), (torch.int32,), device)
-        if not (state.rows.is_contiguous() and state.tags.is_contiguous() and state.rows.numel()):
-            raise ValueError("state must be contiguous, and hold at least one request.")
-        return cls(rows, positions, requests, coordinates.long().contiguous(), state, block_table)
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -119,7 +96,7 @@ class GroupStep:
         return torch.where(self.is_live(), self.positions + 1, 0)
 
     def ring_arguments(self) -> dict[str, Any]:
-        """The fields of `StepInputs`, and the tile."""
+        """The fields of `TokenInputs`, and the tile."""
         return {
             "TILE": self.tile,
             "rows": self.rows,
@@ -147,7 +124,6 @@ class GroupStep:
             "cache": cache,
             "page_stride": cache.stride(0),
             "pool_pages": len(cache),
-            "counters": counter_storage(cache.device),
         }
 
     def offset_type(self, *others: torch.Tensor) -> tl.dtype:
@@ -233,7 +209,7 @@ def _remember_kernel(
 ):  # fmt: skip
     await_inputs(ARCH)
     release_next_kernel(ARCH)
-    step = StepInputs(
+    step = TokenInputs(
         rows, rows_stride, tokens, positions, requests, coordinates, state_rows, state_tags, state_requests,
         ring,
     )  # fmt: skip
@@ -253,10 +229,9 @@ def _remember_kernel(
         tl.store(state_tags + cell * TAGS + 1 + axis, coordinate, mask=kept)
 
 
-def remember(step: GroupStep) -> None:
+def remember(step: Tokens, target: Target) -> None:
     """Put the step's tokens in the rings. It follows the pooling, whose reads a long step would overwrite."""
-    launch(
-        _remember_kernel,
+    BoundKernel(_remember_kernel, target)(
         step.programs,
         step.rows.device,
         **step.ring_arguments(),

@@ -5,15 +5,15 @@ import triton
 import triton.language as tl
 
 from indexfuse.kernels.common import layout
+from indexfuse.kernels.common.addressing import operand_view
 from indexfuse.kernels.common.counters import PREPARE_LAUNCHES, count_launch
-from indexfuse.kernels.common.launch import kernel, launch
+from indexfuse.kernels.common.launch import BoundKernel, Target, kernel
 from indexfuse.kernels.common.primitives import await_inputs, encode_fp8, release_next_kernel
-from indexfuse.kernels.common.rows import operand_view
 from indexfuse.kernels.front.transforms import HEAD_DIM, QUARTER, load_angles, load_quarters, rms_norm, rope
 from indexfuse.kernels.grouped.groups import (
     GROUP_SIZE,
-    GroupStep,
-    StepInputs,
+    TokenInputs,
+    Tokens,
     count_bad_coordinates,
     find_member,
     find_page,
@@ -72,7 +72,7 @@ def _prepare_qsa_kernel(
     release_next_kernel(ARCH)
     key_programs = tl.cdiv(tokens, TILE)
     if tl.program_id(0) < key_programs:
-        step = StepInputs(
+        step = TokenInputs(
             rows, rows_stride, tokens, positions, requests, coordinates, state_rows, state_tags, state_requests,
             ring,
         )  # fmt: skip
@@ -115,7 +115,8 @@ def _prepare_qsa_kernel(
 def prepare_qsa(
     encoding: layout.Encoding,
     q: torch.Tensor,
-    step: GroupStep,
+    step: Tokens,
+    target: Target,
     *,
     q_norm_weight: torch.Tensor,
     k_norm_weight: torch.Tensor,
@@ -124,13 +125,13 @@ def prepare_qsa(
 ) -> torch.Tensor:
     """Cache the key of each group that ends in `step`; return queries of the cache's dtype.
 
-    The caller has checked the tensors, whose last dimensions are contiguous. `q` may have no heads.
+    They are shaped like `q` [tokens, heads, 128], which may have no heads. `step.rows` is [tokens, 128],
+    the norm weights [128], `cos_sin` [positions, 64], all floats, and `cache` bf16 or e4m3 [pages, keys, 128].
     """
     tokens, heads, _ = q.shape
     queries = torch.empty(q.shape, dtype=cache.dtype, device=q.device)
     if tokens:
-        launch(
-            _prepare_qsa_kernel,
+        BoundKernel(_prepare_qsa_kernel, target)(
             step.programs + triton.cdiv(tokens * heads, step.tile),
             q.device,
             q=q,
@@ -147,7 +148,7 @@ def prepare_qsa(
             WIDTH_PAIRS=encoding.mrope_pairs[1],
             OFFSET=step.offset_type(q, queries, cos_sin, cache),
         )
-        remember(step)
+        remember(step, target)
     return queries
 
 
@@ -170,13 +171,15 @@ def _expand_kernel(groups, k, lengths, out, width, ARCH: tl.constexpr):
     tl.store(out + row * width + places, chosen, mask=places < width)
 
 
-def expand_groups(groups: torch.Tensor, lengths: torch.Tensor) -> torch.Tensor:
-    """The selected groups' tokens, then those of the open group, then -1. `lengths` counts tokens."""
+def expand_groups(groups: torch.Tensor, lengths: torch.Tensor, target: Target) -> torch.Tensor:
+    """int32 [rows, 4 * k + 3]: the tokens of int32 `groups` [rows, k], then the open group's, then -1.
+
+    `lengths` [rows] counts each row's visible tokens.
+    """
     rows, k = groups.shape
     out = groups.new_empty(rows, (k + 1) * layout.GROUP_SIZE - 1)
     if rows:
-        launch(
-            _expand_kernel,
+        BoundKernel(_expand_kernel, target)(
             rows * triton.cdiv(out.shape[1], PLACES_PER_PROGRAM.value),
             groups.device,
             groups=groups.contiguous(),

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 
 from indexfuse.kernels.common.layout import GROUP_SIZE, HEAD_DIM, PAGE_SIZE, Encoding
 from indexfuse.kernels.front import reference
-from indexfuse.kernels.grouped.groups import GroupStep
+from indexfuse.kernels.grouped.groups import Tokens
 
 
 def _table_rows(cos_sin: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
@@ -53,7 +53,7 @@ def exact_qsa(
 
 
 def _ended_groups(
-    step: GroupStep, window: int, page_keys: int, pool_pages: int
+    step: Tokens, window: int, page_keys: int, pool_pages: int
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]:
     """For each group to store: its window's rows, which of them exist, their tags, and its slot."""
     ends = step.is_live() & (step.positions % GROUP_SIZE == GROUP_SIZE - 1)
@@ -72,11 +72,11 @@ def _ended_groups(
     return windows[kept], present[kept, :, 0], tags.where(present, 0)[kept], slots[kept]
 
 
-def _tags(step: GroupStep) -> torch.Tensor:
+def _tags(step: Tokens) -> torch.Tensor:
     return torch.cat([step.positions[None], step.coordinates]).T.int()
 
 
-def remember(step: GroupStep) -> None:
+def remember(step: Tokens) -> None:
     ring = step.state.rows.shape[1]
     later_request, later_position = (
         F.pad(values, (0, ring), value=-1)[ring:] for values in (step.requests, step.positions)
@@ -90,7 +90,7 @@ def prepare_v4(
     encoding: Encoding,
     q: torch.Tensor,
     gates: torch.Tensor,
-    step: GroupStep,
+    step: Tokens,
     *,
     bias: torch.Tensor,
     norm_weight: torch.Tensor,
@@ -116,7 +116,7 @@ def _rounded(vectors: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
 def prepare_qsa(
     encoding: Encoding,
     q: torch.Tensor,
-    step: GroupStep,
+    step: Tokens,
     *,
     q_norm_weight: torch.Tensor,
     k_norm_weight: torch.Tensor,

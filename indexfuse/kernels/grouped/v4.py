@@ -6,7 +6,7 @@ import triton.language as tl
 
 from indexfuse.kernels.common import layout
 from indexfuse.kernels.common.counters import PREPARE_LAUNCHES, count_launch
-from indexfuse.kernels.common.launch import kernel, launch
+from indexfuse.kernels.common.launch import BoundKernel, Target, kernel
 from indexfuse.kernels.common.primitives import await_inputs, release_next_kernel
 from indexfuse.kernels.front.prepare import PAGE_SIZE, encode_queries, queries_per_program, store_keys
 from indexfuse.kernels.front.transforms import (
@@ -20,8 +20,8 @@ from indexfuse.kernels.front.transforms import (
 )
 from indexfuse.kernels.grouped.groups import (
     GROUP_SIZE,
-    GroupStep,
-    StepInputs,
+    TokenInputs,
+    Tokens,
     count_bad_coordinates,
     find_member,
     find_page,
@@ -78,7 +78,7 @@ def _prepare_v4_kernel(
     release_next_kernel(ARCH)
     key_programs = tl.cdiv(tokens, TILE)
     if tl.program_id(0) < key_programs:
-        step = StepInputs(
+        step = TokenInputs(
             rows, rows_stride, tokens, positions, requests, coordinates, state_rows, state_tags, state_requests,
             ring,
         )  # fmt: skip
@@ -114,24 +114,26 @@ def prepare_v4(
     encoding: layout.Encoding,
     q: torch.Tensor,
     gates: torch.Tensor,
-    step: GroupStep,
+    step: Tokens,
+    target: Target,
     *,
     bias: torch.Tensor,
     norm_weight: torch.Tensor,
     cos_sin: torch.Tensor,
     cache: torch.Tensor,
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """Cache the key of each group that ends in `step`; return FP8 queries and their heads' weights.
+    """Cache the key of each group that ends in `step`; return e4m3 queries and fp32 weights.
 
-    The caller has checked the tensors, whose last dimensions are contiguous. `q` may have no heads.
+    They are shaped like `q` [tokens, heads, 128] and `gates` [tokens, heads], which may have no heads.
+    `step.rows` is [tokens, 512], `bias` [4, 256], `norm_weight` [128], `cos_sin` [positions, 64], all
+    floats, and `cache` uint8 [pages, 8448].
     """
     tokens, heads, _ = q.shape
     q_fp8 = torch.empty(q.shape, dtype=torch.uint8, device=q.device)
     weights = torch.empty(tokens, heads, dtype=torch.float32, device=q.device)
     if tokens:
         query_tile = queries_per_program(tokens)
-        launch(
-            _prepare_v4_kernel,
+        BoundKernel(_prepare_v4_kernel, target)(
             step.programs + tokens * triton.cdiv(heads, query_tile),
             q.device,
             q=q,
@@ -153,5 +155,5 @@ def prepare_v4(
             QUERIES=query_tile,
             OFFSET=step.offset_type(q, gates, q_fp8, cos_sin, cache),
         )
-        remember(step)
+        remember(step, target)
     return q_fp8.view(torch.float8_e4m3fn), weights

@@ -1,4 +1,4 @@
-"""The scorer for groups of rows on Hopper, in Gluon. It gives the portable kernel's bytes.
+"""The scorer for groups of rows on Hopper, in Gluon. It gives the Triton kernel's bytes.
 
 With several rows to a page, adding up the heads costs about as much as the MMA. So a group is cut
 in two, and one half is added up while the tensor cores work on the other, which Triton cannot say.
@@ -15,8 +15,8 @@ from indexfuse.kernels.common.counters import BAD_PAGES, count
 from indexfuse.kernels.common.gluon_names import start_copy
 from indexfuse.kernels.common.launch import kernel
 from indexfuse.kernels.common.primitives import await_inputs, keep_order, release_next_kernel
-from indexfuse.kernels.common.rows import ALIGNED, ScoringInputs
 from indexfuse.kernels.score.heads import add_shares, lane_shares
+from indexfuse.kernels.score.operands import ALIGNED, ScoringInputs
 from indexfuse.kernels.score.schedule import score_share
 
 HEAD_DIM = tl.constexpr(layout.HEAD_DIM)

@@ -1,16 +1,17 @@
 """Scores straight from the paged cache: scale[j] * sum over heads of w[h] * relu(q[h] . key[j])."""
 
+import functools
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 import triton
 import triton.language as tl
 
-from indexfuse.indexer.checks import check_output
 from indexfuse.kernels.common import layout
-from indexfuse.kernels.common.counters import BAD_PAGES, count, counter_storage
-from indexfuse.kernels.common.launch import KNOWN_GLUON, kernel, launch, target_of
+from indexfuse.kernels.common.counters import BAD_PAGES, count
+from indexfuse.kernels.common.launch import KNOWN_GLUON, BoundKernel, Target, kernel
 from indexfuse.kernels.common.primitives import (
     await_inputs,
     device_range,
@@ -21,8 +22,9 @@ from indexfuse.kernels.common.primitives import (
     release_next_kernel,
     store_in_place,
 )
-from indexfuse.kernels.common.rows import ALIGNED, FEW_HEADS, PagedRows, ScoringInputs
+from indexfuse.kernels.common.rows import Rows
 from indexfuse.kernels.score.heads import add_shares, lane_shares
+from indexfuse.kernels.score.operands import ALIGNED, FEW_HEADS, Operands, ScoringInputs
 from indexfuse.kernels.score.schedule import score_share
 
 HEAD_DIM = tl.constexpr(layout.HEAD_DIM)
@@ -60,27 +62,27 @@ MIN_WIDE_COLUMNS = 128
 MAX_HOPPER_COLUMNS = 256
 
 
-def group_rows_of(rows: PagedRows) -> int:
+def group_rows_of(rows: Rows, operands: Operands, target: Target) -> int:
     """Decode groups never straddle requests. In prefill, few do."""
-    columns = MAX_HOPPER_COLUMNS if target_of(rows.device).arch in (0, 90) else MIN_WIDE_COLUMNS
-    most = min(MAX_GROUP_ROWS, columns // rows.padded_heads(1))
-    if rows.has_few_heads:
+    columns = MAX_HOPPER_COLUMNS if target.arch in (0, 90) else MIN_WIDE_COLUMNS
+    most = min(MAX_GROUP_ROWS, columns // operands.padded_heads(1))
+    if operands.has_few_heads:
         most = MIN_WIDE_COLUMNS // FEW_HEADS
     return math.gcd(most, rows.rows_per_request) if rows.requests is None else most
 
 
-def rows_per_launch(rows: PagedRows) -> int:
+def rows_per_launch(rows: Rows, group_rows: int) -> int:
     """Every program reads all of a launch's lengths, and each launch costs about 10 µs of ramp."""
-    return 256 if rows.requests is None else 1024 * min(group_rows_of(rows), 4)
+    return 256 if rows.requests is None else 1024 * min(group_rows, 4)
 
 
-def _tiling_for(rows: PagedRows, group_rows: int) -> Tiling:
-    columns = group_rows * rows.padded_heads(group_rows)
-    if rows.is_plain:
+def _tiling_for(row_count: int, operands: Operands, group_rows: int) -> Tiling:
+    columns = group_rows * operands.padded_heads(group_rows)
+    if operands.is_plain:
         return WIDE_PLAIN_GROUPS if columns >= MIN_WIDE_COLUMNS else PLAIN_KEYS
     if columns >= MIN_WIDE_COLUMNS:
         return WIDE_GROUPS
-    if len(rows) <= MAX_FEW_ROWS:
+    if row_count <= MAX_FEW_ROWS:
         return FEW_ROWS
     return MANY_ROWS if columns > 32 else MANY_NARROW_ROWS
 
@@ -180,87 +182,63 @@ def _score_kernel(
     )  # fmt: skip
 
 
-def _suits_hopper_scorer(rows: PagedRows, group_rows: int) -> bool:
+def _suits_hopper_scorer(operands: Operands, group_rows: int, target: Target) -> bool:
     """Its asynchronous copies need 16-byte alignment, and its language changes between releases."""
-    steps = (rows.q_fp8.data_ptr(), *rows.q_fp8.stride()[:2], rows.cache.data_ptr(), rows.cache.stride(0))
+    queries, _, cache = operands
+    addresses = (queries.data_ptr(), *queries.stride()[:2], cache.data_ptr(), cache.stride(0))
     return (
-        target_of(rows.device).arch == 90
+        target.arch == 90
         and KNOWN_GLUON
-        and not rows.is_plain
+        and not operands.is_plain
         and group_rows > 1
-        and group_rows * rows.padded_heads(group_rows) >= MIN_WIDE_COLUMNS
-        and not any(step % 16 for step in steps)
+        and group_rows * operands.padded_heads(group_rows) >= MIN_WIDE_COLUMNS
+        and not any(address % 16 for address in addresses)
     )
 
 
-def launch_scoring(
-    rows: PagedRows,
-    scores: torch.Tensor,
+def bind_scorer(
+    rows: Rows,
+    chunk: slice,
+    operands: Operands,
+    target: Target,
     *,
-    row_starts: torch.Tensor | None = None,
+    columns: int = 0,
+    scratch_pages: int = 0,
     skip_up_to: int = 0,
-    settled: bool = False,
-) -> None:
-    """Score at most `rows_per_launch` rows, except those of at most `skip_up_to` keys.
+) -> Callable[..., None]:
+    """The launch that scores at most `rows_per_launch` rows, except those of at most `skip_up_to` keys.
 
-    Without `row_starts`, `scores` is [rows, columns]. With it, `scores` is flat scratch, and
-    `row_starts` receives where each row begins, in units of 64 scores, or NO_ROOM, and then a
-    zero for each row: the selection's tickets.
+    It takes `operands.pointers`, fp32 `scores`, `scores_stride` and `row_starts`. With `columns`,
+    `scores` is [rows, columns] and `row_starts` is None. With `scratch_pages`, `scores` is flat,
+    with 64 scores to a page. int32 `row_starts` [2 * rows] then receives each row's first page,
+    or NO_ROOM, and after those a zero for each row: the selection's tickets.
     """
-    group_rows = group_rows_of(rows)
-    tiling = _tiling_for(rows, group_rows)
-    target = target_of(rows.device)
-    most_work = triton.cdiv(len(rows), group_rows) * layout.pages_for(rows.capacity)
-    row_arguments = rows.row_arguments()
-    if row_starts is None:
-        row_arguments["capacity"] = min(rows.capacity, scores.shape[1])
+    group_rows, row_count = group_rows_of(rows, operands, target), chunk.stop - chunk.start
+    tiling, capacity = _tiling_for(row_count, operands, group_rows), rows.capacity(operands.cache)
     function = _score_kernel
-    if row_starts is not None and _suits_hopper_scorer(rows, group_rows):
+    if scratch_pages and _suits_hopper_scorer(operands, group_rows, target):
         from indexfuse.kernels.score.hopper import _score_groups_kernel as function
-    launch(
+    bound = BoundKernel(
         function,
-        max(1, min(most_work, target.multiprocessors * tiling.programs_per_multiprocessor)),
-        rows.device,
-        **rows.scoring_arguments(group_rows),
-        **row_arguments,
-        row_count=len(rows),
+        target,
+        **operands.layout_arguments(rows, group_rows),
+        **rows.arguments(chunk, capacity if scratch_pages else min(capacity, columns)),
         skip_up_to=skip_up_to,
-        settled=int(settled),
-        scores=scores,
-        scores_stride=scores.stride(0),
-        scratch_pages=0 if row_starts is None else len(scores) // layout.PAGE_SIZE,
-        row_starts=row_starts,
-        counters=counter_storage(rows.device),
+        settled=int(rows.settled),
+        scratch_pages=scratch_pages,
         GROUP_ROWS=group_rows,
-        MAX_GROUPS=rows_per_launch(rows) // group_rows,
+        MAX_GROUPS=rows_per_launch(rows, group_rows) // group_rows,
         STAGES=tiling.stages,
         num_warps=WARPS,
         maxnreg=tiling.registers if target.arch == 90 else None,
     )
+    most_work = triton.cdiv(row_count, group_rows) * layout.pages_for(capacity)
+    programs = max(1, min(most_work, target.multiprocessors * tiling.programs_per_multiprocessor))
+    return functools.partial(bound, programs, operands.cache.device)
 
 
-def score_paged(
-    q_fp8: torch.Tensor,
-    weights: torch.Tensor,
-    cache: torch.Tensor,
-    block_table: torch.Tensor,
-    lengths: torch.Tensor,
-    *,
-    requests: torch.Tensor | None = None,
-    out: torch.Tensor | None = None,
-    rows_per_request: int = 1,
-) -> torch.Tensor:
-    """fp32 scores [rows, columns] of each query row against its first `lengths[row]` keys.
-
-    Row r reads `block_table[requests[r]]`, by default `block_table[r // rows_per_request]`.
-    Columns past a row's length are -inf, or stay as they were in `out`.
-    """
-    rows = PagedRows.checked(q_fp8, weights, cache, block_table, lengths, requests, rows_per_request)
-    if out is None:
-        out = torch.full((len(rows), rows.capacity), -torch.inf, dtype=torch.float32, device=rows.device)
-    check_output("out", out, (len(rows), "columns"), torch.float32, rows.device)
-    step = rows_per_launch(rows)
-    for start in range(0, len(rows), step):
-        chunk = slice(start, start + step)
-        launch_scoring(rows.chunk(chunk), out[chunk])
-    return out
+def score_rows(rows: Rows, operands: Operands, out: torch.Tensor, target: Target) -> None:
+    """Write each row's scores to fp32 `out` [rows, columns], and leave the columns past its length alone."""
+    for chunk in rows.chunks(rows_per_launch(rows, group_rows_of(rows, operands, target))):
+        score = bind_scorer(rows, chunk, operands, target, columns=out.shape[1])
+        score(**operands.pointers(chunk.start), scores=out[chunk], scores_stride=out.stride(0), row_starts=None)

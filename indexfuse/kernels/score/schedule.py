@@ -1,4 +1,4 @@
-"""Which pages each scoring program takes. The portable kernel and Hopper's share this.
+"""Which pages each scoring program takes. The Triton kernel and Hopper's share this.
 
 Consecutive rows form a group, which shares one read of each page. The grid is fixed. Every
 program sums the live lengths and takes an equal share of the (group, page) pairs, so a captured

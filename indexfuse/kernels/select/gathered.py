@@ -1,11 +1,10 @@
-"""Long prefills of one request, scored by the host's kernel and selected by ours.
+"""Long prefills of one request, scored by the engine's kernel and selected by ours.
 
 With 64 heads, DeepGEMM's scorer outruns ours if it gets whole waves of rows. It reads contiguous
 keys, so the request's pages are gathered first. Its sums round differently from ours.
 """
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 import triton
@@ -13,14 +12,15 @@ import triton.language as tl
 
 from indexfuse.kernels.common import layout
 from indexfuse.kernels.common.addressing import offset_type
-from indexfuse.kernels.common.counters import BAD_PAGES, count, counter_storage
-from indexfuse.kernels.common.launch import kernel, launch, target_of
+from indexfuse.kernels.common.counters import BAD_PAGES, count
+from indexfuse.kernels.common.launch import BoundKernel, Target, kernel
 from indexfuse.kernels.common.primitives import await_inputs, release_next_kernel
-from indexfuse.kernels.common.rows import PagedRows
-from indexfuse.kernels.select.paged import DEFAULT_SCRATCH_BYTES, Selection, topk_paged
+from indexfuse.kernels.common.rows import Rows
+from indexfuse.kernels.score.operands import Operands
+from indexfuse.kernels.select.paged import bind_selector
 
 # (q_fp8, (keys, scales), weights, starts, ends) -> fp32 [rows, keys], as `deep_gemm.fp8_mqa_logits`.
-HostScorer = Callable[..., torch.Tensor]
+EngineScorer = Callable[..., torch.Tensor]
 
 PAGE_SIZE = tl.constexpr(layout.PAGE_SIZE)
 PAGE_KEY_BYTES = tl.constexpr(layout.PAGE_KEY_BYTES)
@@ -51,82 +51,63 @@ def _gather_kernel(
     count(counters, BAD_PAGES, ~in_pool)
 
 
-def _gather(cache: torch.Tensor, pages: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    keys = cache.new_empty(len(pages) * layout.PAGE_SIZE, layout.HEAD_DIM)
-    scales = cache.new_empty(len(keys), dtype=torch.float32)
-    launch(
-        _gather_kernel,
-        len(pages),
-        cache.device,
-        cache=cache,
-        page_stride=cache.stride(0),
-        pool_pages=len(cache),
-        pages=pages,
-        keys=keys,
-        scales=scales,
-        counters=counter_storage(cache.device),
-        OFFSET=offset_type(cache, keys),
-    )
-    return keys.view(torch.float8_e4m3fn), scales
-
-
-def _wave_rows(rows: PagedRows) -> int:
-    return ROWS_PER_MULTIPROCESSOR * target_of(rows.device).multiprocessors
-
-
-def _rows_that_fit(rows: PagedRows, scratch_bytes: int) -> int:
+def _rows_that_fit(rows: Rows, wave: int, scratch_bytes: int) -> int:
     """In whole waves, beside the gathered keys."""
-    room = scratch_bytes - rows.block_table.shape[1] * layout.PAGE_BYTES
-    return room // (4 * (rows.capacity + SPARE_COLUMNS)) // _wave_rows(rows) * _wave_rows(rows)
+    pages = rows.block_table.shape[1]
+    room = scratch_bytes - pages * layout.PAGE_BYTES
+    return room // (4 * (pages * layout.PAGE_SIZE + SPARE_COLUMNS)) // wave * wave
 
 
-def _host_is_faster(rows: PagedRows, k: int, scratch_bytes: int, tokens_per_key: int) -> bool:
-    wave = _wave_rows(rows)
+def engine_is_faster(
+    rows: Rows, operands: Operands, k: int, target: Target, scratch_bytes: int, tokens_per_key: int
+) -> bool:
+    """A prefill's `block_table` must end at its last page, and `requests` must name rows that it has."""
+    wave = ROWS_PER_MULTIPROCESSOR * target.multiprocessors
     return (
-        rows.heads == HEADS
+        operands.heads == HEADS
+        and rows.requests is not None
         and len(rows.block_table) == 1
-        and rows.q_fp8.is_contiguous()
-        and rows.weights.is_contiguous()
+        and operands.queries.is_contiguous()
+        and operands.weights.is_contiguous()
         # Ours skips the rows that have at most k keys.
-        and rows.capacity - len(rows) // tokens_per_key >= k
+        and rows.capacity(operands.cache) - len(rows) // tokens_per_key >= k
         and len(rows) >= MIN_WAVE_FILL * max(triton.cdiv(len(rows), wave), 1) * wave
-        and _rows_that_fit(rows, scratch_bytes) > 0
+        and _rows_that_fit(rows, wave, scratch_bytes) > 0
     )
 
 
-def topk_gathered(rows: PagedRows, selection: Selection, scorer: HostScorer, scratch_bytes: int) -> None:
-    gathered = _gather(rows.cache, rows.block_table[0])
-    ends = rows.lengths.clamp(0, rows.capacity).int()
-    starts = torch.zeros_like(ends)
-    step = _rows_that_fit(rows, scratch_bytes)
-    for start in range(0, len(rows), step):
-        span = slice(start, start + step)
-        chunk = rows.chunk(span)
-        selection.from_matrix(chunk, scorer(chunk.q_fp8, gathered, chunk.weights, starts[span], ends[span]))
+class GatheredTopK:
+    """`PagedTopK` for one request's prefill, with contiguous operands and a uint8 cache [pages, 8448]."""
+
+    def __init__(
+        self, rows: Rows, operands: Operands, k: int, target: Target, scratch_bytes: int, scorer: EngineScorer
+    ) -> None:
+        cache, capacity = operands.cache, rows.capacity(operands.cache)
+        self._scorer, self._start, self._pages = scorer, rows.start, rows.block_table[0]
+        self._gather = BoundKernel(
+            _gather_kernel, target, page_stride=cache.stride(0), pool_pages=len(cache), pages=self._pages
+        )
+        self._ends = rows.lengths.clamp(0, capacity).int()
+        self._starts = torch.zeros_like(self._ends)
+        chunks = rows.chunks(
+            _rows_that_fit(rows, ROWS_PER_MULTIPROCESSOR * target.multiprocessors, scratch_bytes)
+        )
+        self._selectors = [(chunk, bind_selector(rows, chunk, capacity, k, target)) for chunk in chunks]
+
+    def __call__(self, operands: Operands, out: torch.Tensor) -> None:
+        queries, weights, out = (tensor[self._start :] for tensor in (*operands[:2], out))
+        keys = operands.cache.new_empty(len(self._pages) * layout.PAGE_SIZE, layout.HEAD_DIM)
+        scales, width = keys.new_empty(len(keys), dtype=torch.float32), offset_type(operands.cache, keys)
+        self._gather(len(self._pages), out.device, cache=operands.cache, keys=keys, scales=scales, OFFSET=width)
+        for chunk, select in self._selectors:
+            inputs = (queries[chunk], (keys.view(torch.float8_e4m3fn), scales), weights[chunk])
+            # Unnamed, one chunk's scores are freed before the next one's are made.
+            _select_from(self._scorer(*inputs, self._starts[chunk], self._ends[chunk]), select, out[chunk])
 
 
-def topk_fastest(
-    scorer: HostScorer | None,
-    q_fp8: torch.Tensor,
-    weights: torch.Tensor,
-    cache: torch.Tensor,
-    block_table: torch.Tensor,
-    lengths: torch.Tensor,
-    k: int,
-    *,
-    tokens_per_key: int = 1,
-    **options: Any,
-) -> torch.Tensor:
-    """`topk_paged`, with `scorer` in the place of ours where that is faster.
-
-    A prefill's `block_table` must end at the last page of its longest request, and `requests` must
-    name rows that it has.
-    """
-    if scorer is not None and (requests := options.get("requests")) is not None:
-        rows = PagedRows.checked(q_fp8, weights, cache, block_table, lengths, requests, 1)
-        scratch_bytes = options.get("scratch_bytes", DEFAULT_SCRATCH_BYTES)
-        if _host_is_faster(rows, k, scratch_bytes, tokens_per_key):
-            selection = Selection.checked(rows, k, *map(options.get, ("out", "slot_table", "offsets")))
-            topk_gathered(rows, selection, scorer, scratch_bytes)
-            return selection.out
-    return topk_paged(q_fp8, weights, cache, block_table, lengths, k, **options)
+def _select_from(scores: torch.Tensor, select: Callable[..., None], out: torch.Tensor) -> None:
+    if scores.stride(0) % layout.PAGE_SIZE:
+        scores = scores.contiguous()
+    pages, row_starts = scores.stride(0) // layout.PAGE_SIZE, out.new_zeros(2 * len(out))
+    torch.arange(0, len(out) * pages, pages, out=row_starts[: len(out)])
+    select(scores=scores, row_starts=row_starts, out=out, out_stride=out.stride(0))

@@ -1,8 +1,8 @@
 """Rows longer than one tile: list the scores that may win, in order, and select among those.
 
-A sample gives a cut-off that a little more than k scores should pass. Several programs can sift
+A sample gives a cut-off that a little more than k scores should pass. Several programs can scan
 one row, and the last to finish joins their lists. The cut-off only affects speed: a full list is
-reduced to its best k, and a row whose list stays too short is sifted again with no cut-off.
+reduced to its best k, and a row whose list stays too short is scanned again with no cut-off.
 """
 
 import triton
@@ -38,7 +38,7 @@ SAMPLES = tl.constexpr(4096)
 MAX_PARTS = tl.constexpr(16)
 # What one part hands over: a list of positions, then one of scores.
 HANDOVER_CELLS = tl.constexpr(2 * LIST_ENTRIES.value)
-# Up to here, one program sifts a row sooner than several can hand over.
+# Up to here, one program scans a row sooner than several can hand over.
 UNSHARED_TILES = tl.constexpr(2)
 
 
@@ -114,7 +114,7 @@ def _list_tile(tile, start, end, cut_off, skipped, filled, workspace):
 
 
 @triton.jit
-def _sift(scores, upcoming, start, end, cut_off, k, workspace, PADDING: tl.constexpr):
+def _list_range(scores, upcoming, start, end, cut_off, k, workspace, PADDING: tl.constexpr):
     """List the scores in [start, end) that pass. `upcoming` is the first tile."""
     filled = 0
     taken = 0
@@ -228,7 +228,7 @@ def select_long_row(
         else:
             cut_off = _sampled_cut_off(scores, length, k, workspace)
         while loop_condition(start < end, disable_licm=True):
-            filled, has_nan = _sift(scores, upcoming, start, end, cut_off, k, workspace, PADDING)
+            filled, has_nan = _list_range(scores, upcoming, start, end, cut_off, k, workspace, PADDING)
             if handovers is not None:  # noqa: SIM102
                 if end - start < length:
                     _hand_over(filled, has_nan, handovers + part * HANDOVER_CELLS, reports + part, workspace)

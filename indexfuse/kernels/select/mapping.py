@@ -4,8 +4,8 @@ import torch
 import triton
 import triton.language as tl
 
-from indexfuse.indexer.checks import INTEGERS, check_input, indices_output, kernel_device
-from indexfuse.kernels.common.launch import kernel, launch
+from indexfuse.kernels.common.addressing import dense
+from indexfuse.kernels.common.launch import BoundKernel, Target, kernel
 from indexfuse.kernels.common.primitives import await_inputs, release_next_kernel
 from indexfuse.kernels.common.rows import request_of
 from indexfuse.kernels.score.schedule import PAGE_SIZE
@@ -48,32 +48,24 @@ def _slots_kernel(
 def to_slots(
     positions: torch.Tensor,
     slot_table: torch.Tensor,
-    *,
-    requests: torch.Tensor | None = None,
-    out: torch.Tensor | None = None,
-) -> torch.Tensor:
-    """What `topk_paged` returns with `slot_table`, from what it returns without. `out` may be `positions`."""
-    device = kernel_device("positions", positions)
-    positions = check_input("positions", positions, ("rows", "k"), (torch.int32,), device)
-    rows, k = positions.shape
-    slot_table = check_input("slot_table", slot_table, ("requests", "pages"), INTEGERS, device)
-    if requests is not None:
-        requests = check_input("requests", requests, (rows,), INTEGERS, device)
-    out = indices_output(out, rows, k, device)
-    if rows:
-        launch(
-            _slots_kernel,
-            rows,
-            device,
+    requests: torch.Tensor | None,
+    out: torch.Tensor,
+    target: Target,
+) -> None:
+    """Write the slots of int32 `positions` [rows, k] to `out`, which is alike and may be the same tensor.
+
+    Row r's pages are row `requests[r]`, or r, of `slot_table` [requests, pages]. Both are int32 or int64.
+    """
+    positions, slot_table = dense(positions), dense(slot_table)
+    if len(positions):
+        BoundKernel(_slots_kernel, target, k=out.shape[1], out=out, out_stride=out.stride(0))(
+            len(positions),
+            out.device,
             positions=positions,
             positions_stride=positions.stride(0),
-            requests=requests,
-            k=k,
+            requests=None if requests is None else dense(requests),
             slot_table=slot_table,
             slot_table_stride=slot_table.stride(0),
             table_rows=len(slot_table),
             table_width=slot_table.shape[1],
-            out=out,
-            out_stride=out.stride(0),
         )
-    return out

@@ -6,9 +6,9 @@ import torch
 import triton
 import triton.language as tl
 
-from indexfuse.indexer.checks import FLOATS, INTEGERS, check_input, check_keys, indices_output, kernel_device
-from indexfuse.kernels.common.counters import NAN_ROWS, SELECT_LAUNCHES, count, count_launch, counter_storage
-from indexfuse.kernels.common.launch import kernel, launch, target_of
+from indexfuse.kernels.common.addressing import dense
+from indexfuse.kernels.common.counters import NAN_ROWS, SELECT_LAUNCHES, count, count_launch
+from indexfuse.kernels.common.launch import BoundKernel, Target, kernel
 from indexfuse.kernels.common.primitives import await_inputs, load_in_place, release_next_kernel
 from indexfuse.kernels.select.long_rows import (
     HANDOVER_CELLS,
@@ -19,9 +19,9 @@ from indexfuse.kernels.select.long_rows import (
     select_long_row,
 )
 from indexfuse.kernels.select.radix import WARPS, best_of_tile, tile_indices, tile_mask
-from indexfuse.kernels.select.workspace import BINS, allocate_workspaces, open_workspace
+from indexfuse.kernels.select.workspace import BINS, global_workspaces, open_workspace
 
-# Bounds the portable twin's workspaces.
+# Bounds the generic twin's workspaces.
 MAX_ROWS_PER_LAUNCH = 2048
 # At 64, two programs share a multiprocessor and fill each other's waits. A decode step has few
 # rows, which are up to twice as fast apart; 72 still leaves room to start beside the scorer.
@@ -29,21 +29,22 @@ SHARING_REGISTERS = 64
 SOLE_REGISTERS = 72
 
 
-def selection_launch(rows: int, capacity: int, device: torch.device, *, many_rows: bool) -> dict[str, Any]:
-    """The grid and memory of a selecting kernel. Few rows are shared, or most of the GPU would idle."""
-    parts = 1
-    if capacity > UNSHARED_TILES.value * TILE.value:
-        parts = max(1, min(MAX_PARTS.value, target_of(device).multiprocessors // rows))
-    programs = rows * parts
-    cells = programs * (HANDOVER_CELLS.value + 1) if parts > 1 else 1
-    return {
-        "programs": programs,
-        "device": device,
-        "handovers": torch.empty(cells, dtype=torch.int32, device=device),
-        "workspaces": allocate_workspaces(programs, device),
-        "num_warps": WARPS.value,
-        "maxnreg": SHARING_REGISTERS if many_rows else SOLE_REGISTERS,
-    }
+class SelectingKernel:
+    """A kernel built on `select_row`, with its grid and memory. Few rows are shared, or the GPU would idle."""
+
+    def __init__(self, function: Any, target: Target, capacity: int, many_rows: bool, /, **fixed: Any) -> None:
+        parts = 1
+        if capacity > UNSHARED_TILES.value * TILE.value:
+            parts = max(1, min(MAX_PARTS.value, target.multiprocessors // fixed["row_count"]))
+        self._programs, self._has_shared_memory = fixed["row_count"] * parts, target.arch != 0
+        self._cells = self._programs * (HANDOVER_CELLS.value + 1) if parts > 1 else 1
+        registers = SHARING_REGISTERS if many_rows else SOLE_REGISTERS
+        self._kernel = BoundKernel(function, target, **fixed, num_warps=WARPS.value, maxnreg=registers)
+
+    def __call__(self, *, out: torch.Tensor, **changing: Any) -> None:
+        workspaces = None if self._has_shared_memory else global_workspaces(self._programs, out.device)
+        memory = {"handovers": out.new_empty(self._cells), "workspaces": workspaces}
+        self._kernel(self._programs, out.device, **changing, **memory, out=out)
 
 
 @triton.jit
@@ -103,42 +104,28 @@ def _select_kernel(
     count_launch(counters, SELECT_LAUNCHES)
 
 
-def select_topk(
-    scores: torch.Tensor,
-    lengths: torch.Tensor,
-    k: int,
-    *,
-    starts: torch.Tensor | None = None,
-    out: torch.Tensor | None = None,
-) -> torch.Tensor:
-    """int32 [rows, k]: the positions of each row's k highest scores, ascending, then -1.
+def select_rows(
+    scores: torch.Tensor, lengths: torch.Tensor, starts: torch.Tensor | None, out: torch.Tensor, target: Target
+) -> None:
+    """Write each row's best positions to int32 `out` [rows, k], for k up to 2048.
 
-    Row r is `scores[r, starts[r] : starts[r] + lengths[r]]`, and positions count from its start.
-    Equal scores go to the lower position, -0.0 equals 0.0, and NaN ranks below -inf.
+    `scores` is [rows, columns] in any float type. Row r has `lengths[r]` of them from column
+    `starts[r]` on, or from 0. Both are int32 or int64 [rows].
     """
-    device = kernel_device("scores", scores)
-    scores = check_input("scores", scores, ("rows", "columns"), FLOATS, device).float()
+    scores, lengths, starts = dense(scores).float(), dense(lengths), None if starts is None else dense(starts)
     rows, columns = scores.shape
-    check_keys("scores", columns)
-    lengths = check_input("lengths", lengths, (rows,), INTEGERS, device)
-    if starts is not None:
-        starts = check_input("starts", starts, (rows,), INTEGERS, device)
-    out = indices_output(out, rows, k, device)
+    sizes = {
+        "scores_stride": scores.stride(0),
+        "columns": columns,
+        "k": out.shape[1],
+        "out_stride": out.stride(0),
+    }
     for first in range(0, rows, MAX_ROWS_PER_LAUNCH):
         row_count = min(rows - first, MAX_ROWS_PER_LAUNCH)
-        launch(
-            _select_kernel,
-            **selection_launch(row_count, columns, device, many_rows=True),
+        SelectingKernel(_select_kernel, target, columns, True, row_count=row_count, **sizes)(
             scores=scores[first:],
-            scores_stride=scores.stride(0),
-            columns=columns,
             lengths=lengths[first:],
             starts=None if starts is None else starts[first:],
-            row_count=row_count,
-            k=k,
             out=out[first:],
-            out_stride=out.stride(0),
             tickets=out.new_zeros(row_count),
-            counters=counter_storage(device),
         )
-    return out

@@ -1,14 +1,12 @@
 """int32 cells that one program's threads address freely: a histogram, a few mailboxes and a list.
 
-Triton has no such memory. NVIDIA GPUs get shared memory through inline PTX; the portable twin
+Triton has no such memory. NVIDIA GPUs get shared memory through inline PTX; the generic twin
 is a slice of global memory. Put a `tl.debug_barrier()` between writing and reading.
 """
 
 import torch
 import triton
 import triton.language as tl
-
-from indexfuse.kernels.common.launch import target_of
 
 # The histogram comes first, with one spare bin. Once a threshold is known, its cells hold the winners.
 BINS = tl.constexpr(2048)
@@ -30,11 +28,6 @@ _WRITE_LISTED = tl.constexpr(
 
 def global_workspaces(programs: int, device: torch.device) -> torch.Tensor:
     return torch.empty(programs, CELLS.value, dtype=torch.int32, device=device)
-
-
-def allocate_workspaces(programs: int, device: torch.device) -> torch.Tensor | None:
-    """None selects shared memory."""
-    return None if target_of(device).arch else global_workspaces(programs, device)
 
 
 @triton.jit

@@ -1,64 +1,118 @@
-"""How much is replaced on this GPU: the selection alone, the whole indexer, or attention as well."""
+"""Choosing a worker's `Mode`, from its model, its GPU, the engine's arguments and the settings."""
 
-from collections.abc import Mapping
+from dataclasses import dataclass, replace
 
-from indexfuse.hooks import PatchContext, Unsupported
-from indexfuse.hooks.patcher import in_range
-from indexfuse.indexer.config import Family, family_of
-from indexfuse.patches.common.conditions import active_modes, has_usual_latents, on_rocm
-from indexfuse.settings import Settings
+import torch
 
-# In the log line of a DSA patch that brings our attention too.
-PORTABLE_NOTE = "portable with our attention"
+from indexfuse.hooks import Unsupported
+from indexfuse.indexer.mode import Front, Mode
+from indexfuse.indexer.spec import Family, IndexerSpec
+from indexfuse.kernels.common.launch import INTERPRETED, Target, target_of
+from indexfuse.kernels.select import gathered
+from indexfuse.settings import SPLIT_VARIABLE, Settings, SettingsError
+
+AMPERE, HOPPER = 8, 9
+SPLIT_IS_SET = f"{SPLIT_VARIABLE} is set"
 
 
-def _gpu_generation(settings: Settings) -> int:
-    """The major compute capability that the patches plan for. Zero on ROCm, which reports 9 as Hopper does."""
-    import torch
+@dataclass(frozen=True)
+class Gpu:
+    # The major compute capability. Zero on ROCm, which reports 9 as Hopper does.
+    generation: int
+    target: Target
 
-    from indexfuse.kernels.common.launch import INTERPRETED
 
-    major = 0 if on_rocm() else 9 if INTERPRETED else torch.cuda.get_device_capability()[0]
-    if settings.portable and major not in (8, 9):
+def worker_device() -> torch.device:
+    if not INTERPRETED and not torch.cuda.is_available():
+        raise Unsupported("there is no GPU")
+    return torch.device("cpu") if INTERPRETED else torch.device("cuda", torch.cuda.current_device())
+
+
+def gpu_of(device: torch.device) -> Gpu:
+    target = target_of(device)
+    return Gpu(0 if torch.version.hip else HOPPER if INTERPRETED else target.arch // 10, target)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Setup:
+    """What an engine's release and arguments mean for the indexer. A text is empty, or names the cause."""
+
+    deterministic: bool = False
+    # Stock serves with these.
+    unhandled: str = ""
+    # These rule out the portable path.
+    not_portable: str = ""
+    why_selection_alone: str = ""
+    why_engine_front: str = ""
+    why_split: str = ""
+    # Whether stock rotates its keys. None if this cache has no basis.
+    stock_hadamard: bool | None = None
+    # Why some keys would keep stock's basis, and through what other servers read the pages.
+    why_stock_basis: str = ""
+    shares_pages: str = ""
+    pow2_scales: bool = False
+    # Whether the engine's scorer could stand in for ours.
+    offers_scorer: bool = False
+    # Set where the engine's memory profiling leaves room for a fixed amount of scratch.
+    reserved_bytes: int | None = None
+
+
+def choose_mode(spec: IndexerSpec, gpu: Gpu, setup: Setup, settings: Settings) -> Mode:
+    """Raises `Unsupported` where stock must serve. It reads nothing but its arguments."""
+    if setup.unhandled:
+        raise Unsupported(f"not handled with {setup.unhandled}")
+    if settings.portable and gpu.generation not in (AMPERE, HOPPER):
         # The engines keep other cache layouts there.
         raise Unsupported("INDEXFUSE_PORTABLE needs an Ampere, Ada or Hopper GPU")
-    return 8 if settings.portable else major
-
-
-def is_portable(context: PatchContext) -> bool:
-    """Whether the engine has no DSA kernels for this GPU, so that ours must score and attend."""
-    return _gpu_generation(context.settings) == 8 and family_of(context.host.model_config) is Family.DSA
-
-
-def why_selection_alone(context: PatchContext) -> str:
-    if context.settings.selection_only:
-        return "INDEXFUSE_SELECTION_ONLY is set"
-    if _gpu_generation(context.settings) != 9 and not is_portable(context):
-        return "not a Hopper GPU"
-    if context.settings.split and family_of(context.host.model_config) is not Family.DSA:
-        # V4 and QSA keep the host's front anyway, so their split path keeps its scorer too.
-        return "DISABLE_DSA_INDEXER_FUSION is set"
-    return ""
-
-
-def scores_too(context: PatchContext, other_reason: str = "") -> bool:
-    """False, with a note, where only the selection is replaced. That is enough for answers to repeat."""
-    from indexfuse.kernels.common.launch import pose_as_ampere
-
-    # Now, because the self-check runs before anything is installed.
-    pose_as_ampere(context.settings.portable)
-    if why := why_selection_alone(context) or other_reason:
-        context.note(f"selection alone: {why}")
-    return not why
-
-
-def require_portable(context: PatchContext, since: str, modes: Mapping[str, object]) -> None:
-    """Raises unless our attention can serve this worker, in a release from `since` on."""
-    modes = {
-        f"a release before {since}": in_range(context.host.version, f"<{since}"),
-        "these MLA sizes": not has_usual_latents(context.host.model_config),
-        **modes,
+    is_dsa, generation = spec.family is Family.DSA, AMPERE if settings.portable else gpu.generation
+    # There the engines have no DSA kernels, so ours must score and attend.
+    portable = is_dsa and generation == AMPERE
+    mode = Mode(
+        target=gpu.target.as_ampere() if settings.portable else gpu.target,
+        front=Front.ENGINE,
+        invariant=setup.deterministic,
+        scratch_bytes=min(settings.scratch_bytes, setup.reserved_bytes or settings.scratch_bytes),
+    )
+    reasons = {
+        "INDEXFUSE_SELECTION_ONLY is set": settings.selection_only,
+        "not a Hopper GPU": generation != HOPPER and not portable,
+        # V4 and QSA keep the engine's front anyway, so their split path keeps its scorer too.
+        SPLIT_IS_SET: settings.split and not is_dsa,
     }
-    if active := active_modes(modes):
-        raise Unsupported(f"the portable path is not handled with {active}")
-    context.note(PORTABLE_NOTE)
+    why_alone = next((reason for reason, holds in reasons.items() if holds), setup.why_selection_alone)
+    hadamard = _basis(setup, settings, writes_keys=is_dsa and not why_alone)
+    if why_alone:
+        return replace(mode, scores=False, reason=why_alone)
+    # In the deterministic modes, a row's scores must not depend on its chunk.
+    borrows = setup.offers_scorer and spec.heads == gathered.HEADS and not (portable or setup.deterministic)
+    if not is_dsa:
+        return replace(mode, borrows_scorer=borrows)
+    if portable and setup.not_portable:
+        raise Unsupported(f"the portable path is not handled with {setup.not_portable}")
+    why_split = SPLIT_IS_SET if settings.split else setup.why_split
+    return replace(
+        mode,
+        front=Front.ENGINE if setup.why_engine_front else Front.SPLIT if why_split else Front.FUSED,
+        reason=setup.why_engine_front or why_split,
+        hadamard=hadamard,
+        pow2_scales=setup.pow2_scales,
+        portable=portable,
+        borrows_scorer=borrows,
+    )
+
+
+def _basis(setup: Setup, settings: Settings, *, writes_keys: bool) -> bool | None:
+    """Whether keys are Hadamard-rotated. Pages carry no marker, so shared ones must stay stock's."""
+    if setup.stock_hadamard is None or settings.hadamard in (None, setup.stock_hadamard):
+        return setup.stock_hadamard
+    setting = f"INDEXFUSE_HADAMARD={int(not setup.stock_hadamard)}"
+    if not writes_keys:
+        raise Unsupported(f"{setting} cannot reach the engine's key writer")
+    if setup.shares_pages:
+        raise SettingsError(
+            f"{setting} would write index pages that stock engines misread, "
+            f"and they are shared through {setup.shares_pages}. Unset it."
+        )
+    if setup.why_stock_basis:
+        raise Unsupported(f"{setting} is not handled with {setup.why_stock_basis}")
+    return settings.hadamard

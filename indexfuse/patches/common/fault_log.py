@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from indexfuse.hooks import Call, NotNeeded, Patch, PatchContext
 from indexfuse.hooks.engine import Engine
-from indexfuse.indexer.config import family_of
+from indexfuse.patches.common.indexer_patch import INDEXER_PATCHES
 
 if TYPE_CHECKING:
     from indexfuse.kernels.common.counters import CounterReader, Counters
@@ -48,8 +48,8 @@ class FaultLog:
 
 def fault_log_patch(engine: Engine, warm_up: str, step: str, tested: str) -> Patch:
     def apply(context: PatchContext) -> None:
-        if family_of(context.host.model_config) is None:
-            raise NotNeeded("the model has no indexer")
+        if context.applied.keys().isdisjoint(INDEXER_PATCHES.values()):
+            raise NotNeeded("no indexer is replaced")
         from indexfuse.kernels.common.counters import CounterReader
 
         log = FaultLog(CounterReader(), logging.getLogger(engine.logger))

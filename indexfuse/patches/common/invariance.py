@@ -1,19 +1,21 @@
 """When the engines' deterministic modes may serve a DSA model. The conditions are the same in both."""
 
 from collections.abc import Mapping
+from typing import TYPE_CHECKING
 
 from indexfuse.hooks import NotNeeded, PatchContext, Unsupported
 from indexfuse.hooks.patcher import in_range
 from indexfuse.indexer.config import Family
-from indexfuse.patches.common.choice import is_portable, why_selection_alone
 from indexfuse.patches.common.conditions import (
-    active_modes,
     has_usual_blocks,
     has_usual_latents,
-    refuse_modes,
+    in_use,
+    refuse,
     require_family,
-    require_indexer,
 )
+
+if TYPE_CHECKING:
+    from indexfuse.indexer.mode import Mode
 
 ATTENTION_PATCH = "invariant-attention"
 WHY = (
@@ -29,39 +31,37 @@ def require_deterministic_dsa(context: PatchContext) -> None:
 
 
 def require_lifting(
-    context: PatchContext,
-    passed: str,
-    modes: Mapping[str, object],
-    *,
-    split: object,
-    ranks: int,
-    speculation: object,
-    lora: object,
-    quantization: str | None,
-) -> None:
-    """Raises unless our whole indexer and our attention can serve this worker. `modes` never can be."""
-    require_indexer(context.host, Family.DSA)
-    refuse_modes(
+    context: PatchContext, passed: str, never: Mapping[str, object], *,
+    ranks: int, speculation: object, lora: object, quantization: str | None,
+) -> "Mode":  # fmt: skip
+    """The worker's mode, if our whole indexer and our attention can serve it. With `never`, they cannot."""
+    from indexfuse.indexer.mode import Front
+
+    # Not among the patch's `needs`: without the indexer this mode must stop the start, not run on.
+    mode: Mode | None = context.applied.get("dsa-indexer")
+    if mode is None:
+        raise Unsupported("not handled with dsa-indexer left out")
+    refuse(
         {
-            "dsa-indexer left out": "dsa-indexer" in context.settings.skip,
-            "the selection alone": why_selection_alone(context),
-            "the portable path": is_portable(context),
+            "the selection alone": not mode.scores,
+            "the portable path": mode.portable,
             "these MLA sizes": not has_usual_latents(context.host.model_config),
-            **modes,
+            **never,
         }
     )
     # These may well work, but `batch_invariant` has not run with them.
     untried = {
         "this release": not in_range(context.host.version, passed),
-        "the split path": split,
+        "the split path": mode.front is Front.SPLIT,
         "more than one GPU": ranks > 1,
         "speculation": speculation,
         "LoRA": lora,
         f"{quantization} weights": quantization not in (None, "fp8"),
-        "FP8 weights without 128 x 128 blocks": quantization == "fp8" and not has_usual_blocks(context),
+        "FP8 weights without 128 x 128 blocks": quantization == "fp8" and not has_usual_blocks(context.host),
     }
-    if (active := active_modes(untried)) and not context.settings.assume_invariant:
+    if (active := in_use(untried)) and not context.settings.assume_invariant:
         raise Unsupported(
             f"not known to be batch-invariant with {active}. If `indexfuse verify --deterministic` "
             "passes with your arguments, set INDEXFUSE_ASSUME_INVARIANT=1"
         )
+    return mode

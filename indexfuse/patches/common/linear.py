@@ -1,13 +1,12 @@
-"""Both engines build linear layers alike."""
+"""Both engines build a DSA indexer's layers alike."""
 
+from collections.abc import Callable
 from typing import Any
 
-from indexfuse.kernels.front.project import TOKEN_TILES, Matrix
+import torch
 
-
-def own_gemm_tokens(matrix: Matrix | None) -> int:
-    """For an engine that overlaps its two GEMMs: with FP8 weights, they win by 1 µs at 64 tokens."""
-    return TOKEN_TILES[-1] if matrix is None or matrix.scales is None else TOKEN_TILES[-2]
+from indexfuse.indexer.families.dsa_layer import Weights
+from indexfuse.kernels.front.project import Matrix
 
 
 def matrix_of(linear: Any) -> Matrix | None:
@@ -23,3 +22,13 @@ def matrix_of(linear: Any) -> Matrix | None:
         if linear.weight.shape == (linear.output_size, linear.input_size)
         else None
     )
+
+
+def weights_reader(indexer: Any, cos_sin: Callable[[], torch.Tensor]) -> Callable[[], Weights]:
+    """It holds the indexer's parts and not the indexer, which can then be a weak key to it."""
+    wq_b, key_gates, norm = indexer.wq_b, indexer.wk_weights_proj, indexer.k_norm
+
+    def project(latent: torch.Tensor) -> Any:
+        return wq_b(latent)[0]
+
+    return lambda: Weights(key_gates.weight, project, matrix_of(wq_b), norm.weight, norm.bias, cos_sin())

@@ -2,25 +2,30 @@
 
 import functools
 from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 import torch.nn.functional as F
 
 from indexfuse.hooks import PatchContext, Unsupported
-from indexfuse.indexer.families.dsa_front import Front
+from indexfuse.indexer.families.dsa_layer import Destination, DSALayer, Weights
+from indexfuse.indexer.layer import LayerIndexer
+from indexfuse.indexer.mode import Front, Mode
 from indexfuse.indexer.spec import Family, IndexerSpec
-from indexfuse.kernels.attention import reference as reference_attention
-from indexfuse.kernels.attention.sparse import sparse_attention
-from indexfuse.kernels.common.launch import INTERPRETED
+from indexfuse.indexer.step import Step
+from indexfuse.kernels.attention.reference import sparse_attention
+from indexfuse.kernels.attention.sparse import attend
+from indexfuse.kernels.common.launch import INTERPRETED, Target
 from indexfuse.kernels.common.layout import HEAD_DIM, LATENT_DIM, LATENT_ROPE_DIM, PAGE_BYTES, PAGE_SIZE
-from indexfuse.kernels.front import reference
+from indexfuse.kernels.common.rows import Rows
 from indexfuse.kernels.front.project import Matrix
-from indexfuse.kernels.select.matrix import select_topk
-from indexfuse.kernels.select.paged import topk_paged
+from indexfuse.kernels.front.reference import quantize, write_cache
+from indexfuse.kernels.score.reference import read_keys, score
+from indexfuse.kernels.select.reference import select_topk
 from indexfuse.kernels.select.short_rows import SHORT_ROW
-from indexfuse.patches.common.choice import is_portable
+from indexfuse.patches.common.choice import worker_device
 
-# The host's own writer: (bf16 keys, int64 slots, cache).
+# The engine's own writer: (bf16 keys, int64 slots, cache).
 KeyWriter = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], None]
 
 # Too many for the selector's registers, so that its path for long rows runs too.
@@ -44,11 +49,11 @@ class _Draws:
         return torch.randn(shape, generator=self._generator, device=self._generator.device, dtype=torch.float32)
 
 
-def check_selection(k: int, device: torch.device, keys: int = KEYS) -> None:
+def check_selection(layer: LayerIndexer, device: torch.device, keys: int = KEYS) -> None:
     # Rounding makes ties.
-    scores = (_Draws(device).normal(2, keys) * 8).round()
+    k, scores = layer.spec.top_k, (_Draws(device).normal(2, keys) * 8).round()
     lengths = torch.tensor([keys, k + 70], dtype=torch.int32, device=device)
-    if not torch.equal(select_topk(scores, lengths, k), reference.select_topk(scores, lengths, k)):
+    if not torch.equal(layer.select_from_scores(scores, lengths, k), select_topk(scores, lengths, k)):
         raise Unsupported("the selection is not the reference's")
 
 
@@ -60,12 +65,12 @@ def _shortfall(picked: torch.Tensor, scores: torch.Tensor) -> float:
 
 
 def _write_by_reference(keys: torch.Tensor, slots: torch.Tensor, cache: torch.Tensor) -> None:
-    reference.write_cache(cache, slots, *reference.quantize(keys.float(), pow2_scales=False))
+    write_cache(cache, slots, *quantize(keys.float(), pow2_scales=False))
 
 
-def check_scoring(spec: IndexerSpec, write: KeyWriter | None, device: torch.device, keys: int = KEYS) -> None:
+def check_scoring(layer: LayerIndexer, write: KeyWriter | None, device: torch.device, keys: int = KEYS) -> None:
     """QSA's cache is a plain tensor, which needs no writer."""
-    draws = _Draws(device)
+    spec, draws = layer.spec, _Draws(device)
     table, exact = draws.normal(1, keys // PAGE_SIZE).argsort().int(), draws.normal(keys, HEAD_DIM).bfloat16()
     slots = (table.long().T * PAGE_SIZE + torch.arange(PAGE_SIZE, device=device)).flatten()
     q, weights = draws.normal(TOKENS, spec.heads, HEAD_DIM), draws.normal(TOKENS, spec.heads).abs()
@@ -74,12 +79,12 @@ def check_scoring(spec: IndexerSpec, write: KeyWriter | None, device: torch.devi
     else:
         q, cache = q.to(torch.float8_e4m3fn), table.new_zeros(table.numel(), PAGE_BYTES, dtype=torch.uint8)
         write(exact, slots, cache)
-    stored, scales = reference.read_keys(cache, table[0], keys)
+    stored, scales = read_keys(cache, table[0], keys)
     lengths = table.new_full((TOKENS,), keys)
-    decode = topk_paged(q[-1:], weights[-1:], cache, table, lengths[-1:], spec.top_k)
-    prefill = topk_paged(q, weights, cache, table, lengths, spec.top_k, requests=torch.zeros_like(lengths))
-    before_rounding = reference.score(q[-1], weights[-1], exact)
-    from_same_bytes = reference.score(q[-1], weights[-1], stored) * scales
+    decode = layer.select(Step(Rows(table, lengths[-1:])), q[-1:], weights[-1:], cache)
+    prefill = layer.select(Step(Rows(table, lengths, torch.zeros_like(lengths))), q, weights, cache)
+    before_rounding = score(q[-1], weights[-1], exact)
+    from_same_bytes = score(q[-1], weights[-1], stored) * scales
     for step, picked in (("decode", decode[-1]), ("prefill", prefill[-1])):
         if not _shortfall(picked, before_rounding) <= MAX_ROUNDED_SHORTFALL:
             raise Unsupported(f"{step} misses the best of the keys that the engine wrote")
@@ -87,7 +92,7 @@ def check_scoring(spec: IndexerSpec, write: KeyWriter | None, device: torch.devi
             raise Unsupported(f"{step} does not select what the reference does")
 
 
-def check_front(spec: IndexerSpec, device: torch.device) -> None:
+def check_front(spec: IndexerSpec, mode: Mode, device: torch.device) -> None:
     draws = _Draws(device)
 
     def matrix(outputs: int, inputs: int) -> torch.Tensor:
@@ -97,8 +102,7 @@ def check_front(spec: IndexerSpec, device: torch.device) -> None:
         matrix(spec.heads * HEAD_DIM, spec.q_lora_rank),
         draws.normal(TOKENS, spec.encoding.rope_dim // 2),
     )
-    front = Front(
-        encoding=spec.encoding,
+    tensors = Weights(
         key_gates=matrix(HEAD_DIM + spec.heads, spec.hidden_size),
         wq_b=functools.partial(F.linear, weight=wq_b),
         query_matrix=Matrix(wq_b),
@@ -109,17 +113,23 @@ def check_front(spec: IndexerSpec, device: torch.device) -> None:
     inputs = [draws.normal(TOKENS, width).bfloat16() for width in (spec.hidden_size, spec.q_lora_rank)]
     places = torch.arange(TOKENS, device=device)
     results = []
-    for prepare in (front.prepare, front.prepare_split):
+    for front in (Front.FUSED, Front.SPLIT):
+        layer = DSALayer(
+            spec,
+            replace(mode, front=front, invariant=mode.invariant and front is Front.FUSED),
+            lambda: tensors,
+            settled=False,
+        )
         cache = places.new_zeros(1, PAGE_BYTES, dtype=torch.uint8)
-        q_fp8, weights = prepare(inputs[0], inputs[1], places, places, cache)
-        codes, scales = reference.read_keys(cache, places[:1], TOKENS)
+        q_fp8, weights = layer.prepare(inputs[0], inputs[1], Destination(places, places, cache))
+        codes, scales = read_keys(cache, places[:1], TOKENS)
         results.append({"queries": q_fp8.float() * weights[..., None], "keys": codes.float() * scales[:, None]})
     for name, expected in results[1].items():
         if not (results[0][name] - expected).norm() <= MAX_ENCODING_ERROR * expected.norm():
             raise Unsupported(f"the fused {name} are not the reference's")
 
 
-def check_attention(device: torch.device) -> None:
+def check_attention(target: Target, device: torch.device) -> None:
     draws, width = _Draws(device), LATENT_DIM + LATENT_ROPE_DIM
     latents, q = draws.normal(10, PAGE_SIZE, width).bfloat16(), draws.normal(1, 16, width).bfloat16()
     inputs = (
@@ -129,38 +139,31 @@ def check_attention(device: torch.device) -> None:
         draws.normal(1, 600).argsort().int(),
         width**-0.5,
     )
-    whole, split = (sparse_attention(*inputs, split=split) for split in (False, True))
-    expected = reference_attention.sparse_attention(*inputs)
+    whole, in_parts = (attend(*inputs, target, in_parts=each) for each in (False, True))
+    expected = sparse_attention(*inputs)
     if not (whole - expected).norm() <= MAX_ATTENTION_ERROR * expected.norm():
         raise Unsupported("the attention is not the reference's")
-    if not torch.equal(whole, split):
-        raise Unsupported("the attention depends on its splits")
+    if not torch.equal(whole, in_parts):
+        raise Unsupported("the attention depends on how its rows are shared out")
 
 
-def declare_attention(context: PatchContext) -> None:
+def declare_attention(context: PatchContext, mode: Mode) -> None:
     if not INTERPRETED:
-        context.check(functools.partial(check_attention, torch.device("cuda", torch.cuda.current_device())))
+        context.check(functools.partial(check_attention, mode.target, worker_device()))
 
 
-def declare(context: PatchContext, write: KeyWriter, *, scores: bool, front: IndexerSpec | None = None) -> None:
-    """`front` is the spec with the engine's conventions, if our front is to run."""
+def declare(context: PatchContext, spec: IndexerSpec, mode: Mode, write: KeyWriter) -> None:
     # The interpreter has no GPU to distrust, and would take many seconds.
     if INTERPRETED:
         return
-    spec, device = (
-        IndexerSpec.from_config(context.host.model_config),
-        torch.device("cuda", torch.cuda.current_device()),
-    )
-    if is_portable(context):
-        # The host's writer never runs there, and may not compile.
-        write = _write_by_reference
-    if scores:
-        writer = None if spec.family is Family.QSA else write
-        context.check(functools.partial(check_scoring, spec, writer, device))
-        # Short rows have selectors of their own, wherever there is something to select.
-        if spec.top_k < SHORT_ROW.value:
-            context.check(functools.partial(check_scoring, spec, writer, device, SHORT_ROW.value))
-    else:
-        context.check(functools.partial(check_selection, spec.top_k, device))
-    if front is not None:
-        context.check(functools.partial(check_front, front, device))
+    layer, device = LayerIndexer(spec, mode), worker_device()
+    # On the portable path the engine's writer never runs, and may not compile.
+    writer = None if spec.family is Family.QSA else _write_by_reference if mode.portable else write
+    if not mode.scores:
+        context.check(functools.partial(check_selection, layer, device))
+    # Short rows have selectors of their own, wherever there is something to select.
+    for keys in (KEYS, SHORT_ROW.value):
+        if mode.scores and spec.top_k < keys:
+            context.check(functools.partial(check_scoring, layer, writer, device, keys))
+    if mode.front is Front.FUSED:
+        context.check(functools.partial(check_front, spec, mode, device))

@@ -1,20 +1,45 @@
 """SGLang's patches, and where the plugin meets its start-up."""
 
+from indexfuse.indexer.config import Family
 from indexfuse.patches.common.fault_log import fault_log_patch
-from indexfuse.patches.sglang import qsa_indexer, v4_indexer
-from indexfuse.patches.sglang.dsa import invariant as invariant_attention
-from indexfuse.patches.sglang.dsa import patch as dsa_indexer
-from indexfuse.patches.sglang.engine import ENGINE, RUNNER, TESTED
+from indexfuse.patches.common.indexer_patch import UNORDERED, indexer_patch
+from indexfuse.patches.sglang.dsa import invariant
+from indexfuse.patches.sglang.engine import ENGINE, TESTED
 from indexfuse.patches.sglang.fixes import offset_width, qsa_gather_clamp, qsa_steady_mix
+from indexfuse.patches.sglang.targets import DSA_INDEXER, QSA_INDEXER, RUNNER, V4_BACKEND
 
 PATCHES = (
-    dsa_indexer.PATCH,
-    v4_indexer.PATCH,
-    qsa_indexer.PATCH,
+    indexer_patch(
+        Family.DSA,
+        f"{__name__}.dsa.patch",
+        engine=ENGINE.name,
+        target=DSA_INDEXER,
+        tested=TESTED,
+        why=f"{UNORDERED} Stock also runs DeepSeek-V3.2's query and key paths unfused.",
+        until="SGLang's top-k is exact and ordered, and it fuses the indexer for both RoPE layouts.",
+    ),
+    indexer_patch(
+        Family.V4,
+        f"{__name__}.v4",
+        engine=ENGINE.name,
+        target=f"{V4_BACKEND}.forward_c4_indexer",
+        tested=TESTED,
+        why=UNORDERED,
+        until="SGLang's top-k is exact and ordered.",
+    ),
+    indexer_patch(
+        Family.QSA,
+        f"{__name__}.qsa",
+        engine=ENGINE.name,
+        target=QSA_INDEXER,
+        tested=TESTED,
+        why=f"{UNORDERED} It also loses winners when more than 4096 scores share its threshold bin.",
+        until="SGLang's top-k for QSA is exact and ordered.",
+    ),
     qsa_steady_mix.PATCH,
     qsa_gather_clamp.PATCH,
-    invariant_attention.ARGUMENTS,
-    invariant_attention.ATTENTION,
+    invariant.ARGUMENTS,
+    invariant.ATTENTION,
     offset_width.GATHER,
     offset_width.TRITON_ATTENTION,
     fault_log_patch(ENGINE, f"{RUNNER}.init_cuda_graphs", f"{RUNNER}.forward", TESTED),

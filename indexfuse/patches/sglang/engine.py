@@ -6,8 +6,8 @@ from typing import Any
 from indexfuse.hooks import Host
 from indexfuse.hooks.engine import Engine, Worker
 from indexfuse.patches.common.conditions import text_config_of
+from indexfuse.patches.sglang.targets import PARSER, RUNNER
 
-RUNNER = "sglang.srt.model_executor.model_runner:ModelRunner"
 TESTED = "==1.0.1"
 
 
@@ -30,7 +30,7 @@ ENGINE = Engine(
     plugin_group="sglang.srt.plugins",
     allow_list="SGLANG_PLUGINS",
     logger="indexfuse",
-    parser_target="sglang.srt.server_args:ServerArgs.add_cli_args",
+    parser_target=PARSER,
     load_target=f"{RUNNER}.load_model",
     describe_worker=_describe_worker,
     swallows_plugin_errors=True,

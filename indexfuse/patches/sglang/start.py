@@ -1,40 +1,78 @@
-"""What SGLang's indexer patches share at start-up: the modes that they refuse, their warm-up and self-check."""
+"""What SGLang's indexer patches share: their set-up, warm-up, cache and steps."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 import torch
+from sglang.srt.layers import deep_gemm_wrapper
+from sglang.srt.model_executor.forward_context import get_forward_context, has_forward_context
 from sglang.srt.runtime_context import get_exec, get_memory, get_parallel, get_spec
 
 from indexfuse.hooks import Call, PatchContext
 from indexfuse.hooks.seams import resolve
+from indexfuse.indexer.step import Step, Steps
 from indexfuse.kernels.common.layout import PAGE_SIZE
-from indexfuse.kernels.front import reference
-from indexfuse.patches.common.conditions import refuse_modes
+from indexfuse.kernels.front.reference import quantize
+from indexfuse.patches.common.choice import Setup
+from indexfuse.patches.common.conditions import in_use
 from indexfuse.patches.sglang import releases
-from indexfuse.patches.sglang.engine import RUNNER
+from indexfuse.patches.sglang.targets import RUNNER
 
 
-def refuse_other_modes(context: PatchContext, of_this_family: Mapping[str, object]) -> None:
+def shared_setup(context: PatchContext, unhandled: Mapping[str, object], **of_the_family: Any) -> Setup:
     parallel, dtype = get_parallel(), context.host.engine_config.model_config.dtype
-    refuse_modes(
-        {
-            "context parallelism": parallel.attn_cp_size > 1 or parallel.dcp_size > 1,
-            "--enable-kv-cache-sharding": releases.field(parallel, "enable_kv_cache_sharding"),
-            "--enable-hisparse": get_memory().enable_hisparse,
-            "--enable-torch-compile": get_exec().graph.enable_torch_compile,
-            "--enable-nvidia-megakernel": releases.field(get_exec().kernel, "enable_nvidia_megakernel"),
-            f"{dtype} activations": dtype != torch.bfloat16,
-            **of_this_family,
-        }
+    features = {
+        "context parallelism": parallel.attn_cp_size > 1 or parallel.dcp_size > 1,
+        "--enable-kv-cache-sharding": releases.field(parallel, "enable_kv_cache_sharding"),
+        "--enable-hisparse": get_memory().enable_hisparse,
+        "--enable-torch-compile": get_exec().graph.enable_torch_compile,
+        "--enable-nvidia-megakernel": releases.field(get_exec().kernel, "enable_nvidia_megakernel"),
+        f"{dtype} activations": dtype != torch.bfloat16,
+    }
+    return Setup(
+        deterministic=context.host.deterministic, unhandled=in_use({**features, **unhandled}), **of_the_family
     )
+
+
+def offers_deep_gemm() -> bool:
+    # A pipeline's receive holds a multiprocessor, which would cost DeepGEMM a whole wave.
+    return bool(deep_gemm_wrapper.ENABLE_JIT_DEEPGEMM) and get_parallel().pp_size == 1
+
+
+def deep_gemm_scores(*arguments: Any) -> torch.Tensor:
+    """SGLang's own scorer, which stays faster than ours for some long prefills."""
+    import deep_gemm
+
+    scores: torch.Tensor = deep_gemm.fp8_mqa_logits(*arguments, clean_logits=False)
+    return scores
+
+
+class ForwardSteps:
+    """The steps of the forward that is running. SGLang's context cannot carry them itself."""
+
+    def __init__(self) -> None:
+        self._forward, self._steps = None, Steps()
+
+    def get(
+        self, metadata: object, layer: Hashable, translate: Callable[[], Step], part: Hashable = None
+    ) -> Step:
+        if not has_forward_context():
+            return translate()
+        if (forward := get_forward_context()) is not self._forward:
+            self._forward, self._steps = forward, Steps()
+        return self._steps.get(metadata, layer, translate, part)
 
 
 def tokens_per_decode_request() -> set[int]:
     return {1, get_spec().speculative_num_draft_tokens or 1}
 
 
-def warm_up_indexer(context: PatchContext, kind: type, warm_up: Callable[[Any, Any], None]) -> None:
+def index_cache(pool: Any, indexer: Any) -> torch.Tensor:
+    cache: torch.Tensor = pool.get_index_k_with_scale_buffer(layer_id=indexer.layer_id)
+    return cache
+
+
+def before_capture(context: PatchContext, kind: type, warm_up: Callable[[Any, Any], None]) -> None:
     """Calls `warm_up(model runner, its first indexer)` before the server captures or serves."""
 
     @context.wrap(f"{RUNNER}.init_cuda_graphs")
@@ -48,4 +86,4 @@ def warm_up_indexer(context: PatchContext, kind: type, warm_up: Callable[[Any, A
 def write_keys(keys: torch.Tensor, slots: torch.Tensor, cache: torch.Tensor) -> None:
     """SGLang's own cache writer, for the self-check. This one needs no CUDA compiler."""
     write = resolve(f"{releases.INDEX_CACHE_MODULE}:_set_k_and_s_triton")
-    write(cache, slots, *reference.quantize(keys.float(), pow2_scales=False), PAGE_SIZE)
+    write(cache, slots, *quantize(keys.float(), pow2_scales=False), PAGE_SIZE)

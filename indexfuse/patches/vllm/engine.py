@@ -6,9 +6,9 @@ from typing import Any
 from indexfuse.hooks import Host
 from indexfuse.hooks.engine import Engine, Worker
 from indexfuse.patches.common.conditions import text_config_of
+from indexfuse.patches.vllm.targets import ARGUMENTS, WORKER
 
-WORKER = "vllm.v1.worker.gpu_worker:Worker"
-TESTED = "==0.35.0"
+TESTED = ">=0.35.0,<=0.36.0"
 
 
 def _describe_worker(worker: Any) -> Worker:
@@ -31,8 +31,8 @@ ENGINE = Engine(
     allow_list="VLLM_PLUGINS",
     empty_list_allows_none=True,
     logger="vllm.indexfuse",
-    parser_target="vllm.engine.arg_utils:EngineArgs.add_cli_args",
-    options_target="vllm.engine.arg_utils:EngineArgs.create_engine_config",
+    parser_target=f"{ARGUMENTS}.add_cli_args",
+    options_target=f"{ARGUMENTS}.create_engine_config",
     load_target=f"{WORKER}.load_model",
     describe_worker=_describe_worker,
     swallows_plugin_errors=False,

@@ -1,5 +1,9 @@
-"""QSA's scoring and selection. vLLM then expands the groups to tokens."""
+"""QSA's scoring and selection. vLLM's one front kernel also serves attention, and stays.
 
+vLLM turns the selected groups into tokens, from 0.36 on inside its attention.
+"""
+
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,83 +13,85 @@ from vllm import envs
 from vllm.models.qwen4_exp.nvidia.model import Qwen4ExpQSAAttention
 
 from indexfuse.hooks import Call, PatchContext
+from indexfuse.indexer.layer import LayerIndexer
+from indexfuse.indexer.mode import Mode
+from indexfuse.indexer.spec import IndexerSpec
+from indexfuse.indexer.step import Step
 from indexfuse.kernels.common.layout import GROUP_SIZE
-from indexfuse.kernels.select.matrix import select_topk
+from indexfuse.kernels.common.rows import Rows
 from indexfuse.kernels.select.paged import SMALL_SCRATCH_BYTES
-from indexfuse.patches.common import self_check
-from indexfuse.patches.common.choice import scores_too
-from indexfuse.patches.common.qsa import topk_groups, warm_up_groups
-from indexfuse.patches.common.warm_up import warm_up_selector
-from indexfuse.patches.vllm.qsa_indexer import OPS
-from indexfuse.patches.vllm.start import refuse_other_modes, warm_up_layers, write_keys
+from indexfuse.patches.common.choice import Setup
+from indexfuse.patches.common.warm_up import warm_up
+from indexfuse.patches.vllm.start import before_capture, shared_setup, write_keys
+from indexfuse.patches.vllm.steps import forward_steps
+from indexfuse.patches.vllm.targets import QSA_OPS, QSA_PACKAGE
+
+__all__ = ["declare", "setup_of", "write_keys"]
 
 # The width of `block_indices` is k, and the others only tune stock's kernels.
 _UNUSED_PARAMETERS = ("token_topk", "compress_ratio", "topk_backend", "max_query_len", "topk_workspace")
 
 
-def declare(context: PatchContext) -> None:
-    refuse_other_modes(context.host.engine_config, "vllm.models.qwen4_exp.nvidia")
-    scores = scores_too(context)
-    self_check.declare(context, write_keys, scores=scores)
-    if scores:
-        _replace_scoring(context)
-        warm_up_layers(context, Qwen4ExpQSAAttention, _warm_up)
-    else:
-        _replace_selection(context)
-        warm_up_layers(context, Qwen4ExpQSAAttention, _warm_up_selector)
+def setup_of(context: PatchContext) -> Setup:
+    # vLLM's memory profiling stays, and reserves at least its own prefill budget.
+    reserved = max(envs.VLLM_SPARSE_INDEXER_MAX_LOGITS_MB << 20, SMALL_SCRATCH_BYTES)
+    return shared_setup(context, QSA_PACKAGE, reserved_bytes=reserved)
 
 
-def _warm_up(layer: Any, steps: range) -> None:
-    indexer = layer.indexer
-    warm_up_groups(
-        indexer.index_n_heads, indexer.token_topk // GROUP_SIZE, indexer.compressed_key_cache.kv_cache, steps
-    )
-
-
-def _warm_up_selector(layer: Any, steps: range) -> None:
-    warm_up_selector(layer.indexer.token_topk // GROUP_SIZE, layer.indexer.compressed_key_cache.kv_cache.device)
-
-
-def _replace_selection(context: PatchContext) -> None:
-    @context.replace(f"{OPS}:_topk", ignores=[*_UNUSED_PARAMETERS, "prefill"])
+def _replace_scoring(context: PatchContext, layer: LayerIndexer) -> None:
     def select(
+        q: torch.Tensor,
+        k_cache: torch.Tensor,
+        out: torch.Tensor,
+        *metadata: torch.Tensor,
+        rows: Callable[[], Rows],
+    ) -> None:
+        # These functions get only slices of the metadata, new ones in each layer, and a layer's cache.
+        part = tuple(tensor.data_ptr() for tensor in metadata)
+        step = forward_steps().get(None, k_cache.data_ptr(), lambda: Step(rows()), part)
+        layer.select(step, q, None, k_cache.squeeze(2), out)
+
+    @context.replace(f"{QSA_OPS}:qsa_select_paged_decode", ignores=_UNUSED_PARAMETERS)
+    def select_decode(
+        call: Call, q: torch.Tensor, k_cache: torch.Tensor, page_table: torch.Tensor,
+        visible_blocks: torch.Tensor, decode_query_len: int, block_indices: torch.Tensor,
+    ) -> None:  # fmt: skip
+        def rows() -> Rows:
+            return Rows(page_table, visible_blocks, rows_per_request=decode_query_len)
+
+        select(q, k_cache, block_indices, page_table, visible_blocks, rows=rows)
+
+    @context.replace(f"{QSA_OPS}:qsa_select_paged_prefill", ignores=_UNUSED_PARAMETERS)
+    def select_prefill(
+        call: Call, q: torch.Tensor, k_cache: torch.Tensor, page_table: torch.Tensor,
+        query_start_loc: torch.Tensor, visible_blocks: torch.Tensor, block_indices: torch.Tensor,
+        max_seq_len: int,
+    ) -> None:  # fmt: skip
+        def rows() -> Rows:
+            # The offsets count the decode rows that come first.
+            tokens = torch.arange(len(q), dtype=query_start_loc.dtype, device=q.device) + query_start_loc[0]
+            requests = torch.searchsorted(query_start_loc[1:], tokens, right=True, out_int32=True)
+            return Rows(
+                page_table[:, : max_seq_len // GROUP_SIZE // k_cache.shape[1] + 1], visible_blocks, requests
+            )
+
+        select(q, k_cache, block_indices, page_table, visible_blocks, rows=rows)
+
+
+def declare(context: PatchContext, spec: IndexerSpec, mode: Mode) -> None:
+    # It has no weights of its own, so one serves every layer.
+    layer = LayerIndexer(spec, mode)
+
+    def select_alone(
         call: Call, logits: torch.Tensor, visible_blocks: torch.Tensor, block_indices: torch.Tensor
     ) -> None:
-        select_topk(logits, visible_blocks, block_indices.shape[1], out=block_indices)
+        layer.select_from_scores(logits, visible_blocks, block_indices)
 
+    def warm_up_layer(attention: Any, rows_per_request: range) -> None:
+        warm_up(layer, attention.indexer.compressed_key_cache.kv_cache.squeeze(2), rows_per_request)
 
-def _replace_scoring(context: PatchContext) -> None:
-    # vLLM's memory profiling stays, and reserves at least its own prefill budget.
-    budget = min(context.settings.scratch_bytes, envs.VLLM_SPARSE_INDEXER_MAX_LOGITS_MB << 20)
-    scratch_bytes = max(budget, SMALL_SCRATCH_BYTES)
-
-    @context.replace(f"{OPS}:qsa_select_paged_decode", ignores=_UNUSED_PARAMETERS)
-    def select_decode(
-        call: Call,
-        q: torch.Tensor,
-        k_cache: torch.Tensor,
-        page_table: torch.Tensor,
-        visible_blocks: torch.Tensor,
-        decode_query_len: int,
-        block_indices: torch.Tensor,
-    ) -> None:
-        inputs = (q, k_cache, page_table, visible_blocks, block_indices.shape[1])
-        topk_groups(*inputs, rows_per_request=decode_query_len, out=block_indices, scratch_bytes=scratch_bytes)
-
-    @context.replace(f"{OPS}:qsa_select_paged_prefill", ignores=_UNUSED_PARAMETERS)
-    def select_prefill(
-        call: Call,
-        q: torch.Tensor,
-        k_cache: torch.Tensor,
-        page_table: torch.Tensor,
-        query_start_loc: torch.Tensor,
-        visible_blocks: torch.Tensor,
-        block_indices: torch.Tensor,
-        max_seq_len: int,
-    ) -> None:
-        # The offsets count the decode rows that come first.
-        rows = torch.arange(len(q), dtype=query_start_loc.dtype, device=q.device) + query_start_loc[0]
-        requests = torch.searchsorted(query_start_loc[1:], rows, right=True, out_int32=True)
-        table = page_table[:, : max_seq_len // GROUP_SIZE // k_cache.shape[1] + 1]
-        inputs = (q, k_cache, table, visible_blocks, block_indices.shape[1])
-        topk_groups(*inputs, requests=requests, out=block_indices, scratch_bytes=scratch_bytes)
+    if mode.scores:
+        _replace_scoring(context, layer)
+    else:
+        context.replace(f"{QSA_OPS}:_topk", ignores=[*_UNUSED_PARAMETERS, "prefill"])(select_alone)
+    before_capture(context, Qwen4ExpQSAAttention, warm_up_layer)

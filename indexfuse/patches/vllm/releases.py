@@ -9,8 +9,8 @@ from vllm.model_executor.layers import sparse_attn_indexer
 from vllm.v1.attention import backend
 
 from indexfuse.hooks.patcher import in_range
+from indexfuse.patches.vllm.targets import SCORING_MODULE, TOP_K
 
-TOP_K = "vllm.model_executor.layers.indexer_topk:SparseIndexerTopk"
 _VERSION = importlib.metadata.version("vllm")
 
 
@@ -18,11 +18,14 @@ def _before(release: str) -> bool:
     return in_range(_VERSION, f"<{release}")
 
 
+CAN_BE_PORTABLE = not _before("0.35")
 HAS_PREFILL_SELECTOR = not _before("0.35")
 HAS_ROCM_SELECTORS = not _before("0.35")
 HAS_EXTENSIBLE_CACHE = not _before("0.34")
 _HAS_SHARD_Q = not _before("0.34")
 _HAS_LONGEST_ROW = not _before("0.33")
+# QSA's index buffer holds groups. Before 0.36 it held their tokens, and then a column that counts those.
+QSA_PICKED_COLUMNS = slice(-1 if _before("0.36") else None)
 
 # Each of these, when true, sends some Blackwell steps to a selector of its own.
 OTHER_SELECTOR_SWITCHES = [
@@ -32,11 +35,7 @@ OTHER_SELECTOR_SWITCHES = [
         else ["vllm.model_executor.kernels.attention.dsa.fused_mqa_topk:fused_mqa_topk_available"]
     ),
     *(f"{TOP_K}.{name}" for name in ("takes_bf16_logits", "prefill_takes_bf16_logits") if not _before("0.35")),
-    *(
-        ["vllm.model_executor.layers.sparse_attn_indexer:is_deep_select_supported"]
-        if in_range(_VERSION, "==0.34.*")
-        else []
-    ),
+    *([f"{SCORING_MODULE}:is_deep_select_supported"] if in_range(_VERSION, "==0.34.*") else []),
 ]
 
 
@@ -52,7 +51,7 @@ def _attends_densely(mla_metadata: Any, graph_mode: CUDAGraphMode) -> bool:
 skips_scoring = _attends_densely if _before("0.35") else sparse_attn_indexer.should_skip_indexer_scoring
 
 
-def why_host_scorer(config: Any) -> str:
+def why_selection_alone(config: Any) -> str:
     shares_rows = in_range(_VERSION, ">=0.32,<0.34") and config.parallel_config.tensor_parallel_size > 1
     return "this release shares a prefill's scoring between its ranks" if shares_rows else ""
 

@@ -1,4 +1,4 @@
-"""What vLLM's indexer patches share at start-up: the modes that they refuse, their warm-up and self-check."""
+"""What vLLM's indexer patches share at start-up: their set-up, warm-up and self-check."""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,29 +8,31 @@ from vllm import _custom_ops
 
 from indexfuse.hooks import Call, PatchContext
 from indexfuse.kernels.common.layout import HEAD_DIM, PAGE_SIZE
-from indexfuse.patches.common.conditions import refuse_modes
+from indexfuse.patches.common.choice import Setup
+from indexfuse.patches.common.conditions import in_use
 from indexfuse.patches.vllm import releases
-from indexfuse.patches.vllm.engine import WORKER
+from indexfuse.patches.vllm.targets import WORKER
 
 
-def refuse_other_modes(config: Any, package: str, *, fp4_cache: bool = False) -> None:
-    parallel, model = config.parallel_config, config.model_config
-    context_ranks = parallel.decode_context_parallel_size * parallel.prefill_context_parallel_size
+def shared_setup(
+    context: PatchContext, package: str, *, fp4_cache: bool = False, **of_the_family: Any
+) -> Setup:
+    parallel, model = context.host.engine_config.parallel_config, context.host.engine_config.model_config
     model_class, _ = model.registry.resolve_model_cls(model.architectures, model_config=model)
-    refuse_modes(
-        {
-            "context parallelism": context_ranks > 1,
-            "an FP4 index cache": fp4_cache,
-            f"{model.dtype} activations": model.dtype != torch.bfloat16,
-            # Any other class would never reach the seams, while the log said "applied".
-            "another model implementation": not any(
-                base.__module__.startswith(f"{package}.") for base in model_class.__mro__
-            ),
-        }
-    )
+    features = {
+        "context parallelism": parallel.decode_context_parallel_size * parallel.prefill_context_parallel_size
+        > 1,
+        "an FP4 index cache": fp4_cache,
+        f"{model.dtype} activations": model.dtype != torch.bfloat16,
+        # Any other class would never reach the seams, while the log said "applied".
+        "another model implementation": not any(
+            base.__module__.startswith(f"{package}.") for base in model_class.__mro__
+        ),
+    }
+    return Setup(deterministic=context.host.deterministic, unhandled=in_use(features), **of_the_family)
 
 
-def warm_up_layers(context: PatchContext, kind: type, warm_up: Callable[[Any, range], None]) -> None:
+def before_capture(context: PatchContext, kind: type, warm_up: Callable[[Any, range], None]) -> None:
     """Calls `warm_up(attention layer, tokens per decode request)` before vLLM captures or watches its JIT."""
 
     @torch.inference_mode()

@@ -1,4 +1,7 @@
-"""V4's scoring and selection. vLLM's shortcut for short eager steps stays: it gives the same order."""
+"""V4's scoring and selection. vLLM's compressor keeps writing the keys.
+
+Its shortcut for short eager steps stays too: it gives the same order.
+"""
 
 from typing import Any
 
@@ -8,43 +11,55 @@ from vllm.models.deepseek_v4.attention import DeepseekV4Attention
 from vllm.v1.attention.backends.mla.indexer import dsa_indexer_uses_fp4
 
 from indexfuse.hooks import Call, PatchContext
+from indexfuse.indexer.layer import LayerIndexer
+from indexfuse.indexer.mode import Mode
+from indexfuse.indexer.spec import IndexerSpec
 from indexfuse.kernels.common.layout import GROUP_SIZE
-from indexfuse.patches.common import self_check
-from indexfuse.patches.common.choice import scores_too
-from indexfuse.patches.common.conditions import require_stock_basis
-from indexfuse.patches.vllm import releases
-from indexfuse.patches.vllm import selection_alone as host_scores
-from indexfuse.patches.vllm.start import refuse_other_modes, warm_up_layers, write_keys
-from indexfuse.patches.vllm.steps import Selector, pages_of, warm_up_scoring
-from indexfuse.patches.vllm.v4_indexer import SCORING_OP
+from indexfuse.patches.common.choice import Setup
+from indexfuse.patches.common.warm_up import warm_up
+from indexfuse.patches.vllm import releases, selection_alone
+from indexfuse.patches.vllm.start import before_capture, shared_setup, write_keys
+from indexfuse.patches.vllm.steps import pages_of, reserve_scratch, step_of
+from indexfuse.patches.vllm.targets import V4_PACKAGE, V4_SCORING_OP
+
+__all__ = ["declare", "setup_of", "write_keys"]
 
 
-def declare(context: PatchContext) -> None:
+def setup_of(context: PatchContext) -> Setup:
     config = context.host.engine_config
-    refuse_other_modes(config, "vllm.models.deepseek_v4", fp4_cache=dsa_indexer_uses_fp4(config))
-    require_stock_basis(context.settings, stock_hadamard=False)
-    if scores_too(context, releases.why_host_scorer(config)):
-        _replace_scoring_op(context)
-        warm_up_layers(context, DeepseekV4Attention, warm_up_scoring)
-        self_check.declare(context, write_keys, scores=True)
-    else:
-        host_scores.declare(context, DeepseekV4Attention)
+    return shared_setup(
+        context,
+        V4_PACKAGE,
+        fp4_cache=dsa_indexer_uses_fp4(config),
+        why_selection_alone=releases.why_selection_alone(config),
+        stock_hadamard=False,
+    )
 
 
-def _replace_scoring_op(context: PatchContext) -> None:
-    selector = Selector(context.settings.scratch_bytes)
+def declare(context: PatchContext, spec: IndexerSpec, mode: Mode) -> None:
+    # It has no weights of its own, so one serves every layer.
+    layer = LayerIndexer(spec, mode)
 
-    @context.replace(SCORING_OP, ignores=["k"])
+    def warm_up_layer(attention: Any, rows_per_request: range) -> None:
+        warm_up(layer, pages_of(attention.indexer.k_cache.kv_cache), rows_per_request)
+
     def score_and_select(
         call: Call, self: Any, hidden_states: torch.Tensor, q_quant: torch.Tensor, weights: torch.Tensor
     ) -> Any:
         # A draft model of another family has this op too.
         if self.compress_ratio != GROUP_SIZE:
             return call()
-        metadata, k_cache = get_forward_context().attn_metadata, self.k_cache
-        if isinstance(metadata, dict):
-            out = self.topk_indices_buffer[: len(hidden_states), : self.topk_tokens]
-            selector.select(metadata[k_cache.prefix], q_quant, weights, pages_of(k_cache.kv_cache), out)
+        if isinstance(get_forward_context().attn_metadata, dict):
+            out = self.topk_indices_buffer[: hidden_states.shape[0], : self.topk_tokens]
+            layer.select(
+                step_of(self.k_cache.prefix, mode), q_quant, weights, pages_of(self.k_cache.kv_cache), out
+            )
         else:
-            selector.reserve_scratch(hidden_states.device)
+            reserve_scratch(mode, hidden_states.device)
         return self.topk_indices_buffer
+
+    if mode.scores:
+        context.replace(V4_SCORING_OP, ignores=["k"])(score_and_select)
+    else:
+        selection_alone.declare(context, layer)
+    before_capture(context, DeepseekV4Attention, warm_up_layer)

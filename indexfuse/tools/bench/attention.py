@@ -5,9 +5,9 @@ from collections.abc import Callable
 
 import torch
 
+from indexfuse.indexer.functional import sparse_attention
 from indexfuse.indexer.spec import IndexerSpec
 from indexfuse.kernels.attention import reference as reference_attention
-from indexfuse.kernels.attention.sparse import sparse_attention
 from indexfuse.kernels.common.layout import HEAD_DIM, LATENT_DIM, LATENT_ROPE_DIM, PAGE_SIZE
 from indexfuse.kernels.front import reference
 from indexfuse.patches.common.harness.baseline import Attender, Attention
@@ -37,10 +37,10 @@ def _step(top_k: int, case: Case, scaled: bool) -> Attention:
     )
 
 
-class Unsplit:
+class WholeRows:
     """Without an engine: our own kernel, with one program for each row."""
 
-    name = "indexfuse unsplit"
+    name = "indexfuse, whole rows"
     scaled = False
 
     def attend(self, step: Attention) -> Callable[[], torch.Tensor]:

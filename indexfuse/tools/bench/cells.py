@@ -7,17 +7,17 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from indexfuse.indexer.families.dsa_front import linear_fp32
+from indexfuse.indexer.families.dsa_layer import Queries, linear_fp32
+from indexfuse.indexer.functional import score_paged
 from indexfuse.indexer.spec import IndexerSpec
 from indexfuse.kernels.common.counters import read_counters
 from indexfuse.kernels.common.layout import HEAD_DIM, PAGE_BYTES, PAGE_SIZE
-from indexfuse.kernels.front import reference
-from indexfuse.kernels.score.paged import score_paged
-from indexfuse.kernels.select.gathered import HostScorer, topk_fastest
-from indexfuse.patches.common.harness.baseline import Baseline, Keys, Layer, Queries
+from indexfuse.kernels.score.reference import read_keys
+from indexfuse.kernels.select.gathered import EngineScorer
+from indexfuse.kernels.select.reference import select_topk
+from indexfuse.patches.common.harness.baseline import Baseline, Keys, Layer
 from indexfuse.tools.bench.cases import Case, Part
 from indexfuse.tools.bench.inputs import make_layers, moved_bytes
-from indexfuse.tools.bench.split import cache_arguments, row_arguments
 from indexfuse.tools.bench.timing import Calls, median_microseconds, peak_bytes
 
 # The dense peak of an H100 or H200 SXM. bf16 runs at half of it.
@@ -33,8 +33,8 @@ class WrongResultError(RuntimeError):
 
 @dataclass(frozen=True)
 class Timing:
-    # The host's kernels that ran on our side too.
-    host_parts: list[str]
+    # The engine's kernels that ran on our side too.
+    engine_parts: list[str]
     stock_us: float
     ours_us: float
     floor_us: float
@@ -42,42 +42,34 @@ class Timing:
     ours_scratch_mib: float
 
 
-def _projections(layer: Layer) -> tuple[torch.Tensor, torch.Tensor]:
-    return layer.front.wq_b(layer.latent), F.linear(layer.hidden, layer.front.key_gates)
+def _projections(layer: Layer, linear: Callable[..., torch.Tensor]) -> tuple[torch.Tensor, torch.Tensor]:
+    weights = layer.indexer.weights()
+    return weights.wq_b(layer.latent), linear(layer.hidden, weights.key_gates)
 
 
 def our_front(layer: Layer, case: Case, baseline: Baseline) -> Callable[[], Queries]:
     shared_work = baseline.shared_work(layer)
     if case.part is Part.ENCODE:
-        q, both = layer.front.wq_b(layer.latent), linear_fp32(layer.hidden, layer.front.key_gates)
-    # Prefill runs outside graphs, where the patch uses one stream.
-    stream = None if case.is_prefill else baseline.side_stream
+        q, both = _projections(layer, linear_fp32)
 
     def run() -> Queries:
         shared_work()
         if case.part is Part.ENCODE:
-            return layer.front.encode(q, both, cache_arguments(layer))
-        return layer.front.prepare(
-            layer.hidden, layer.latent, layer.positions, layer.slots, layer.cache, stream
-        )
+            return layer.indexer.encode(q, both[:, :HEAD_DIM], both[:, HEAD_DIM:], layer.destination)
+        # Prefill runs outside graphs, where the patch uses one stream.
+        return layer.indexer.prepare(layer.hidden, layer.latent, layer.destination, overlap=not case.is_prefill)
 
     return run
 
 
 def ours(layer: Layer, case: Case, baseline: Baseline) -> Callable[[], Any]:
-    front, options = our_front(layer, case, baseline), row_arguments(layer)
-    if case.part is not Part.WHOLE:
-        return front
-    options["after_prepare"] = True
-    options["slot_table"] = layer.block_table if baseline.selects_slots else None
-    return lambda: topk_fastest(
-        baseline.host_scorer, *front(), layer.cache, layer.block_table, layer.lengths, layer.top_k, **options
-    )
+    front, step = our_front(layer, case, baseline), layer.step(to_slots=baseline.selects_slots, settled=True)
+    return front if case.part is not Part.WHOLE else lambda: layer.indexer.select(step, *front(), layer.cache)
 
 
 def stock(layer: Layer, case: Case, baseline: Baseline) -> Callable[[], Any]:
     if case.part is Part.ENCODE:
-        return baseline.encode(layer, *_projections(layer))
+        return baseline.encode(layer, *_projections(layer, F.linear))
     front = baseline.front(layer)
     if case.part is Part.FRONT:
         return front
@@ -92,7 +84,7 @@ def _check_queries(mine: Queries, theirs: Queries) -> None:
         raise WrongResultError(f"our weighted queries are {error:.0%} away from stock's")
 
 
-def host_parts(case: Case, call: Callable[[], Any]) -> list[str]:
+def engine_parts(case: Case, call: Callable[[], Any]) -> list[str]:
     before = read_counters()
     call()
     launches = read_counters().since(before)
@@ -109,18 +101,18 @@ def check_selection(
     mine: torch.Tensor,
     theirs: torch.Tensor | None,
     as_slots: bool,
-    host_scorer: HostScorer | None,
+    engine_scorer: EngineScorer | None,
 ) -> None:
     q_fp8, weights = queries
     for row in {0, len(mine) // 2, len(mine) - 1}:
         one, table = slice(row, row + 1), layer.block_table[row // layer.rows_per_request][None]
         length = layer.lengths[one].clone()
-        if host_scorer is None:
+        if engine_scorer is None:
             scores = score_paged(q_fp8[one], weights[one], layer.cache, table, length)
         else:
-            keys = reference.read_keys(layer.cache, table[0], layer.keys)
-            scores = host_scorer(q_fp8[one], keys, weights[one], torch.zeros_like(length), length)
-        exact = reference.select_topk(scores, length, layer.top_k)[0]
+            keys = read_keys(layer.cache, table[0], layer.keys)
+            scores = engine_scorer(q_fp8[one], keys, weights[one], torch.zeros_like(length), length)
+        exact = select_topk(scores, length, layer.top_k)[0]
         if as_slots:
             exact = torch.where(exact < 0, -1, table[0, exact // PAGE_SIZE] * PAGE_SIZE + exact % PAGE_SIZE)
         if not torch.equal(mine[row], exact):
@@ -152,9 +144,9 @@ def measure(spec: IndexerSpec, case: Case, baseline: Baseline, bandwidth: float)
     else:
         theirs = [ours(layer, case.against, baseline) for layer in make_layers(spec, case.against, baseline)]
         scale = case.keys / case.against.keys
-    borrowed = host_parts(case, mine[0])
+    borrowed = engine_parts(case, mine[0])
     if case.part is Part.WHOLE:
-        scorer = baseline.host_scorer if "scorer" in borrowed else None
+        scorer = baseline.engine_scorer if "scorer" in borrowed else None
         queries, stock_picks = our_front(layers[0], case, baseline)(), None if case.against else theirs[0]()
         check_selection(layers[0], queries, mine[0](), stock_picks, baseline.selects_slots, scorer)
     else:

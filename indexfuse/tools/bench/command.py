@@ -46,48 +46,48 @@ def check_engine(wanted: str, suites: Sequence[str]) -> str:
     return engine
 
 
-def plan(suites: Sequence[str], models: Sequence[str]) -> dict[str, dict[str, IndexerSpec]]:
+def choose_suites(suites: Sequence[str], models: Sequence[str]) -> dict[str, dict[str, IndexerSpec]]:
     """Each suite's models. With models given and no suites, the suites of their families run."""
     specs = {model: IndexerSpec.from_config(find_config(model)) for model in models}
-    planned = {}
+    chosen = {}
     for suite in suites or SUITES:
         family = FAMILIES.get(suite, Family.DSA)
         members = {model: spec for model, spec in specs.items() if spec.family is family}
         if members or not models:
             # Attention is the same in both DSA models.
             defaults = DEFAULT_MODELS[family][: 1 if suite == ATTENTION else None]
-            planned[suite] = members or {name: IndexerSpec.from_config(find_config(name)) for name in defaults}
+            chosen[suite] = members or {name: IndexerSpec.from_config(find_config(name)) for name in defaults}
         elif suites:
             raise ValueError(f"The suite {suite} times {family.value}, and no --model is one.")
-    if unused := [model for model in specs if not any(model in members for members in planned.values())]:
+    if unused := [model for model in specs if not any(model in members for members in chosen.values())]:
         raise ValueError(f"No --suite times {unused[0]}, which is {specs[unused[0]].family.value}.")
-    return planned
+    return chosen
 
 
 def run(
     engine: str,
-    planned: Mapping[str, Mapping[str, IndexerSpec]],
+    chosen: Mapping[str, Mapping[str, IndexerSpec]],
     engine_arguments: Mapping[str, Any],
     deterministic: bool = False,
 ) -> Iterator[Cell]:
-    if kernel_suites := {suite: specs for suite, specs in planned.items() if suite != SERVING}:
+    if kernel_suites := {suite: specs for suite, specs in chosen.items() if suite != SERVING}:
         yield from _run_kernels(engine, kernel_suites)
         torch.cuda.empty_cache()
-    if SERVING in planned:
-        yield from _run_serving(engine, [*planned[SERVING]], engine_arguments, deterministic)
+    if SERVING in chosen:
+        yield from _run_serving(engine, [*chosen[SERVING]], engine_arguments, deterministic)
 
 
 @functools.cache
 def _load_baseline(engine: str, module: str) -> Any:
     if engine == "none":
-        return attention.Unsplit() if module == "attention_baseline" else SplitBaseline()
+        return attention.WholeRows() if module == "attention_baseline" else SplitBaseline()
     os.environ.update(LOOPBACK)
     return importlib.import_module(f"indexfuse.patches.{engine}.harness.{module}").Baseline()
 
 
-def _run_kernels(engine: str, planned: Mapping[str, Mapping[str, IndexerSpec]]) -> Iterator[Cell]:
+def _run_kernels(engine: str, chosen: Mapping[str, Mapping[str, IndexerSpec]]) -> Iterator[Cell]:
     bandwidth = bytes_per_microsecond()
-    for suite, specs in planned.items():
+    for suite, specs in chosen.items():
         module, measure = _OWN_METHODS.get(suite, ("baseline", cells.measure))
         baseline = _load_baseline(engine, module)
         for model, spec in specs.items():

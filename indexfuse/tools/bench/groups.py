@@ -6,16 +6,15 @@ from typing import cast
 
 import torch
 
-from indexfuse.indexer.families.grouped import qsa_weights
+from indexfuse.indexer.families.dsa_layer import Queries
+from indexfuse.indexer.families.qsa import qsa_weights
+from indexfuse.indexer.layer import LayerIndexer
 from indexfuse.indexer.spec import Family, IndexerSpec
 from indexfuse.kernels.common.layout import GROUP_SIZE, HEAD_DIM, PAGE_SIZE
 from indexfuse.kernels.front import reference
-from indexfuse.kernels.select.gathered import topk_fastest
-from indexfuse.kernels.select.mapping import to_slots
-from indexfuse.patches.common.harness.baseline import Keys, QSAScorer, Queries, Scorer
+from indexfuse.patches.common.harness.baseline import Keys, QSAScorer, Scorer
 from indexfuse.tools.bench import cells, inputs
 from indexfuse.tools.bench.cases import Case
-from indexfuse.tools.bench.split import row_arguments
 
 
 def _step(spec: IndexerSpec, case: Case, baseline: Scorer) -> tuple[Keys, Queries]:
@@ -38,17 +37,20 @@ def _step(spec: IndexerSpec, case: Case, baseline: Scorer) -> tuple[Keys, Querie
     return Keys(cache=cache, block_table=table, lengths=lengths, **sizes, is_prefill=case.is_prefill), queries
 
 
-def _ours(keys: Keys, queries: Queries, baseline: Scorer) -> Callable[[], torch.Tensor]:
-    options = row_arguments(keys)
-    options["tokens_per_key"] = GROUP_SIZE
-    arguments = (baseline.host_scorer, *queries, keys.cache, keys.block_table, keys.lengths, keys.top_k)
-    if baseline.selects_slots and keys.is_prefill:
-        # SGLang's prefill wants the positions as well as the slots.
-        return lambda: to_slots(
-            topk_fastest(*arguments, **options), keys.block_table, requests=options["requests"]
+def _ours(layer: LayerIndexer, keys: Keys, queries: Queries, selects_slots: bool) -> Callable[[], torch.Tensor]:
+    # SGLang's prefill wants the positions as well as the slots.
+    wants_both = selects_slots and keys.is_prefill
+    step = keys.step(to_slots=selects_slots and not wants_both)
+
+    def run() -> torch.Tensor:
+        picked = layer.select(step, *queries, keys.cache)
+        return (
+            layer.to_slots(picked, keys.block_table, torch.empty_like(picked), step.parts[0].requests)
+            if wants_both
+            else picked
         )
-    options["slot_table"] = keys.block_table if baseline.selects_slots else None
-    return lambda: topk_fastest(*arguments, **options)
+
+    return run
 
 
 def measure(spec: IndexerSpec, case: Case, baseline: Scorer, bandwidth: float) -> cells.Timing:
@@ -57,12 +59,13 @@ def measure(spec: IndexerSpec, case: Case, baseline: Scorer, bandwidth: float) -
     keys, queries = steps[0]
     count = inputs.rotated_count(case, keys.cache.nbytes + queries[0].nbytes)
     steps += [_step(spec, case, baseline) for _ in range(count - 1)]
-    mine = [_ours(*step, baseline) for step in steps]
+    layer = LayerIndexer(spec, inputs.mode_of(spec, baseline), baseline.engine_scorer)
+    mine = [_ours(layer, *step, baseline.selects_slots) for step in steps]
     theirs = [functools.partial(baseline.select(each), *its_queries) for each, its_queries in steps]
 
-    host_parts = cells.host_parts(case, mine[0])
-    scorer = baseline.host_scorer if host_parts else None
+    engine_parts = cells.engine_parts(case, mine[0])
+    scorer = baseline.engine_scorer if engine_parts else None
     cells.check_selection(keys, queries, mine[0](), theirs[0](), baseline.selects_slots, scorer)
     flops = 2 * int(keys.lengths.sum()) * spec.heads * HEAD_DIM * keys.cache.itemsize
     floor = max(keys.cache.nbytes / bandwidth, flops / cells.FP8_FLOPS_PER_MICROSECOND)
-    return cells.time_sides(theirs, mine, host_parts, floor)
+    return cells.time_sides(theirs, mine, engine_parts, floor)

@@ -1,15 +1,20 @@
 """Random layers for a case. There are enough of them that none stays in the L2 cache."""
 
+from dataclasses import replace
+
 import torch
 import torch.nn.functional as F
 
-from indexfuse.indexer.families.dsa_front import Front
+from indexfuse.indexer.families.dsa_layer import DSALayer, Weights
+from indexfuse.indexer.mode import Mode
 from indexfuse.indexer.spec import IndexerSpec
+from indexfuse.kernels.common.launch import target_of
 from indexfuse.kernels.common.layout import HEAD_DIM, PAGE_BYTES, PAGE_SIZE, pages_for
 from indexfuse.kernels.front import reference
 from indexfuse.kernels.front.project import Matrix
-from indexfuse.patches.common.harness.baseline import Baseline, Layer
-from indexfuse.patches.common.linear import own_gemm_tokens
+from indexfuse.patches.common.choice import HOPPER, Gpu, choose_mode
+from indexfuse.patches.common.harness.baseline import Baseline, Layer, Scorer
+from indexfuse.settings import Settings
 from indexfuse.tools.bench.cases import Case
 from indexfuse.tools.models.small import quantize_blocks
 
@@ -20,6 +25,11 @@ ROTATED_BYTES = 512 << 20
 
 def randn(*shape: int) -> torch.Tensor:
     return torch.randn(shape, device=DEVICE)
+
+
+def mode_of(spec: IndexerSpec, baseline: Scorer) -> Mode:
+    """What a default server on Hopper gets. On other GPUs too, it is the whole indexer that is timed."""
+    return choose_mode(spec, Gpu(HOPPER, target_of(DEVICE)), baseline.setup(spec), Settings())
 
 
 def moved_bytes(spec: IndexerSpec, case: Case) -> int:
@@ -57,19 +67,19 @@ def _layer(spec: IndexerSpec, case: Case, baseline: Baseline, cos_sin: torch.Ten
     table = shuffled_table(case.requests, pages)
     requests = torch.arange(case.rows, device=DEVICE) // case.rows_per_request
     positions = torch.arange(case.keys - case.rows_per_request, case.keys, device=DEVICE).repeat(case.requests)
+    norm = (1 + 0.1 * randn(HEAD_DIM), 0.1 * randn(HEAD_DIM))
+    weights, mode = (
+        Weights(key_gates.bfloat16(), baseline.wq_b(queries), queries, *norm, cos_sin),
+        mode_of(spec, baseline),
+    )
     return Layer(
-        front=Front(
-            encoding=baseline.encoding(spec.encoding),
-            key_gates=key_gates.bfloat16(),
-            wq_b=baseline.wq_b(queries),
-            query_matrix=queries,
-            norm_weight=1 + 0.1 * randn(HEAD_DIM),
-            norm_bias=0.1 * randn(HEAD_DIM),
-            cos_sin=cos_sin,
-            own_gemm_tokens=own_gemm_tokens(queries if baseline.side_stream else None),
-            settled_step=True,
+        indexer=DSALayer(
+            replace(spec, encoding=mode.encoding(spec.encoding)),
+            mode,
+            lambda: weights,
+            side_stream=baseline.side_stream,
+            engine_scorer=baseline.engine_scorer,
         ),
-        queries=queries,
         hidden=hidden.bfloat16(),
         latent=F.rms_norm(randn(case.rows, spec.q_lora_rank), (spec.q_lora_rank,)).bfloat16(),
         # Some cases are longer than the model's RoPE table.

@@ -24,7 +24,7 @@ LAYERS = 32
 DECODE_STEPS = 48
 
 
-class Step(NamedTuple):
+class Workload(NamedTuple):
     context: int
     is_prefill: bool
     rounds: int
@@ -32,9 +32,9 @@ class Step(NamedTuple):
 
 # The prefill comes first, and leaves the prompt in the prefix cache. The host's pace makes decode noisier.
 CASES = {
-    "prefill of 32K": Step(32768, is_prefill=True, rounds=3),
-    "decode step, 1x4K": Step(4096, is_prefill=False, rounds=7),
-    "decode step, 1x32K": Step(32768, is_prefill=False, rounds=7),
+    "prefill of 32K": Workload(32768, is_prefill=True, rounds=3),
+    "decode step, 1x4K": Workload(4096, is_prefill=False, rounds=7),
+    "decode step, 1x32K": Workload(32768, is_prefill=False, rounds=7),
 }
 
 
@@ -44,9 +44,9 @@ def _microseconds(driver: Driver, prompt: list[int], new_tokens: int) -> float:
     return (time.perf_counter() - started) * 1e6
 
 
-def _one_round(driver: Driver, step: Step) -> float:
-    prompt = random.Random(0).choices(range(2, 4096), k=step.context)
-    if step.is_prefill:
+def _one_round(driver: Driver, workload: Workload) -> float:
+    prompt = random.Random(0).choices(range(2, 4096), k=workload.context)
+    if workload.is_prefill:
         driver.clear_prefix_cache()
         return _microseconds(driver, prompt, 1)
     return (_microseconds(driver, prompt, 1 + DECODE_STEPS) - _microseconds(driver, prompt, 1)) / DECODE_STEPS
@@ -54,8 +54,8 @@ def _one_round(driver: Driver, step: Step) -> float:
 
 def _serve(engine: str, launch: Launch, parent: Connection) -> None:
     driver: Driver = importlib.import_module(f"indexfuse.patches.{engine}.harness.driver").Driver(launch)
-    for step in CASES.values():
-        _one_round(driver, step)
+    for workload in CASES.values():
+        _one_round(driver, workload)
     parent.send(0.0)
     while True:
         parent.send(_one_round(driver, CASES[parent.recv()]))
@@ -112,8 +112,8 @@ def measure(
         for side in sides:
             _receive(*side)
         rounds = {
-            case: [[_ask(case, *side) for side in sides] for _ in range(step.rounds)]
-            for case, step in CASES.items()
+            case: [[_ask(case, *side) for side in sides] for _ in range(workload.rounds)]
+            for case, workload in CASES.items()
         }
     return {
         case: (statistics.median(pair[0] for pair in times), statistics.median(pair[1] for pair in times))

@@ -2,29 +2,25 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from dataclasses import replace
 
 import torch
 import torch.nn.functional as F
 
+from indexfuse.indexer.families.dsa_layer import DSALayer, Queries
+from indexfuse.indexer.functional import score_paged, select_topk
+from indexfuse.indexer.mode import Front
+from indexfuse.indexer.spec import IndexerSpec
 from indexfuse.indexer.weights import dequantize_blocks
-from indexfuse.kernels.common.layout import HEAD_DIM, Encoding
-from indexfuse.kernels.front import reference
+from indexfuse.kernels.common.layout import HEAD_DIM
 from indexfuse.kernels.front.project import Matrix
-from indexfuse.kernels.score.paged import score_paged
-from indexfuse.kernels.select.gathered import HostScorer
-from indexfuse.kernels.select.matrix import select_topk
-from indexfuse.patches.common.harness.baseline import Keys, Layer, Queries, Select
+from indexfuse.kernels.select.gathered import EngineScorer
+from indexfuse.patches.common.choice import Setup
+from indexfuse.patches.common.harness.baseline import Keys, Layer, Select
 
 
-def cache_arguments(layer: Layer) -> dict[str, torch.Tensor]:
-    return layer.front.cache_arguments(layer.positions, layer.slots, layer.cache)
-
-
-def row_arguments(layer: Keys) -> dict[str, Any]:
-    if layer.is_prefill:
-        return {"requests": torch.zeros_like(layer.lengths)}
-    return {"rows_per_request": layer.rows_per_request}
+def _on_the_split_path(fused: DSALayer) -> DSALayer:
+    return DSALayer(fused.spec, replace(fused.mode, front=Front.SPLIT), fused.weights)
 
 
 class SplitBaseline:
@@ -33,10 +29,10 @@ class SplitBaseline:
     # For QSA.
     page_keys = 16
     side_stream: torch.cuda.Stream | None = None
-    host_scorer: HostScorer | None = None
+    engine_scorer: EngineScorer | None = None
 
-    def encoding(self, plain: Encoding) -> Encoding:
-        return plain
+    def setup(self, spec: IndexerSpec) -> Setup:
+        return Setup()
 
     def wq_b(self, queries: Matrix) -> Callable[[torch.Tensor], torch.Tensor]:
         weight = queries.weight if queries.scales is None else dequantize_blocks(queries.weight, queries.scales)
@@ -46,20 +42,29 @@ class SplitBaseline:
         return lambda: None
 
     def encode(self, layer: Layer, q: torch.Tensor, both: torch.Tensor) -> Callable[[], Queries]:
-        inputs = (q.unflatten(1, (-1, HEAD_DIM)), *both.tensor_split([HEAD_DIM], dim=1))
-        return lambda: reference.prepare(layer.front.encoding, *inputs, **cache_arguments(layer))
+        encode = _on_the_split_path(layer.indexer).encode
+        return lambda: encode(q, both[:, :HEAD_DIM], both[:, HEAD_DIM:], layer.destination)
 
     def front(self, layer: Layer) -> Callable[[], Queries]:
-        return lambda: layer.front.prepare_split(
-            layer.hidden, layer.latent, layer.positions, layer.slots, layer.cache
+        return functools.partial(
+            _on_the_split_path(layer.indexer).prepare, layer.hidden, layer.latent, layer.destination
         )
 
     def select(self, layer: Keys) -> Select:
-        options = row_arguments(layer)
+        (rows,) = layer.step().parts
 
         def run(q_fp8: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
             scores = weights.new_empty(len(weights), layer.keys)
-            score_paged(q_fp8, weights, layer.cache, layer.block_table, layer.lengths, out=scores, **options)
+            score_paged(
+                q_fp8,
+                weights,
+                layer.cache,
+                layer.block_table,
+                layer.lengths,
+                out=scores,
+                requests=rows.requests,
+                rows_per_request=rows.rows_per_request,
+            )
             return select_topk(scores, layer.lengths, layer.top_k)
 
         return run

@@ -11,6 +11,7 @@ import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from pathlib import Path
+from typing import Any
 
 import torch
 import triton
@@ -22,13 +23,15 @@ import indexfuse
 from indexfuse import patches
 from indexfuse.hooks import Unsupported
 from indexfuse.hooks.engine import Engine
-from indexfuse.hooks.patcher import State
-from indexfuse.hooks.specs import check_skipped_names, plugin_manager
+from indexfuse.hooks.patcher import Outcome, State
+from indexfuse.hooks.specs import check_skipped_names, collect_patches, plugin_manager
 from indexfuse.indexer.config import read_config
 from indexfuse.patches.common.conditions import check_model
 from indexfuse.patches.common.harness.driver import LOOPBACK
+from indexfuse.patches.common.indexer_patch import INDEXER_PATCHES
+from indexfuse.plugin.report import Report
 from indexfuse.settings import PREFIX, SPLIT_VARIABLE, Settings, SettingsError
-from indexfuse.tools.doctor.preview import FAMILY_MODELS, Preview
+from indexfuse.tools.doctor.preview import FAMILY_MODELS
 from indexfuse.tools.models.small import find_config
 
 TIMEOUT_SECONDS = 300
@@ -39,10 +42,10 @@ _VARIABLES = [
 
 
 @dataclass
-class EngineReport:
+class EngineFindings:
     name: str
     version: str
-    patches: list[Preview] = field(default_factory=list)
+    patches: list[dict[str, Any]] = field(default_factory=list)
     # By the patch that removes each.
     hazards: dict[str, str] = field(default_factory=dict)
     # What happens to the given model's indexer.
@@ -50,11 +53,11 @@ class EngineReport:
 
 
 @dataclass
-class Report:
+class Findings:
     versions: dict[str, str]
     gpu: str | None
     enabled: bool = False
-    engines: list[EngineReport] = field(default_factory=list)
+    engines: list[EngineFindings] = field(default_factory=list)
     # The plugin would work if there are none.
     problems: list[str] = field(default_factory=list)
 
@@ -87,7 +90,7 @@ def _last_error(stderr: bytes) -> str:
     return " ".join((errors or text.splitlines() or [""])[-1].split())
 
 
-def run_preview(engine: str, models: Sequence[str]) -> dict[str, list[Preview]]:
+def run_preview(engine: str, models: Sequence[str]) -> dict[str, Report]:
     with tempfile.TemporaryDirectory(prefix="indexfuse-") as folder:
         result = Path(folder, "result.json")
         command = [sys.executable, "-m", "indexfuse.tools.doctor.preview", str(result), engine, *models]
@@ -100,51 +103,47 @@ def run_preview(engine: str, models: Sequence[str]) -> dict[str, list[Preview]]:
             raise RuntimeError(f"it did not answer within {TIMEOUT_SECONDS} s") from error
         if not result.exists():
             raise RuntimeError(_last_error(process.stderr) or f"exit status {process.returncode}")
-        previews: dict[str, list[Preview]] = json.loads(result.read_text())
-        return previews
+        return {model: Report.from_json(each) for model, each in json.loads(result.read_text()).items()}
 
 
-def _is_needed(preview: Preview) -> bool:
-    return bool(preview["state"] != State.NOT_NEEDED.value)
+def _is_needed(outcome: Outcome) -> bool:
+    return outcome.state is not State.NOT_NEEDED
 
 
-def merged(previews: Mapping[str, list[Preview]]) -> list[Preview]:
+def merged(reports: Mapping[str, Report]) -> list[Outcome]:
     """Each patch's outcome for the first model that needs it."""
-    return [
-        next(filter(_is_needed, outcomes), outcomes[0]) for outcomes in zip(*previews.values(), strict=True)
-    ]
+    by_patch = zip(*(report.outcomes for report in reports.values()), strict=True)
+    return [next(filter(_is_needed, outcomes), outcomes[0]) for outcomes in by_patch]
 
 
-def _examine_engine(report: EngineReport, model: str | None) -> Iterator[str]:
+def _examine_engine(findings: EngineFindings, model: str | None) -> Iterator[str]:
     try:
-        previews = run_preview(report.name, [*dict.fromkeys([*FAMILY_MODELS, *filter(None, [model])])])
+        reports = run_preview(findings.name, [*dict.fromkeys([*FAMILY_MODELS, *filter(None, [model])])])
     except RuntimeError as error:
-        yield f"{report.name} could not be examined: {error}"
+        yield f"{findings.name} could not be examined: {error}"
         return
-    report.hazards = {
-        each["patch"]: each["hazard"] for each in merged(previews) if _is_needed(each) and each["hazard"]
-    }
-    shown = previews[model] if model else merged(previews)
-    report.patches = [{key: value for key, value in each.items() if key != "hazard"} for each in shown]
+    needed = {each.patch for each in merged(reports) if _is_needed(each)}
+    known = collect_patches(plugin_manager(patches), findings.name)
+    findings.hazards = {patch.name: patch.why for patch in known if patch.is_fix and patch.name in needed}
+    shown = reports[model].outcomes if model else merged(reports)
+    findings.patches = [each.to_json() for each in shown]
     yield from (
-        f"{each['patch']} could not apply in {report.name}: {each['detail']}."
+        f"{each.patch} could not apply in {findings.name}: {each.detail}."
         for each in shown
-        if each["state"] == State.FAILED.value
+        if each.state is State.FAILED
     )
     if model:
-        indexer = next(each for each in shown if each["patch"].endswith("-indexer") and _is_needed(each))
-        replaced = indexer["state"] == State.APPLIED.value
-        report.model = ("replaced" if replaced else "stock") + (
-            f" ({indexer['detail']})" if indexer["detail"] else ""
-        )
-        if indexer["state"] == State.LEFT_OUT.value:
-            yield f"INDEXFUSE_SKIP leaves {indexer['patch']} out, so this model runs stock."
+        name = INDEXER_PATCHES[check_model(read_config(find_config(model))).family]
+        (indexer,) = (each for each in shown if each.patch == name)
+        findings.model = f"{'replaced' if indexer.state is State.APPLIED else 'stock'} ({indexer.detail})"
+        if indexer.state is State.LEFT_OUT:
+            yield f"INDEXFUSE_SKIP leaves {name} out, so this model runs stock."
 
 
-def examine(model: str | None) -> Report:
+def examine(model: str | None) -> Findings:
     """A config that cannot be read raises at once. Bad settings and models spare the engines' slow imports."""
     config = None if model is None else read_config(find_config(model))
-    report = Report(
+    findings = Findings(
         versions={
             "indexfuse": indexfuse.__version__,
             "torch": str(torch.__version__),
@@ -155,36 +154,38 @@ def examine(model: str | None) -> Report:
     try:
         settings = Settings.from_environment(os.environ)
         check_skipped_names(settings, plugin_manager(patches), patches.ENGINES)
-        report.enabled = settings.enable
+        findings.enabled = settings.enable
         if config is not None:
             check_model(config)
     except SettingsError as error:
-        report.problems.append(str(error))
+        findings.problems.append(str(error))
     except Unsupported as error:
-        report.problems.append(f"This model runs stock: {error}.")
-    can_preview = not report.problems
-    report.problems += _near_misses(os.environ)
+        findings.problems.append(f"This model runs stock: {error}.")
+    can_preview = not findings.problems
+    findings.problems += _near_misses(os.environ)
     for engine in patches.ENGINES.values():
         try:
-            report.engines.append(EngineReport(engine.name, importlib.metadata.version(engine.name)))
+            findings.engines.append(EngineFindings(engine.name, importlib.metadata.version(engine.name)))
         except importlib.metadata.PackageNotFoundError:
             continue
-        report.problems += _why_not_loaded(engine, os.environ)
+        findings.problems += _why_not_loaded(engine, os.environ)
         if can_preview:
-            report.problems += _examine_engine(report.engines[-1], model)
-    if not report.engines:
-        report.problems.append(f"Neither {' nor '.join(patches.ENGINES)} is installed in this environment.")
-    return report
+            findings.problems += _examine_engine(findings.engines[-1], model)
+    if not findings.engines:
+        findings.problems.append(f"Neither {' nor '.join(patches.ENGINES)} is installed in this environment.")
+    return findings
 
 
-def show(report: Report, console: Console) -> None:
+def show(findings: Findings, console: Console) -> None:
     def say(text: str) -> None:
         console.print(text, markup=False, highlight=False)
 
     say(
-        ", ".join([*(f"{name} {version}" for name, version in report.versions.items()), report.gpu or "no GPU"])
+        ", ".join(
+            [*(f"{name} {version}" for name, version in findings.versions.items()), findings.gpu or "no GPU"]
+        )
     )
-    for engine in report.engines:
+    for engine in findings.engines:
         say(f"\n{engine.name} {engine.version}, with default arguments")
         table = Table(show_header=False, box=None)
         for each in engine.patches:
@@ -196,7 +197,7 @@ def show(report: Report, console: Console) -> None:
         for patch, hazard in engine.hazards.items():
             say(f"Known hazard, for {patch}: {hazard}")
     say("")
-    for problem in report.problems:
+    for problem in findings.problems:
         say(f"PROBLEM: {problem}")
-    if not report.problems:
-        say("OK" if report.enabled else "OK. Turn the plugin on with INDEXFUSE_ENABLE=1 or --indexfuse.")
+    if not findings.problems:
+        say("OK" if findings.enabled else "OK. Turn the plugin on with INDEXFUSE_ENABLE=1 or --indexfuse.")

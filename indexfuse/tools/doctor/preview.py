@@ -14,6 +14,7 @@ from indexfuse.hooks.patcher import Patcher
 from indexfuse.hooks.seams import resolve
 from indexfuse.hooks.specs import collect_patches, plugin_manager
 from indexfuse.indexer.config import read_config
+from indexfuse.plugin.report import Report
 from indexfuse.settings import Settings
 from indexfuse.tools.models import small as models
 
@@ -21,8 +22,6 @@ from indexfuse.tools.models import small as models
 FAMILY_MODELS = ("deepseek-v3.2", "deepseek-v4", "qwen-qsa")
 # What a patch looks at beside the indexer's own keys.
 _KEPT_KEYS = ("dtype", "quantization_config")
-
-Preview = dict[str, Any]
 
 
 def _engine_config(model: str) -> dict[str, Any]:
@@ -33,33 +32,25 @@ def _engine_config(model: str) -> dict[str, Any]:
     return models.small_config(source) | {key: real[key] for key in _KEPT_KEYS if real.get(key)}
 
 
-def preview(engine_name: str, model_names: Sequence[str]) -> dict[str, list[Preview]]:
+def preview(engine_name: str, model_names: Sequence[str]) -> dict[str, Report]:
     engine, settings = built_in.ENGINES[engine_name], Settings.from_environment(os.environ)
     default_worker = importlib.import_module(
         f"indexfuse.patches.{engine_name}.harness.default_worker"
     ).default_worker
     resolve(engine.load_target)
-    patches, previews = collect_patches(plugin_manager(built_in), engine_name), {}
+    patches, reports = collect_patches(plugin_manager(built_in), engine_name), {}
     for model in model_names:
         with tempfile.TemporaryDirectory(prefix="indexfuse-") as folder:
             models.write_config(Path(folder), _engine_config(model), engine_name)
             with default_worker(Path(folder)) as engine_object:
                 worker = engine.describe_worker(engine_object)
                 assert worker is not None
-                outcomes = [Patcher().preview(patch, worker.host, settings) for patch in patches]
-        previews[model] = [
-            {
-                "patch": patch.name,
-                "state": outcome.state.value,
-                "detail": outcome.detail,
-                "untested": outcome.untested,
-                "hazard": patch.why if patch.is_fix else "",
-            }
-            for patch, outcome in zip(patches, outcomes, strict=True)
-        ]
-    return previews
+                patcher = Patcher(install=False)
+                outcomes = tuple(patcher.apply(patch, worker.host, settings) for patch in patches)
+        reports[model] = Report(engine_name, worker.host.version, outcomes)
+    return reports
 
 
 if __name__ == "__main__":
     result, name, *names = sys.argv[1:]
-    Path(result).write_text(json.dumps(preview(name, names)))
+    Path(result).write_text(json.dumps({model: each.to_json() for model, each in preview(name, names).items()}))

@@ -4,8 +4,8 @@ import statistics
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
+from indexfuse.indexer.mode import Front
 from indexfuse.kernels.common.layout import MAX_TOP_K
-from indexfuse.patches.common.choice import PORTABLE_NOTE
 from indexfuse.patches.common.fault_log import MEANINGS
 from indexfuse.tools.verify.records import NOT_RUN, OTHER_ORDER, Row, Run
 
@@ -94,10 +94,8 @@ def _reference(stock: Run, ours: Run, fused: bool, top_k: int) -> Iterator[Measu
             )
     all_ours = selected_by_us(ours) == layers_total("scored")(ours) and selected_by_us(stock) == 0
     yield both("selections by our kernels", selected_by_us, "d", all_ours)
-    front_as_planned = (total(ours, "prepare_launches") > 0) == fused
-    yield both(
-        "fused query and key launches", lambda run: total(run, "prepare_launches"), "d", front_as_planned
-    )
+    front_as_chosen = (total(ours, "prepare_launches") > 0) == fused
+    yield both("fused query and key launches", lambda run: total(run, "prepare_launches"), "d", front_as_chosen)
     yield at_most(
         "faults counted on the device", lambda run: sum(total(run, c) for c in FAULT_COUNTERS), "d", 0
     )
@@ -115,12 +113,13 @@ def our_attention(stock: Run, ours: Run, check: str) -> Measure:
 
 
 def measure_in_engine(stock: Run, ours: Run, top_k: int) -> list[Measure]:
-    """The kernels that must have run are those that the worker announced in its log."""
-    scores = "selection alone" not in ours.plan
+    """The kernels that must have run are those of the worker's mode. Without one, all of them must."""
+    mode = ours.mode
+    scores, fused = (mode.scores, mode.front is Front.FUSED) if mode else (True, True)
     measures = [_counted(stock, ours, "score_launches", "reference", "launches of our scorer", expected=scores)]
-    if PORTABLE_NOTE in ours.plan:
+    if mode and mode.portable:
         measures.append(our_attention(stock, ours, "reference"))
-    measures += measure(stock, ours, fused="fused" in ours.plan.split(", "), top_k=top_k)
+    measures += measure(stock, ours, fused=fused, top_k=top_k)
     # An engine's warm-up must leave nothing to compile on the request path.
     measures.append(
         _counted(stock, ours, "compiles", "warm_up", "our kernels compiled while serving", expected=False)

@@ -23,14 +23,14 @@ from indexfuse.hooks.specs import check_skipped_names, plugin_manager
 from indexfuse.indexer.config import positive_integer, read_config
 from indexfuse.indexer.spec import Family, IndexerSpec
 from indexfuse.patches import ENGINES
-from indexfuse.patches.common.choice import PORTABLE_NOTE
 from indexfuse.patches.common.harness.driver import LOOPBACK, expert_ranks
+from indexfuse.plugin.entry import OBSERVER_VARIABLE
 from indexfuse.settings import Settings
 from indexfuse.tools.models import small as models
 from indexfuse.tools.processes import log_tail, process_group
-from indexfuse.tools.verify import PROBE_VARIABLE, checks, invariance
-from indexfuse.tools.verify.records import NOT_RUN, Run, RunFolder
-from indexfuse.tools.verify.session import Mode, positions_needed
+from indexfuse.tools.verify import checks, invariance
+from indexfuse.tools.verify.records import FOLDER_VARIABLE, NOT_RUN, Run, RunFolder
+from indexfuse.tools.verify.session import Purpose, positions_needed
 from indexfuse.tools.verify.truth import check_indexer_tensors
 
 
@@ -117,8 +117,10 @@ def verify(request: Request, console: Console) -> dict[str, Any]:
             models.write_model(model, config, engine)
         run = functools.partial(_run, engine, model, request, Path(scratch), console)
         if request.deterministic:
-            ours, restarted = (run(enable=True, mode=mode) for mode in (Mode.DETERMINISTIC, Mode.RESTARTED))
-            stock = run(enable=False, mode=Mode.VARIED_BATCHES)
+            ours, restarted = (
+                run(enable=True, purpose=purpose) for purpose in (Purpose.DETERMINISTIC, Purpose.RESTARTED)
+            )
+            stock = run(enable=False, purpose=Purpose.VARIED_BATCHES)
         else:
             ours = run(enable=True)
             stock = _stock_beside(ours, run, console)
@@ -135,7 +137,7 @@ def verify(request: Request, console: Console) -> dict[str, Any]:
         "gpu": ours.answers.gpu,
         "model": request.model,
         "checks": checks.verdicts(measures),
-        "plan": ours.plan,
+        "plan": str(ours.mode or ""),
         "options": {
             "split": settings.split,
             "selection alone": settings.selection_only,
@@ -157,7 +159,7 @@ def _stock_beside(ours: Run, run: Callable[..., Run], console: Console) -> Run:
     try:
         return run(enable=False)
     except RunError as error:
-        if PORTABLE_NOTE not in ours.plan:
+        if not (ours.mode and ours.mode.portable):
             raise
         console.print(
             f"{escape(str(error))}\nThat is expected on a GPU for which the engine has no DSA kernels."
@@ -177,20 +179,28 @@ def _run(
     console: Console,
     *,
     enable: bool,
-    mode: Mode = Mode.PLAIN,
+    purpose: Purpose = Purpose.PLAIN,
 ) -> Run:
-    side = _side(engine, enable) + " restarted" * (mode is Mode.RESTARTED)
+    side = _side(engine, enable) + " restarted" * (purpose is Purpose.RESTARTED)
     folder = RunFolder(scratch / side)
     folder.path.mkdir()
     log = folder.log if request.logs is None else request.logs / f"{engine}-{side.replace(' ', '-')}.log"
     log.parent.mkdir(parents=True, exist_ok=True)
-    variables = {**LOOPBACK, PROBE_VARIABLE: str(folder.path), "INDEXFUSE_ENABLE": str(enable)}
+    variables = {**LOOPBACK, FOLDER_VARIABLE: str(folder.path), "INDEXFUSE_ENABLE": str(enable)}
+    variables[OBSERVER_VARIABLE] = f"{__package__}.inspector:probe_patch"
     # This run is what finds out whether a configuration is invariant.
     variables |= {"INDEXFUSE_STRICT": str(enable), "INDEXFUSE_ASSUME_INVARIANT": "1"}
     if torch.cuda.device_count() == 0:
         # The interpreter uses one core. More threads would only spin beside it.
         variables |= {"TRITON_INTERPRET": "1", "OMP_NUM_THREADS": "1"}
-    arguments = (engine, model, request.drafts, json.dumps(request.engine_arguments), folder.path, mode.value)
+    arguments = (
+        engine,
+        model,
+        request.drafts,
+        json.dumps(request.engine_arguments),
+        folder.path,
+        purpose.value,
+    )
     command = [sys.executable, "-m", "indexfuse.tools.verify.session", *map(str, arguments)]
 
     started, shown = time.monotonic(), ""

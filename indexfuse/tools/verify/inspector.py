@@ -1,22 +1,23 @@
 """Measures each observed step inside the engine's worker, where the live tensors are."""
 
 import importlib
-from collections.abc import Mapping, Sequence
+import os
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
 
 from indexfuse.hooks import Patch, PatchContext
-from indexfuse.hooks.patcher import Outcome
 from indexfuse.indexer.spec import IndexerSpec
 from indexfuse.kernels.common.counters import read_counters
 from indexfuse.kernels.common.launch import compiled_variants
 from indexfuse.kernels.common.layout import GROUP_SIZE, keys_per_page
-from indexfuse.kernels.front import reference
-from indexfuse.kernels.grouped import reference as reference_groups
-from indexfuse.patches import ENGINES
+from indexfuse.kernels.front.reference import cache_views
+from indexfuse.kernels.grouped.reference import expand_groups
+from indexfuse.kernels.score.reference import read_keys, score
 from indexfuse.patches.common.harness.driver import LayerStep
-from indexfuse.tools.verify.records import OTHER_ORDER, Layer, Row, RunFolder, Step
+from indexfuse.plugin.startup import Startup
+from indexfuse.tools.verify.records import FOLDER_VARIABLE, OTHER_ORDER, LayerRecord, Row, RunFolder, StepRecord
 from indexfuse.tools.verify.truth import TRUTHS, LayerTruth, indexer_tensors
 
 SAMPLED_ROWS = 24
@@ -45,9 +46,11 @@ class Inspector:
         counters = read_counters().since(self._counters)._asdict()
         counters["compiles"] = compiled_variants() - self._variants
         self._steps += 1
-        self._folder.add_step(Step(self._stage.label, self._steps, kind, counters, [*map(self._layer, layers)]))
+        self._folder.add_step(
+            StepRecord(self._stage.label, self._steps, kind, counters, [*map(self._layer, layers)])
+        )
 
-    def _layer(self, step: LayerStep) -> Layer:
+    def _layer(self, step: LayerStep) -> LayerRecord:
         spec = self._spec
         if step.layer not in self._truths:
             self._truths[step.layer] = TRUTHS[spec.family](spec, self._tensors.pop(step.layer), step.cache)
@@ -65,7 +68,9 @@ class Inspector:
             rows = [self._row(step, row, picked[row]) for row in candidates[::-stride]]
         replayed = step.recompute is not None
         difference = _replay_difference(step, spec.tokens_per_key) if replayed else ""
-        return Layer(step.layer, malformed, unordered, rows, step.picked is not None, replayed, difference)
+        return LayerRecord(
+            step.layer, malformed, unordered, rows, step.picked is not None, replayed, difference
+        )
 
     def _row(self, step: LayerStep, row: int, picked: torch.Tensor) -> Row:
         tokens = int(step.positions[row]) + 1
@@ -77,8 +82,8 @@ class Inspector:
         recall = _mean(chosen[exact.topk(self._spec.top_k).indices].double())
         if step.queries is None:
             return Row(tokens, torch.inf, torch.inf, float(recall))
-        keys, scales = reference.read_keys(step.cache, pages, length)
-        quantized = reference.score(step.queries[0][row], step.queries[1][row], keys) * scales
+        keys, scales = read_keys(step.cache, pages, length)
+        quantized = score(step.queries[0][row], step.queries[1][row], keys) * scales
         shortfall = (quantized[~chosen].max() - quantized[chosen].min()).clamp(min=0) / _deviation(quantized)
         error = _mean((quantized - exact).square()).sqrt() / _deviation(exact)
         return Row(tokens, *torch.stack([shortfall, error, recall]).nan_to_num(torch.inf, torch.inf).tolist())
@@ -108,7 +113,7 @@ def groups_of(picked: torch.Tensor, lengths: torch.Tensor) -> torch.Tensor:
     counts = (lengths // GROUP_SIZE).clamp(max=k)[:, None]
     groups = picked[:, : k * GROUP_SIZE : GROUP_SIZE] // GROUP_SIZE
     groups = groups.where(torch.arange(k, device=picked.device) < counts, -1)
-    return groups.where((reference_groups.expand_groups(groups, lengths) == picked).all(dim=1)[:, None], -2)
+    return groups.where((expand_groups(groups, lengths) == picked).all(dim=1)[:, None], -2)
 
 
 def _written_keys(step: LayerStep, tokens_per_key: int) -> torch.Tensor:
@@ -117,7 +122,7 @@ def _written_keys(step: LayerStep, tokens_per_key: int) -> torch.Tensor:
     place = step.block_table[step.requests[ends], keys // size].long(), keys % size
     if step.cache.ndim == 3:
         return step.cache.view(torch.uint8)[place]
-    codes, scales = (view[place] for view in reference.cache_views(step.cache))
+    codes, scales = (view[place] for view in cache_views(step.cache))
     return torch.cat([codes, scales[:, None].view(torch.uint8)], dim=1)
 
 
@@ -134,21 +139,20 @@ def _replay_difference(step: LayerStep, tokens_per_key: int) -> str:
     return OTHER_ORDER if torch.equal(picked.sort().values, step.picked.sort().values) else "indices"
 
 
-def probe_patch(engine: str, path: str, outcomes: Mapping[str, Outcome]) -> Patch:
-    """It applies last, when `outcomes` holds the other patches'."""
-    folder = RunFolder(Path(path))
+def probe_patch(startup: Startup) -> Patch:
+    """It applies last, when the worker has its report."""
+    engine, folder = startup.engine, RunFolder(Path(os.environ[FOLDER_VARIABLE]))
     inspector = Inspector(folder)
 
     def apply(context: PatchContext) -> None:
-        family = IndexerSpec.from_config(context.host.model_config).family
-        if outcome := outcomes.get(f"{family.name.lower()}-indexer"):
-            folder.set_plan(outcome.detail)
-        importlib.import_module(f"indexfuse.patches.{engine}.harness.probe").declare(context, inspector)
+        if startup.report:
+            folder.set_report(startup.report)
+        importlib.import_module(f"indexfuse.patches.{engine.name}.harness.probe").declare(context, inspector)
 
     return Patch(
         name="verify-probe",
-        engine=engine,
-        target=ENGINES[engine].load_target,
+        engine=engine.name,
+        target=engine.load_target,
         tested="",
         why="indexfuse verify inspects the indexers' live tensors.",
         until="The run ends.",

@@ -6,6 +6,11 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+from indexfuse.indexer.mode import Mode
+from indexfuse.plugin.report import Report
+
+# Names the folder of one run, in the engines that verify starts.
+FOLDER_VARIABLE = "_INDEXFUSE_PROBE"
 OTHER_ORDER = "order of indices"
 
 
@@ -29,7 +34,7 @@ class Row:
 
 
 @dataclass(frozen=True)
-class Layer:
+class LayerRecord:
     layer: int
     malformed_rows: int
     unordered_rows: int
@@ -41,12 +46,12 @@ class Layer:
 
 
 @dataclass(frozen=True)
-class Step:
+class StepRecord:
     stage: str
     number: int
     kind: str
     counters: dict[str, int]
-    layers: list[Layer]
+    layers: list[LayerRecord]
 
 
 @dataclass(frozen=True)
@@ -65,9 +70,9 @@ class Answers:
 @dataclass(frozen=True)
 class Run:
     answers: Answers
-    steps: list[Step] = field(default_factory=list)
-    # What the worker's log line says of its indexer patch, such as "fused, plain basis".
-    plan: str = ""
+    steps: list[StepRecord] = field(default_factory=list)
+    # From the worker's report. None where no indexer was replaced.
+    mode: Mode | None = None
 
 
 # Stands for a stock engine that cannot start on this GPU.
@@ -78,7 +83,7 @@ class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.log = path / "engine.log"
-        self._plan = path / "plan.txt"
+        self._report = path / "report.json"
 
     def set_stage(self, stage: Stage) -> None:
         draft = self.path / "stage.new"
@@ -89,10 +94,13 @@ class RunFolder:
         path = self.path / "stage.json"
         return Stage(**json.loads(path.read_text())) if path.exists() else Stage("starting")
 
-    def set_plan(self, plan: str) -> None:
-        self._plan.write_text(plan)
+    def set_report(self, report: Report) -> None:
+        """Every rank writes one, and they agree."""
+        draft = self.path / f"report-{os.getpid()}.new"
+        draft.write_text(json.dumps(report.to_json()))
+        draft.replace(self._report)
 
-    def add_step(self, step: Step) -> None:
+    def add_step(self, step: StepRecord) -> None:
         with (self.path / f"steps-{os.getpid()}.jsonl").open("a") as file:
             file.write(json.dumps(asdict(step)) + "\n")
 
@@ -106,10 +114,12 @@ class RunFolder:
             return None
         lines = (line for path in self.path.glob("steps-*.jsonl") for line in path.read_text().splitlines())
         steps = sorted((_step(json.loads(line)) for line in lines), key=lambda step: step.number)
-        plan = self._plan.read_text() if self._plan.exists() else ""
-        return Run(Answers(**json.loads(answers.read_text())), steps, plan)
+        mode = Report.from_json(json.loads(self._report.read_text())).mode if self._report.exists() else None
+        return Run(Answers(**json.loads(answers.read_text())), steps, mode)
 
 
-def _step(values: dict[str, Any]) -> Step:
-    layers = [Layer(**{**layer, "rows": [Row(**row) for row in layer["rows"]]}) for layer in values["layers"]]
-    return Step(**{**values, "layers": layers})
+def _step(values: dict[str, Any]) -> StepRecord:
+    layers = [
+        LayerRecord(**{**layer, "rows": [Row(**row) for row in layer["rows"]]}) for layer in values["layers"]
+    ]
+    return StepRecord(**{**values, "layers": layers})

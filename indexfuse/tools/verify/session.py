@@ -4,7 +4,6 @@ import enum
 import importlib
 import importlib.metadata
 import json
-import os
 import random
 import sys
 from dataclasses import dataclass, replace
@@ -15,7 +14,6 @@ import torch
 from indexfuse.indexer.config import positive_integer, read_config
 from indexfuse.indexer.spec import Family, IndexerSpec
 from indexfuse.patches.common.harness.driver import CONTEXT_LENGTH, Driver, Launch
-from indexfuse.settings import Settings
 from indexfuse.tools.verify import invariance
 from indexfuse.tools.verify.records import Answers, RunFolder, Stage
 
@@ -27,7 +25,7 @@ BRIEF_NEW_TOKENS = 1
 WIDE_BATCH = 72
 
 
-class Mode(enum.Enum):
+class Purpose(enum.Enum):
     PLAIN = "plain"
     # The rest serve `batch_invariant`. This one adds its requests, in the engine's default mode.
     VARIED_BATCHES = "varied"
@@ -72,25 +70,23 @@ def _scenarios(vocabulary: int, budget: int, *, brief: bool, wide: bool) -> list
 
 def _start(engine: str, launch: Launch, folder: RunFolder) -> Driver:
     if engine == "none":
-        from indexfuse.kernels.common.launch import pose_as_ampere
         from indexfuse.tools.verify.inspector import Inspector
         from indexfuse.tools.verify.standalone import Standalone
 
-        pose_as_ampere(Settings.from_environment(os.environ).portable)
         return Standalone(launch.model, Inspector(folder))
     driver: Driver = importlib.import_module(f"indexfuse.patches.{engine}.harness.driver").Driver(launch)
     return driver
 
 
-def _launch_for(mode: Mode, launch: Launch) -> Launch:
-    if mode is Mode.PLAIN:
+def _launch_for(purpose: Purpose, launch: Launch) -> Launch:
+    if purpose is Purpose.PLAIN:
         return launch
     most_requests = max(launch.max_requests, invariance.MAX_REQUESTS)
-    launch = replace(launch, max_requests=most_requests, deterministic=mode is not Mode.VARIED_BATCHES)
-    return invariance.restarted(launch) if mode is Mode.RESTARTED else launch
+    launch = replace(launch, max_requests=most_requests, deterministic=purpose is not Purpose.VARIED_BATCHES)
+    return invariance.restarted(launch) if purpose is Purpose.RESTARTED else launch
 
 
-def run(engine: str, launch: Launch, folder: RunFolder, mode: Mode = Mode.PLAIN) -> None:
+def run(engine: str, launch: Launch, folder: RunFolder, purpose: Purpose = Purpose.PLAIN) -> None:
     config = read_config(launch.model)
     has_gpu = torch.cuda.device_count() > 0
     spec, vocabulary = IndexerSpec.from_config(config), positive_integer(config, "vocab_size")
@@ -98,8 +94,10 @@ def run(engine: str, launch: Launch, folder: RunFolder, mode: Mode = Mode.PLAIN)
     wide = engine != "none" and spec.family is Family.DSA
     if wide:
         launch = replace(launch, max_requests=WIDE_BATCH)
-    scenarios = [] if mode is Mode.RESTARTED else _scenarios(vocabulary, budget, brief=not has_gpu, wide=wide)
-    driver = _start(engine, _launch_for(mode, launch), folder)
+    scenarios = (
+        [] if purpose is Purpose.RESTARTED else _scenarios(vocabulary, budget, brief=not has_gpu, wide=wide)
+    )
+    driver = _start(engine, _launch_for(purpose, launch), folder)
     try:
         replies = []
         for scenario in scenarios:
@@ -111,9 +109,9 @@ def run(engine: str, launch: Launch, folder: RunFolder, mode: Mode = Mode.PLAIN)
             driver.clear_prefix_cache()
             identical += driver.generate(scenario.prompts, scenario.new_tokens) == replies[:1]
         digests = {}
-        if mode is not Mode.PLAIN:
+        if purpose is not Purpose.PLAIN:
             folder.set_stage(Stage("batch invariance"))
-            digests = invariance.answer(driver, vocabulary, budget, only_alone=mode is Mode.RESTARTED)
+            digests = invariance.answer(driver, vocabulary, budget, only_alone=purpose is Purpose.RESTARTED)
         folder.finish(
             Answers(
                 version=importlib.metadata.version("indexfuse" if engine == "none" else engine),
@@ -130,10 +128,10 @@ def run(engine: str, launch: Launch, folder: RunFolder, mode: Mode = Mode.PLAIN)
 
 
 if __name__ == "__main__":
-    engine, model, drafts, engine_arguments, folder, mode = sys.argv[1:]
+    engine, model, drafts, engine_arguments, folder, purpose = sys.argv[1:]
     run(
         engine,
         Launch(Path(model), int(drafts), json.loads(engine_arguments)),
         RunFolder(Path(folder)),
-        Mode(mode),
+        Purpose(purpose),
     )

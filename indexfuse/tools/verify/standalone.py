@@ -13,13 +13,14 @@ import torch
 import torch.nn.functional as F
 
 from indexfuse.indexer.families.dsa import DSAIndexer
-from indexfuse.indexer.families.grouped import QSAIndexer, V4Indexer
+from indexfuse.indexer.families.qsa import QSAIndexer
+from indexfuse.indexer.families.v4 import V4Indexer
+from indexfuse.indexer.layer import LayerIndexer
 from indexfuse.indexer.spec import Family, IndexerSpec
+from indexfuse.indexer.step import Step
 from indexfuse.kernels.common.layout import HEAD_DIM, PAGE_BYTES, PAGE_SIZE
-from indexfuse.kernels.front import reference
-from indexfuse.kernels.grouped import qsa as prepare_qsa
-from indexfuse.kernels.grouped import reference as reference_groups
-from indexfuse.kernels.select.paged import topk_paged
+from indexfuse.kernels.common.rows import Rows
+from indexfuse.kernels.select import reference
 from indexfuse.patches.common.harness.driver import CONTEXT_LENGTH, Copies, LayerStep, Observer, Reply, Tap
 from indexfuse.settings import Settings
 from indexfuse.tools.verify.truth import MODULES, indexer_tensors
@@ -152,12 +153,15 @@ class Standalone:
     def _select(self, index: int, hidden: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
         spec, layer = self._spec, self._layers[index]
         queries = layer.prepare(hidden, positions)
-        select = topk_paged if self._uses_kernels else reference.topk_paged
-        table = self._table.expand(len(hidden), -1)
-        picked = select(*queries, layer.cache, table, (positions + 1) // spec.tokens_per_key, spec.top_k)
-        if spec.family is Family.QSA:
-            expand = prepare_qsa.expand_groups if self._uses_kernels else reference_groups.expand_groups
-            picked = expand(picked, positions + 1)
+        table, lengths = self._table.expand(len(hidden), -1), (positions + 1) // spec.tokens_per_key
+        if self._uses_kernels:
+            picked = LayerIndexer(spec, layer.indexer.mode).select(
+                Step(Rows(table, lengths)), *queries, layer.cache
+            )
+        else:
+            picked = reference.topk_paged(*queries, layer.cache, table, lengths, spec.top_k)
+        if isinstance(layer.indexer, QSAIndexer):
+            picked = layer.indexer.expand(picked, positions + 1)
         self._tap.keep(index, q_fp8=queries[0], weights=queries[1], picked=picked)
         return picked
 

@@ -8,12 +8,14 @@ import torch.nn.functional as F
 from safetensors import SafetensorError, safe_open
 
 from indexfuse.indexer.families.dsa import DSAIndexer
-from indexfuse.indexer.families.grouped import QSAIndexer, V4Indexer, qsa_weights
+from indexfuse.indexer.families.qsa import QSAIndexer, qsa_weights
+from indexfuse.indexer.families.v4 import V4Indexer
 from indexfuse.indexer.spec import Family, IndexerSpec
 from indexfuse.indexer.weights import CheckpointError
 from indexfuse.kernels.common.layout import GROUP_SIZE, HEAD_DIM, keys_per_page
 from indexfuse.kernels.front import reference
 from indexfuse.kernels.grouped import reference as reference_groups
+from indexfuse.kernels.score.reference import score
 from indexfuse.patches.common.harness.driver import LayerStep
 
 MODULES: dict[Family, type[DSAIndexer | V4Indexer | QSAIndexer]] = {
@@ -75,7 +77,7 @@ class LayerTruth:
         tokens = torch.cat([self._pages.get(page, self._unwritten) for page in pages.tolist()])
         size = self._spec.tokens_per_key
         keys = self._keys(tokens[: length * size], torch.arange(length, device=tokens.device) * size)
-        return reference.score(*self._queries(step, slice(row, row + 1)), keys)
+        return score(*self._queries(step, slice(row, row + 1)), keys)
 
     def _linear(self, inputs: torch.Tensor, name: str) -> torch.Tensor:
         return F.linear(inputs.float(), self._weights[f"{name}.weight"])

@@ -4,6 +4,7 @@ from torch import nn
 
 from indexfuse import DSAIndexer, IndexerSpec
 from indexfuse.kernels.front import reference
+from indexfuse.kernels.select import reference as select_reference
 from tests.indexer.support import (
     GLM5,
     SMALL,
@@ -169,7 +170,7 @@ def test_decoding_past_k_after_a_key_only_prefill_stays_in_one_basis(hadamard, p
     q_fp8, head_weights = loaded_indexer(spec, weights, fused=False).prepare(
         q_latent=request.q_latent, **request.key_arguments(slice(None), whole_cache)
     )
-    expected = reference.topk_paged(
+    expected = select_reference.topk_paged(
         q_fp8[-1:], head_weights[-1:], whole_cache, request.pages[None], ints([2100]), 2048
     )
     assert relative_error(request.cached_keys(cache), request.cached_keys(whole_cache)) < ROUNDING

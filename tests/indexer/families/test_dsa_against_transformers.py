@@ -12,6 +12,8 @@ from transformers.models.glm_moe_dsa import modeling_glm_moe_dsa as glm
 
 from indexfuse import IndexerSpec
 from indexfuse.kernels.front import reference
+from indexfuse.kernels.score import reference as score_reference
+from indexfuse.kernels.select import reference as select_reference
 from tests.indexer.support import GLM5, V32, YARN, Request, both_paths, loaded_indexer, random_weights, recall
 from tests.support import DEVICE, counting
 
@@ -59,8 +61,8 @@ def unquantised_selection(spec, weights, request):
     queries = reference.exact_queries(spec.encoding, q, cos_sin[-ROWS:])
     key, gates = hidden @ weights["wk.weight"].T, hidden[-ROWS:] @ weights["weights_proj.weight"].T
     keys = reference.exact_keys(spec.encoding, key, weights["k_norm.weight"], weights["k_norm.bias"], cos_sin)
-    scores = torch.stack([reference.score(*row, keys) for row in zip(queries, gates, strict=True)])
-    return reference.select_topk(scores, torch.arange(TOKENS - ROWS, TOKENS) + 1, TOP_K)
+    scores = torch.stack([score_reference.score(*row, keys) for row in zip(queries, gates, strict=True)])
+    return select_reference.select_topk(scores, torch.arange(TOKENS - ROWS, TOKENS) + 1, TOP_K)
 
 
 @pytest.mark.parametrize(

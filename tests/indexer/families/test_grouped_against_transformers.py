@@ -11,8 +11,9 @@ from transformers.models.deepseek_v4 import modeling_deepseek_v4 as v4
 from transformers.models.qwen4_exp import modeling_qwen4_exp as qwen
 
 from indexfuse import IndexerSpec
-from indexfuse.kernels.front import reference
 from indexfuse.kernels.grouped import reference as reference_groups
+from indexfuse.kernels.score import reference as score_reference
+from indexfuse.kernels.select import reference as select_reference
 from tests.indexer.grouped_support import QSA, V4, Sequence, grouped_weights, loaded
 from tests.indexer.support import both_paths
 from tests.support import DEVICE, counting
@@ -64,8 +65,8 @@ def shared(picked, expected):
 
 
 def select(queries, gates, keys):
-    scores = torch.stack([reference.score(*row, keys) for row in zip(queries, gates, strict=True)])
-    return reference.select_topk(scores, (torch.arange(TOKENS - ROWS, TOKENS) + 1) // 4, TOP_K)
+    scores = torch.stack([score_reference.score(*row, keys) for row in zip(queries, gates, strict=True)])
+    return select_reference.select_topk(scores, (torch.arange(TOKENS - ROWS, TOKENS) + 1) // 4, TOP_K)
 
 
 def exact_v4(spec, weights, sequence):

@@ -5,8 +5,7 @@ import triton.language as tl
 from indexfuse import score_paged
 from indexfuse.kernels.common.addressing import offset_type
 from indexfuse.kernels.common.layout import PAGE_BYTES, Encoding
-from indexfuse.kernels.front.prepare import prepare_keys
-from tests.kernels.front.test_prepare import key_arguments
+from tests.kernels.front.test_prepare import key_arguments, prepare_keys
 from tests.support import DEVICE, ints, queries, randn, same_bytes
 
 

@@ -3,12 +3,21 @@ import torch
 import triton
 import triton.language as tl
 
-from indexfuse.kernels.common.launch import launch
+from indexfuse.kernels.common.launch import BoundKernel
 from indexfuse.kernels.common.layout import Encoding
 from indexfuse.kernels.common.primitives import await_inputs, encode_fp8, load_fp8
 from indexfuse.kernels.front import reference
-from indexfuse.kernels.front.prepare import FEW_TOKENS, prepare, prepare_keys, prepare_splits
-from tests.support import DEVICE, POISON, counting, ints, poisoned_cache, randn, same_bytes
+from indexfuse.kernels.front.prepare import FEW_TOKENS, Encoder
+from indexfuse.kernels.score import reference as score_reference
+from tests.support import DEVICE, POISON, TARGET, counting, ints, poisoned_cache, randn, same_bytes
+
+
+def prepare(encoding, *inputs, **tensors):
+    return Encoder(encoding, TARGET).prepare(*inputs, **tensors)
+
+
+def prepare_keys(encoding, key, **tensors):
+    Encoder(encoding, TARGET).prepare_keys(key, **tensors)
 
 
 def key_arguments(tokens, rope_dim=64, pages=3):
@@ -86,15 +95,15 @@ def test_an_outlier_channel_costs_little_recall_in_either_basis(hadamard, least_
     prepare_keys(encoding, key, **arguments)
     first = {**arguments, **{name: arguments[name][:rows] for name in ("positions", "slots")}}
     q_fp8, weights = prepare(encoding, q[:rows], key[:rows], gates[:rows], **first)
-    codes, scales = reference.read_keys(arguments["cache"], ints(range(keys // 64)), keys)
+    codes, scales = score_reference.read_keys(arguments["cache"], ints(range(keys // 64)), keys)
     rotations = arguments["cos_sin"][arguments["positions"]]
     exact_keys = reference.exact_keys(
         encoding, key, arguments["norm_weight"], arguments["norm_bias"], rotations
     )
     found = []
     for row, exact_query in enumerate(reference.exact_queries(encoding, q[:rows], rotations[:rows])):
-        best = reference.score(exact_query, gates[row], exact_keys).topk(keys // 8).indices
-        picked = (reference.score(q_fp8[row], weights[row], codes) * scales).topk(keys // 8).indices
+        best = score_reference.score(exact_query, gates[row], exact_keys).topk(keys // 8).indices
+        picked = (score_reference.score(q_fp8[row], weights[row], codes) * scales).topk(keys // 8).indices
         found.append(torch.isin(best, picked))
     assert torch.cat(found).float().mean() >= least_recall
 
@@ -149,7 +158,7 @@ def test_every_variant_of_the_kernel_gives_a_token_the_same_bytes():
     inputs, arguments = projections(tokens, 64 if DEVICE.type == "cuda" else 2), key_arguments(tokens)
     whole, cache = prepare(encoding, *inputs, **arguments), arguments["cache"].clone()
     first = {**arguments, "positions": arguments["positions"][:9], "slots": arguments["slots"][:9]}
-    few = prepare_splits(encoding, *(part[None, :9] for part in inputs), **first)
+    few = prepare(encoding, *(part[None, :9] for part in inputs), after_project=True, **first)
     assert all(same_bytes(part, full[:9]) for part, full in zip(few, whole, strict=True))
     assert torch.equal(arguments["cache"], cache)
 
@@ -160,7 +169,7 @@ def test_no_tokens():
 
 
 @triton.jit
-def _portable_fp8_kernel(values, codes, decoded, COUNT: tl.constexpr, ARCH: tl.constexpr):
+def _generic_fp8_kernel(values, codes, decoded, COUNT: tl.constexpr, ARCH: tl.constexpr):
     await_inputs(ARCH)
     offsets = tl.arange(0, COUNT)
     tl.store(codes + offsets, encode_fp8(tl.load(values + offsets), 0))
@@ -168,12 +177,12 @@ def _portable_fp8_kernel(values, codes, decoded, COUNT: tl.constexpr, ARCH: tl.c
     tl.store(decoded + offsets, load_fp8(codes, offsets, 0).to(tl.float32))
 
 
-def test_portable_fp8_matches_torch_on_every_code_and_midpoint():
+def test_generic_fp8_matches_torch_on_every_code_and_midpoint():
     exact = torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn).float()
     midpoints = (exact + exact.roll(1)) / 2
     values = torch.cat([exact, midpoints, midpoints * (1 + 2**-23), midpoints * (1 - 2**-23)]).to(DEVICE)
     codes, decoded = torch.empty_like(values, dtype=torch.uint8), torch.empty_like(values)
-    launch(_portable_fp8_kernel, 1, DEVICE, values=values, codes=codes, decoded=decoded, COUNT=1024)
+    BoundKernel(_generic_fp8_kernel, TARGET)(1, DEVICE, values=values, codes=codes, decoded=decoded, COUNT=1024)
     expected = values.to(torch.float8_e4m3fn)
     torch.testing.assert_close(decoded, expected.float(), rtol=0, atol=0, equal_nan=True)
     assert same_bytes(codes[~values.isnan()], expected.view(torch.uint8)[~values.isnan()])

@@ -1,21 +1,19 @@
-from dataclasses import replace
-
 import pytest
 import torch
 
-from indexfuse.indexer.families.dsa_front import Front, linear_fp32
 from indexfuse.indexer.weights import dequantize_blocks
-from indexfuse.kernels.common.layout import Encoding
-from indexfuse.kernels.front import reference
-from indexfuse.kernels.front.project import Matrix, can_project, project
+from indexfuse.kernels.front.project import Matrix, Projector
 from indexfuse.kernels.front.project_keys import project_keys
 from indexfuse.tools.models.small import quantize_blocks
-from tests.kernels.front.test_prepare import assert_same_codes_but_for_rounding, key_arguments
-from tests.support import DEVICE, captured, counting, randn, same_bytes
+from tests.support import DEVICE, TARGET, counting, randn, same_bytes
 
 pytestmark = pytest.mark.skipif(
     DEVICE.type == "cuda" and torch.cuda.get_device_capability() != (9, 0), reason="the kernel is for Hopper"
 )
+
+
+def can_project(hidden, latent, key_gates, matrix):
+    return Projector(key_gates, matrix, TARGET).accepts(hidden, latent)
 
 
 def operands(tokens, heads, hidden_size=2048, latent_size=512):
@@ -28,7 +26,7 @@ def operands(tokens, heads, hidden_size=2048, latent_size=512):
 
 @pytest.mark.parametrize(("tokens", "heads", "latent_size"), [(1, 4, 512), (17, 3, 384), (64, 4, 512)])
 @pytest.mark.parametrize("fp8", [False, True])
-def test_the_splits_add_up_to_both_products(tokens, heads, latent_size, fp8):
+def test_the_parts_add_up_to_both_products(tokens, heads, latent_size, fp8):
     hidden, latent, key_gates, weight = operands(tokens, heads, latent_size=latent_size)
     matrix = Matrix(weight)
     if fp8:
@@ -38,7 +36,7 @@ def test_the_splits_add_up_to_both_products(tokens, heads, latent_size, fp8):
         weight = dequantize_blocks(matrix.weight, matrix.scales)
     assert can_project(hidden, latent, key_gates, matrix)
     with counting() as counted:
-        q, key, gates = project(hidden, latent, key_gates, matrix)
+        q, key, gates = Projector(key_gates, matrix, TARGET)(hidden, latent, key_gates, matrix)
     assert counted.project_launches == 1
     both, expected = hidden.double() @ key_gates.double().T, latent.double() @ weight.double().T
     torch.testing.assert_close(torch.cat([key, gates], 2).sum(0).double(), both, atol=1e-4, rtol=0)
@@ -65,12 +63,12 @@ def test_what_the_kernel_cannot_read_is_left_to_the_owner():
 def test_a_tokens_keys_and_gates_are_the_same_bytes_in_any_step(heads, hidden_size):
     hidden, _, key_gates, _ = operands(150, heads, hidden_size)
     with counting() as counted:
-        whole = project_keys(hidden, key_gates)
+        whole = project_keys(hidden, key_gates, TARGET)
     assert counted.project_launches == 1
     torch.testing.assert_close(whole.double(), hidden.double() @ key_gates.double().T, atol=3e-4, rtol=0)
     for rows in (slice(0), slice(149, 150), slice(5, 22), slice(3, 67), slice(70, 135)):
-        assert same_bytes(project_keys(hidden[rows], key_gates), whole[rows])
-    assert same_bytes(project_keys(hidden, key_gates[128:]), whole[:, 128:].contiguous())
+        assert same_bytes(project_keys(hidden[rows], key_gates, TARGET), whole[rows])
+    assert same_bytes(project_keys(hidden, key_gates[128:], TARGET), whole[:, 128:].contiguous())
 
 
 @pytest.mark.gpu
@@ -78,61 +76,4 @@ def test_hidden_states_past_32_bit_offsets_are_projected():
     last, _, key_gates, _ = operands(3, 32, 6144)
     hidden = last.new_zeros(2**31 // 6144 + 100, 6144)
     hidden[-3:] = last
-    assert same_bytes(project_keys(hidden, key_gates)[-3:], project_keys(last, key_gates))
-
-
-def random_front(rows, live):
-    hidden, latent, key_gates, weight = operands(rows, 4)
-    tensors = key_arguments(live)
-    step = [tensors.pop(name) for name in ("positions", "slots", "cache")]
-    front = Front(
-        encoding=Encoding(hadamard=True),
-        key_gates=key_gates,
-        wq_b=lambda inputs: inputs.float() @ weight.float().T,
-        query_matrix=Matrix(weight),
-        **tensors,
-    )
-    return front, hidden, latent, step
-
-
-@pytest.mark.gpu
-def test_overlapped_projections_replay_to_the_serial_result():
-    front, hidden, latent, step = random_front(100, 100)
-    side_stream = torch.cuda.Stream()
-    graph, overlapped = captured(lambda: front.prepare(hidden, latent, *step, side_stream))
-    hidden.normal_()
-    graph.replay()
-    assert all(map(same_bytes, overlapped, front.prepare(hidden, latent, *step)))
-
-
-@pytest.mark.gpu
-def test_the_side_streams_next_tensor_does_not_overwrite_its_projection():
-    front, hidden, latent, step = random_front(100, 100)
-    side_stream, addresses = torch.cuda.Stream(), []
-
-    def linear(*operands):
-        both = linear_fp32(*operands)
-        addresses.append(both.data_ptr())
-        return both
-
-    def prepare_and_go_on():
-        replace(front, linear=linear).prepare(hidden, latent, *step, side_stream)
-        with torch.cuda.stream(side_stream):
-            return hidden.new_empty(100, len(front.key_gates), dtype=torch.float32)
-
-    _, following = captured(prepare_and_go_on)
-    assert following.data_ptr() != addresses[-1]
-
-
-def test_the_front_equals_its_split_path_and_ignores_padding():
-    front, hidden, latent, step = random_front(7, 5)
-    split_cache = step[2].clone()
-    expected = front.prepare_split(hidden, latent, *step[:2], split_cache)
-    hidden[5:], latent[5:] = torch.nan, torch.nan
-    with counting() as counted:
-        q_fp8, weights = front.prepare(hidden, latent, *step)
-    assert (counted.project_launches, counted.prepare_launches) == (1, 1)
-    assert_same_codes_but_for_rounding(q_fp8, expected[0])
-    assert_same_codes_but_for_rounding(*(reference.cache_views(cache)[0] for cache in (step[2], split_cache)))
-    torch.testing.assert_close(weights, expected[1], rtol=1e-3, atol=1e-8)
-    assert all(map(same_bytes, front.prepare(hidden[:5], latent[:5], *step), (q_fp8, weights)))
+    assert same_bytes(project_keys(hidden, key_gates, TARGET)[-3:], project_keys(last, key_gates, TARGET))

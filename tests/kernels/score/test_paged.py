@@ -2,10 +2,12 @@ import pytest
 import torch
 
 from indexfuse import score_paged
-from indexfuse.kernels.common.rows import PagedRows
+from indexfuse.kernels.common.rows import Rows
 from indexfuse.kernels.front import reference
-from indexfuse.kernels.score.paged import launch_scoring
-from tests.support import DEVICE, counting, filled_cache, ints, queries, same_bytes
+from indexfuse.kernels.score import reference as score_reference
+from indexfuse.kernels.score.operands import Operands
+from indexfuse.kernels.score.paged import bind_scorer
+from tests.support import DEVICE, TARGET, counting, filled_cache, ints, queries, same_bytes
 
 
 def assert_scores_close(actual, expected):
@@ -19,7 +21,7 @@ def test_decode_matches_the_reference(heads):
     inputs = (*queries(len(lengths), heads), *filled_cache(lengths), ints(lengths))
     with counting() as counted:
         scores = score_paged(*inputs)
-    assert_scores_close(scores, reference.score_paged(*inputs))
+    assert_scores_close(scores, score_reference.score_paged(*inputs))
     assert (counted.score_launches, counted.bad_pages) == (1, 0)
 
 
@@ -29,7 +31,7 @@ def test_prefill_rows_of_mixed_requests_match_the_reference(heads):
     inputs = (*queries(9, heads), *filled_cache([70, 129, 300]), lengths)
     with counting() as counted:
         scores = score_paged(*inputs, requests=requests)
-    assert_scores_close(scores, reference.score_paged(*inputs, requests=requests))
+    assert_scores_close(scores, score_reference.score_paged(*inputs, requests=requests))
     assert counted.bad_pages == 0
 
 
@@ -48,7 +50,7 @@ def test_a_row_has_the_same_bytes_as_decode_draft_and_prefill(heads, drafts):
 
 @pytest.mark.parametrize("heads", [20, 32, 64, 128])
 def test_packed_groups_have_the_bytes_of_single_rows(heads):
-    """On Hopper this compares the Gluon kernel with the portable one."""
+    """On Hopper this compares the Gluon kernel with the Triton one."""
     scale = 40 if DEVICE.type == "cuda" else 1
     cache, table = filled_cache([70 * scale, 130 * scale, 200 * scale])
     table[2, 1] = -1
@@ -56,7 +58,9 @@ def test_packed_groups_have_the_bytes_of_single_rows(heads):
     lengths = ints([196, 197, 198, 199, 200, 70, 1, 0, 64, 65, 130]) * scale
     query = queries(len(lengths), heads)
     packed, starts = torch.zeros(4096 * scale, device=DEVICE), ints([-5] * 2 * len(lengths))
-    launch_scoring(PagedRows.checked(*query, cache, table, lengths, requests, 1), packed, row_starts=starts)
+    operands, rows = Operands(*query, cache), Rows(table, lengths, requests)
+    score = bind_scorer(rows, slice(0, len(rows)), operands, TARGET, scratch_pages=len(packed) // 64)
+    score(**operands.pointers(0), scores=packed, scores_stride=1, row_starts=starts)
     expected = score_paged(*query, cache, table[requests], lengths)
     for row, length in enumerate(lengths.tolist()):
         assert same_bytes(packed[starts[row] * 64 :][:length], expected[row, :length])
@@ -66,7 +70,7 @@ def test_more_rows_than_one_launch_takes():
     lengths = [0] * 300
     lengths[3], lengths[255], lengths[256], lengths[299] = 70, 3, 64, 9
     inputs = (*queries(300, 3), *filled_cache(lengths), ints(lengths))
-    assert_scores_close(score_paged(*inputs), reference.score_paged(*inputs))
+    assert_scores_close(score_paged(*inputs), score_reference.score_paged(*inputs))
 
 
 def test_out_is_written_only_inside_each_row():
@@ -74,7 +78,7 @@ def test_out_is_written_only_inside_each_row():
     surroundings = torch.full((2, 95), 7.0, device=DEVICE)
     score_paged(*inputs, out=surroundings[:, 3:93])
     expected = torch.full_like(surroundings, 7.0)
-    expected[:, 3:93] = reference.score_paged(*inputs)[:, :90].nan_to_num(neginf=7.0)
+    expected[:, 3:93] = score_reference.score_paged(*inputs)[:, :90].nan_to_num(neginf=7.0)
     assert_scores_close(surroundings, expected)
 
 
@@ -90,7 +94,7 @@ def test_strided_pages_and_wide_integers():
 def test_a_page_outside_the_pool_scores_minus_infinity_and_is_counted(page):
     cache, table = filled_cache([192])
     inputs = (*queries(1, 64), cache, table, ints([10**6]))
-    expected = reference.score_paged(*inputs)
+    expected = score_reference.score_paged(*inputs)
     table[0, 1], expected[0, 64:128] = page, -torch.inf
     with counting() as counted:
         assert_scores_close(score_paged(*inputs), expected)

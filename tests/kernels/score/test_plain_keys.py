@@ -5,7 +5,8 @@ import torch
 
 from indexfuse import score_paged, topk_paged
 from indexfuse.kernels.common.layout import pages_for
-from indexfuse.kernels.front import reference
+from indexfuse.kernels.score import reference as score_reference
+from indexfuse.kernels.select import reference as select_reference
 from indexfuse.kernels.select.paged import SCRATCH_PAGE_BYTES
 from tests.support import counting, ints, randn
 
@@ -31,7 +32,7 @@ def test_scores_match_the_reference(dtype, page_keys):
     with counting() as counted:
         scores = score_paged(*inputs)
     # Hopper's FP8 products accumulate in about 14 bits.
-    torch.testing.assert_close(scores, reference.score_paged(*inputs), rtol=0, atol=0.05)
+    torch.testing.assert_close(scores, score_reference.score_paged(*inputs), rtol=0, atol=0.05)
     assert (counted.score_launches, counted.bad_pages) == (1, 0)
 
 
@@ -43,7 +44,9 @@ def test_a_row_has_the_same_scores_as_draft_and_as_prefill(dtype, page_keys, dra
     as_prefill = score_paged(*inputs, requests=requests)
     # Not the same bytes: padded heads turn -0.0 into 0.0, which ranks the same.
     assert torch.equal(score_paged(*inputs, rows_per_request=drafts), as_prefill)
-    torch.testing.assert_close(as_prefill, reference.score_paged(*inputs, requests=requests), rtol=0, atol=0.05)
+    torch.testing.assert_close(
+        as_prefill, score_reference.score_paged(*inputs, requests=requests), rtol=0, atol=0.05
+    )
 
 
 @formats
@@ -52,7 +55,7 @@ def test_rows_in_the_scratch_and_rows_that_overflow_it_are_selected_exactly(dtyp
     one_row = pages_for(inputs[3].shape[1] * page_keys) * SCRATCH_PAGE_BYTES
     with counting() as counted:
         picked = topk_paged(*inputs, 16, scratch_bytes=one_row)
-    assert torch.equal(picked, reference.select_topk(score_paged(*inputs), inputs[4], 16))
+    assert torch.equal(picked, select_reference.select_topk(score_paged(*inputs), inputs[4], 16))
     assert 0 < counted.overflow_rows < 3
 
 

@@ -1,14 +1,22 @@
+from dataclasses import replace
+
 import pytest
 import torch
 
-from indexfuse.kernels.common.launch import target_of
+from indexfuse import IndexerSpec
+from indexfuse.indexer.layer import LayerIndexer
+from indexfuse.indexer.mode import Mode
+from indexfuse.indexer.step import Step
 from indexfuse.kernels.common.layout import PAGE_BYTES, PAGE_SIZE, pages_for
-from indexfuse.kernels.front import reference
+from indexfuse.kernels.common.rows import Rows
+from indexfuse.kernels.score import reference as score_reference
 from indexfuse.kernels.select import gathered
-from indexfuse.kernels.select.gathered import topk_fastest
-from tests.support import DEVICE, counting, filled_cache, ints, queries
+from indexfuse.kernels.select import reference as select_reference
+from tests.indexer.grouped_support import V4
+from tests.indexer.support import V32
+from tests.support import TARGET, counting, filled_cache, ints, queries
 
-WAVE = gathered.ROWS_PER_MULTIPROCESSOR * target_of(DEVICE).multiprocessors
+WAVE = gathered.ROWS_PER_MULTIPROCESSOR * TARGET.multiprocessors
 K = 32
 
 
@@ -23,9 +31,17 @@ class Scorer:
         self.chunks.append(len(q_fp8))
         scores = weights.new_full((len(q_fp8), len(keys) + self.padding), torch.inf)
         for row, (start, end) in enumerate(zip(starts.tolist(), ends.tolist(), strict=True)):
-            exact = reference.score(q_fp8[row], weights[row], keys[start:end]) * scales[start:end]
+            exact = score_reference.score(q_fp8[row], weights[row], keys[start:end]) * scales[start:end]
             scores[row, start:end] = exact
         return scores[:, : len(keys)]
+
+
+def topk_fastest(
+    scorer, q_fp8, weights, cache, table, lengths, k, *, model=V32, scratch_bytes=256 << 20, **rows
+):
+    mode = Mode(target=TARGET, borrows_scorer=True, scratch_bytes=scratch_bytes)
+    layer = LayerIndexer(replace(IndexerSpec.from_config(model), top_k=k), mode, scorer)
+    return layer.select(Step(Rows(table, lengths, **rows)), q_fp8, weights, cache)
 
 
 def prefill(rows, earlier=100, heads=64, requests=1):
@@ -39,7 +55,7 @@ def scratch_for(rows, table):
 
 
 @pytest.mark.parametrize(("mapping", "padding"), [(None, 256), ("slot_table", 256), ("offsets", 4)])
-def test_the_hosts_scores_are_selected_in_chunks_that_fit(mapping, padding):
+def test_the_engines_scores_are_selected_in_chunks_that_fit(mapping, padding):
     inputs, requests = prefill(2 * WAVE)
     table, scorer = inputs[3], Scorer(padding)
     offsets = ints(range(2 * WAVE))
@@ -48,7 +64,7 @@ def test_the_hosts_scores_are_selected_in_chunks_that_fit(mapping, padding):
         picked = topk_fastest(
             scorer, *inputs, requests=requests, scratch_bytes=scratch_for(WAVE + 1, table), **options
         )
-    expected = reference.topk_paged(*inputs, requests=requests)
+    expected = select_reference.topk_paged(*inputs, requests=requests)
     if mapping == "slot_table":
         expected = table[0, expected // PAGE_SIZE] * PAGE_SIZE + expected % PAGE_SIZE
     assert torch.equal(picked, expected + offsets[:, None] * (mapping == "offsets"))
@@ -59,7 +75,7 @@ def test_a_length_beyond_the_table_sees_the_whole_table():
     (*tensors, lengths, k), requests = prefill(WAVE, earlier=8 * PAGE_SIZE - WAVE)
     picked = topk_fastest(Scorer(), *tensors, lengths.long() + 2**32, k, requests=requests)
     assert torch.equal(
-        picked, reference.topk_paged(*tensors, lengths * 0 + 8 * PAGE_SIZE, k, requests=requests)
+        picked, select_reference.topk_paged(*tensors, lengths * 0 + 8 * PAGE_SIZE, k, requests=requests)
     )
 
 
@@ -89,10 +105,10 @@ def test_other_shapes_keep_our_scorer(shape, rows_that_fit):
     assert counted.score_launches > 0
 
 
-@pytest.mark.parametrize(("tokens_per_key", "chunks"), [(1, []), (4, [WAVE])])
-def test_rows_that_share_a_key_do_not_count_as_short_ones(tokens_per_key, chunks):
+@pytest.mark.parametrize(("model", "chunks"), [(V32, []), (V4, [WAVE])], ids=["DSA", "V4"])
+def test_rows_that_share_a_key_do_not_count_as_short_ones(model, chunks):
     keys = pages_for(WAVE) * PAGE_SIZE
     (*inputs, _), requests = prefill(WAVE, earlier=keys - WAVE)
     scorer = Scorer()
-    topk_fastest(scorer, *inputs, keys - WAVE // 4, tokens_per_key=tokens_per_key, requests=requests)
+    topk_fastest(scorer, *inputs, keys - WAVE // 4, model=model, requests=requests)
     assert scorer.chunks == chunks

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from indexfuse import select_topk
 from indexfuse.kernels.common.launch import target_of
-from indexfuse.kernels.front import reference
+from indexfuse.kernels.select import reference as select_reference
 from tests.support import DEVICE, counting, ints, randn
 
 NAN, INF = float("nan"), float("inf")
@@ -43,7 +43,7 @@ def test_matches_a_stable_sort(pattern, rows, k, seed):
     scores = torch.full((len(rows), 9100), INF)
     for row, (start, length) in enumerate(rows):
         scores[row, start : start + max(length, 0)] = PATTERNS[pattern](max(length, 0))
-    expected = reference.select_topk(scores, lengths, k, starts=starts)
+    expected = select_reference.select_topk(scores, lengths, k, starts=starts)
     assert torch.equal(select_topk(scores.to(DEVICE)[:, :9075], lengths, k, starts=starts).cpu(), expected)
 
 
@@ -56,7 +56,9 @@ def test_close_rising_scores_give_the_last_k(columns, k):
 @pytest.mark.parametrize(("lengths", "k"), [([70001], 2048), ([8193, 33000, 20], 300)])
 def test_long_rows_match_a_stable_sort(pattern, lengths, k):
     scores = torch.stack([PATTERNS[pattern](max(lengths)) for _ in lengths]).to(DEVICE)
-    assert torch.equal(select_topk(scores, ints(lengths), k), reference.select_topk(scores, ints(lengths), k))
+    assert torch.equal(
+        select_topk(scores, ints(lengths), k), select_reference.select_topk(scores, ints(lengths), k)
+    )
 
 
 @pytest.mark.parametrize("others", ["low", "NaN"])
@@ -65,19 +67,26 @@ def test_a_misleading_sample_loses_no_winner(others):
     if others == "NaN":
         scores[5::8] = NAN
     scores.view(-1, 64)[:, :4] += 1
-    assert select_one(scores, 2048) == reference.select_topk(scores[None], ints([65536]), 2048)[0].tolist()
+    assert (
+        select_one(scores, 2048) == select_reference.select_topk(scores[None], ints([65536]), 2048)[0].tolist()
+    )
     scores.view(-1, 64)[256:, :4] = 0
-    assert select_one(scores, 2048) == reference.select_topk(scores[None], ints([65536]), 2048)[0].tolist()
+    assert (
+        select_one(scores, 2048) == select_reference.select_topk(scores[None], ints([65536]), 2048)[0].tolist()
+    )
 
 
 @pytest.mark.parametrize("pattern", ["normal", "rising", "few values"])
 def test_many_programs_can_share_one_row(monkeypatch, pattern):
     target = replace(target_of(DEVICE), multiprocessors=7)
-    monkeypatch.setattr("indexfuse.kernels.select.matrix.target_of", lambda device: target)
+    monkeypatch.setattr("indexfuse.indexer.functional.target_of", lambda device: target)
     scores = PATTERNS[pattern](41000)
     scores[20000] = NAN
     with counting() as counted:
-        assert select_one(scores, 2048) == reference.select_topk(scores[None], ints([41000]), 2048)[0].tolist()
+        assert (
+            select_one(scores, 2048)
+            == select_reference.select_topk(scores[None], ints([41000]), 2048)[0].tolist()
+        )
     assert counted.nan_rows == 1
 
 
@@ -115,7 +124,7 @@ def test_a_row_never_reaches_outside_the_tensor():
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_half_precision_and_transposed_scores(dtype):
     scores, lengths = randn(700, 2, dtype=dtype).T, ints([700, 300])
-    assert torch.equal(select_topk(scores, lengths, 64), reference.select_topk(scores, lengths, 64))
+    assert torch.equal(select_topk(scores, lengths, 64), select_reference.select_topk(scores, lengths, 64))
 
 
 def test_no_rows():

@@ -2,16 +2,19 @@ import pytest
 import torch
 
 from indexfuse import score_paged, topk_paged
-from indexfuse.kernels.common.rows import PagedRows
+from indexfuse.kernels.common.rows import Rows
 from indexfuse.kernels.front import reference
 from indexfuse.kernels.select import paged as topk
-from indexfuse.kernels.select.paged import SCRATCH_PAGE_BYTES, Selection
+from indexfuse.kernels.select import reference as select_reference
+from indexfuse.kernels.select.paged import SCRATCH_PAGE_BYTES, bind_selector
 from tests.kernels.select.test_matrix import PATTERNS
-from tests.support import DEVICE, captured, counting, filled_cache, ints, queries
+from tests.support import DEVICE, TARGET, captured, counting, filled_cache, ints, queries
 
 
 def composed(q_fp8, weights, cache, table, lengths, k, **options):
-    return reference.select_topk(score_paged(q_fp8, weights, cache, table, lengths, **options), lengths, k)
+    return select_reference.select_topk(
+        score_paged(q_fp8, weights, cache, table, lengths, **options), lengths, k
+    )
 
 
 def test_equals_scoring_and_then_selecting():
@@ -66,13 +69,13 @@ def test_short_rows_match_a_stable_sort(monkeypatch, pattern, k, is_prefill):
     monkeypatch.setattr(topk, "_select_packed_kernel" if is_prefill else "_select_short_kernel", None)
     lengths = ints([2048, 1001, k + 1, k, 0])
     scores = torch.stack([PATTERNS[pattern](2048) for _ in lengths]).to(DEVICE)
-    rows = PagedRows(
-        *queries(5, 64), *filled_cache([0], table_width=32), lengths, lengths * 0 if is_prefill else None, 5
-    )
-    selection = Selection.checked(rows, k, None, None, None)
+    rows = Rows(ints([[0] * 32]), lengths, lengths * 0 if is_prefill else None, 5)
+    out, row_starts = ints([[-5] * k] * 5), ints([*range(0, 160, 32), *[0] * 5])
     with counting() as counted:
-        selection.from_matrix(rows, scores)
-    assert torch.equal(selection.out, reference.select_topk(scores, lengths, k))
+        bind_selector(rows, slice(0, 5), 2048, k, TARGET)(
+            scores=scores, row_starts=row_starts, out=out, out_stride=k
+        )
+    assert torch.equal(out, select_reference.select_topk(scores, lengths, k))
     assert counted.nan_rows == sum(bool(scores[row, : lengths[row]].isnan().any()) for row in range(3))
 
 

@@ -12,6 +12,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from indexfuse import score_paged, topk_paged
 from indexfuse.kernels.common.layout import PAGE_BYTES, pages_for
 from indexfuse.kernels.front import reference
+from indexfuse.kernels.score import reference as score_reference
+from indexfuse.kernels.select import reference as select_reference
 from indexfuse.kernels.select.paged import SCRATCH_PAGE_BYTES
 from tests.support import DEVICE, POISON, counting, filled_cache, ints, queries, same_bytes, slots_of
 
@@ -53,9 +55,9 @@ def test_any_batch_selects_the_best_of_the_references_scores(
     with counting() as counted:
         picked = topk_paged(*inputs, k, scratch_bytes=scratch_bytes, **options)
     scores = score_paged(*inputs, **options)
-    expected = reference.score_paged(q_fp8, weights, cache, table, lengths, requests=owners)
+    expected = score_reference.score_paged(q_fp8, weights, cache, table, lengths, requests=owners)
     torch.testing.assert_close(scores, expected, atol=5e-3, rtol=5e-3)
-    assert torch.equal(picked, reference.select_topk(scores, lengths, k))
+    assert torch.equal(picked, select_reference.select_topk(scores, lengths, k))
     assert (counted.select_launches > 0, counted.bad_pages, counted.nan_rows) == (True, 0, 0)
 
 
@@ -84,7 +86,7 @@ def test_a_row_of_tied_scores_does_not_depend_on_its_neighbours(neighbours):
     assert len(scores[0, :length].unique()) <= 3
     for options in ({}, {"requests": ints(range(len(table)))}):
         picked = topk_paged(q_fp8, weights, cache, table, lengths, k, **options)
-        assert torch.equal(picked[:1], reference.select_topk(scores, lengths[:1], k))
+        assert torch.equal(picked[:1], select_reference.select_topk(scores, lengths[:1], k))
 
 
 @pytest.mark.parametrize("capacity", [779424, 779425, 1 << 20])
@@ -127,7 +129,7 @@ class ScratchSizes(TorchDispatchMode):
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         result = function(*args, **(kwargs or {}))
-        if function is torch.ops.aten.empty.memory_format and result.dtype == torch.float32:
+        if function is torch.ops.aten.new_empty.default and result.dtype == torch.float32:
             self.seen.add(result.nbytes)
         return result
 

@@ -25,3 +25,14 @@ def test_an_indexer_that_stays_stock_is_named_once(engine, architecture, config,
     ]
     (needed,) = (outcome for outcome in outcomes if outcome.state is not State.NOT_NEEDED)
     assert (needed.state, named in needed.detail) == (State.FAILED, True)
+
+
+def test_qsas_steady_mix_stays_out_with_its_indexer():
+    host, patcher = Host("1.0.1", QSA | {"architectures": ["Qwen4ExpForCausalLM"]}), Patcher()
+    for patch in sglang.PATCHES:
+        if patch.name in ("qsa-indexer", "qsa-steady-mix"):
+            patcher.apply(patch, host, Settings(skip=frozenset({"qsa-indexer"})))
+    assert (
+        str(patcher.outcomes["qsa-steady-mix"])
+        == "qsa-steady-mix not needed (it needs qsa-indexer, which is not in place)"
+    )

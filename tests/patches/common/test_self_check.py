@@ -3,18 +3,22 @@ import logging
 import pytest
 import torch
 
-from indexfuse import IndexerSpec
+from indexfuse import IndexerSpec, select_topk
 from indexfuse.hooks import Unsupported
-from indexfuse.indexer.families.dsa_front import Front
+from indexfuse.indexer.layer import LayerIndexer
+from indexfuse.indexer.mode import Mode
 from indexfuse.kernels.common.counters import CounterReader
 from indexfuse.kernels.front import reference
-from indexfuse.kernels.select.matrix import select_topk
+from indexfuse.kernels.front.prepare import Encoder
+from indexfuse.kernels.select import reference as select_reference
 from indexfuse.patches.common import fault_log, self_check
 from tests.indexer.grouped_support import SMALL_QSA
 from tests.indexer.support import SMALL, V32
-from tests.support import DEVICE, counting, ints
+from tests.support import DEVICE, TARGET, counting, ints
 
 SPEC = IndexerSpec.from_config(SMALL | {"index_topk": 16, "index_n_heads": 4})
+MODE = Mode(target=TARGET)
+LAYER = LayerIndexer(SPEC, MODE)
 
 
 def write(keys, slots, cache):
@@ -30,9 +34,9 @@ def write_interleaved(keys, slots, cache):
 def test_right_kernels_pass_and_leave_the_random_state_alone():
     before = torch.get_rng_state()
     with counting() as counted:
-        self_check.check_selection(16, DEVICE, keys=128)
-        self_check.check_scoring(IndexerSpec.from_config(SMALL_QSA), None, DEVICE, keys=128)
-        self_check.check_front(SPEC, DEVICE)
+        self_check.check_selection(LAYER, DEVICE, keys=128)
+        self_check.check_scoring(LayerIndexer(IndexerSpec.from_config(SMALL_QSA), MODE), None, DEVICE, keys=128)
+        self_check.check_front(SPEC, MODE, DEVICE)
     assert (counted.select_launches, counted.score_launches, counted.prepare_launches) == (3, 2, 1)
     assert torch.equal(before, torch.get_rng_state())
 
@@ -41,41 +45,44 @@ def test_right_kernels_pass_and_leave_the_random_state_alone():
 def test_right_kernels_pass_at_the_real_sizes():
     spec = IndexerSpec.from_config(V32, hadamard=True)
     with counting() as counted:
-        self_check.check_selection(spec.top_k, DEVICE)
-        self_check.check_scoring(spec, write, DEVICE)
-        self_check.check_front(spec, DEVICE)
+        self_check.check_selection(LayerIndexer(spec, MODE), DEVICE)
+        self_check.check_scoring(LayerIndexer(spec, MODE), write, DEVICE)
+        self_check.check_front(spec, MODE, DEVICE)
     assert (counted.select_launches, counted.score_launches, counted.prepare_launches) == (3, 2, 1)
 
 
 def test_attention_passes_and_a_wrong_one_fails(monkeypatch):
     with counting() as counted:
-        self_check.check_attention(DEVICE)
+        self_check.check_attention(TARGET, DEVICE)
     assert counted.attention_launches == 2
-    monkeypatch.setattr(self_check, "sparse_attention", lambda q_latent, *_, split: q_latent)
+    monkeypatch.setattr(self_check, "attend", lambda q_latent, *_, in_parts: q_latent)
     with pytest.raises(Unsupported, match="attention is not the reference's"):
-        self_check.check_attention(DEVICE)
+        self_check.check_attention(TARGET, DEVICE)
 
 
 def test_another_cache_layout_fails():
     with pytest.raises(Unsupported, match="keys that the engine wrote"):
-        self_check.check_scoring(SPEC, write_interleaved, DEVICE, keys=128)
+        self_check.check_scoring(LAYER, write_interleaved, DEVICE, keys=128)
 
 
 def test_another_tie_rule_fails(monkeypatch):
     def last_wins(scores, lengths, k):
-        return reference.select_topk(scores + torch.arange(scores.shape[1], device=DEVICE) / 1024, lengths, k)
+        return select_reference.select_topk(
+            scores + torch.arange(scores.shape[1], device=DEVICE) / 1024, lengths, k
+        )
 
-    monkeypatch.setattr(self_check, "select_topk", last_wins)
+    monkeypatch.setattr(LAYER, "select_from_scores", last_wins)
     with pytest.raises(Unsupported, match="selection"):
-        self_check.check_selection(16, DEVICE, keys=1024)
+        self_check.check_selection(LAYER, DEVICE, keys=1024)
 
 
 def test_a_front_that_stores_no_keys_fails(monkeypatch):
+    prepare = Encoder.prepare
     monkeypatch.setattr(
-        Front, "prepare", lambda self, *inputs: self.prepare_split(*inputs[:4], inputs[4].clone())
+        Encoder, "prepare", lambda *inputs, cache, **rest: prepare(*inputs, cache=cache.clone(), **rest)
     )
     with pytest.raises(Unsupported, match="fused keys"):
-        self_check.check_front(SPEC, DEVICE)
+        self_check.check_front(SPEC, MODE, DEVICE)
 
 
 def test_faults_after_start_up_reach_the_log_at_most_once_an_interval(caplog):

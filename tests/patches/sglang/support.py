@@ -186,5 +186,5 @@ class Server:
         live = sum(map(len, spans))
         assert (tensors["indices"][live:] == -1).all()
         batch.out_cache_loc = batch.out_cache_loc[:live]
-        step = probe.Step(self.runner, batch)
+        step = probe.Batch(self.runner, batch)
         inspector.end_step(step.kind, [dsa_probe.describe(step, self.indexer, Copies(tensors, replayed=True))])

@@ -28,6 +28,7 @@ from indexfuse.hooks import PatchContext
 from indexfuse.hooks.patcher import State
 from indexfuse.kernels.front import reference
 from indexfuse.kernels.grouped import reference as reference_groups
+from indexfuse.kernels.select import reference as select_reference
 from indexfuse.patches.sglang.harness import probe, qsa_baseline, qsa_probe, v4_probe
 from indexfuse.patches.sglang.v4 import first_equal_rows
 from indexfuse.settings import Settings
@@ -80,7 +81,7 @@ class Server:
         self.tap.start()
         self.forward(torch.randn(len(positions), 256, dtype=torch.bfloat16), batch)
         (copies,) = self.tap.stop().values()
-        copies.replayed, step = replayed, probe.Step(self.runner, batch)
+        copies.replayed, step = replayed, probe.Batch(self.runner, batch)
         self.watched.inspector.end_step(step.kind, [self.probe.describe(step, self.indexer, copies)])
 
     def serve(self):
@@ -226,7 +227,7 @@ def test_graph_drafts_share_a_table_row_and_ignore_padded_heads(serve):
     table, lengths = torch.randperm(8).view(2, 4).repeat_interleave(2, dim=0).int(), ints([12, 13, 3, 3])
     groups = indexer.select_decode_tokens(q, cache, table, lengths, 16, None, None, True, rows_per_request=2)
     assert torch.equal(
-        groups, reference.topk_paged(q[:, :4], torch.ones(4, 4), cache[:, :, 0], table, lengths, GROUPS)
+        groups, select_reference.topk_paged(q[:, :4], torch.ones(4, 4), cache[:, :, 0], table, lengths, GROUPS)
     )
 
 

@@ -1,6 +1,7 @@
 """V4 and QSA in vLLM's real models, loader, key writers and metadata builders, on the CPU."""
-# ruff: noqa: E402
 
+import contextlib
+import json
 import subprocess
 import sys
 from types import SimpleNamespace
@@ -11,29 +12,21 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from tests.patches.support import GROUPS, Watched, allow_missing_torchvision, tiny_grouped_model
+from tests.patches.vllm.support import CPU, load_worker, outcome, plugin_on_a_cpu
 
-allow_missing_torchvision()
-
+# isort: split
 from vllm import ModelRegistry
-from vllm.config import (
-    CacheConfig,
-    DeviceConfig,
-    ModelConfig,
-    SchedulerConfig,
-    VllmConfig,
-    set_current_vllm_config,
-)
+from vllm.config import CacheConfig, set_current_vllm_config
 from vllm.distributed import parallel_state
 from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers import indexer_topk
 from vllm.model_executor.layers.fused_moe import unquantized_fused_moe_method as moe
 from vllm.models.deepseek_v4 import DeepseekV4ForCausalLM, compressor
 from vllm.models.qwen4_exp.common.qsa_indexer import QSAIndexerMetadataBuilder
-from vllm.models.qwen4_exp.nvidia.model import Qwen4ExpForCausalLM
+from vllm.models.qwen4_exp.nvidia.model import Qwen4ExpForCausalLM, Qwen4ExpForConditionalGeneration
+from vllm.models.qwen4_exp.nvidia.ops import qsa_indexer as qsa_ops
 from vllm.platforms import current_platform
 from vllm.platforms.interface import DeviceCapability
-from vllm.plugins import load_general_plugins
 from vllm.utils.torch_utils import set_default_torch_dtype
 from vllm.v1.attention.backend import CommonAttentionMetadata
 from vllm.v1.attention.backends.mla import indexer
@@ -41,33 +34,22 @@ from vllm.v1.worker import gpu_worker
 
 from indexfuse.hooks import PatchContext
 from indexfuse.hooks.patcher import State
-from indexfuse.kernels.front import reference
-from indexfuse.patches.vllm.harness import probe, qsa_probe, v4_probe
-from indexfuse.plugin.entry import startup_of
+from indexfuse.kernels.select import reference as select_reference
+from indexfuse.patches.common.harness.baseline import Keys
+from indexfuse.patches.vllm.harness import probe, qsa_baseline, qsa_probe, v4_probe
 from indexfuse.settings import Settings
+from indexfuse.tools.models.qsa import as_multimodal
+from tests.patches.support import GROUPS, Watched, tiny_grouped_model
 from tests.support import counting, ints
 
-load_general_plugins()
 MODELS = {"deepseek-v4": DeepseekV4ForCausalLM, "qwen-qsa": Qwen4ExpForCausalLM}
-for model_class in MODELS.values():
-    ModelRegistry.register_model(model_class.__name__, model_class)
-
-CPU = torch.device("cpu")
 MAX_TOKENS = 512
 LONG = 4 * GROUPS + 8
 
 
-class Reached(Exception):
-    pass
-
-
-def stop(*_, **__):
-    raise Reached
-
-
 @pytest.fixture
 def start(tmp_path, monkeypatch):
-    """Runs the real Worker.load_model up to its first statement, on a platform that poses as one H100."""
+    """Starts a worker for a tiny V4 or QSA model, on a platform that poses as one H100."""
     alone = MagicMock(world_size=1, rank_in_group=0, rank=0, is_first_rank=True, is_last_rank=True)
     alone.device_group.size, alone.device_group.rank = lambda: 1, lambda: 0
     for group in ("_TP", "_PP", "_DP", "_EP", "_DCP", "_PCP", "_WORLD"):
@@ -76,6 +58,7 @@ def start(tmp_path, monkeypatch):
         "device_type": "cpu",
         "current_device": lambda: CPU,
         "get_device_capability": lambda *_, **__: DeviceCapability(9, 0),
+        "supports_fp8": lambda: True,
     }
     for name, value in platform.items():
         monkeypatch.setattr(current_platform, name, value, raising=False)
@@ -84,43 +67,20 @@ def start(tmp_path, monkeypatch):
     )
     monkeypatch.setattr(torch.cuda, "Stream", lambda: None)
     monkeypatch.setattr(torch.cuda, "Event", MagicMock())
-    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
-    monkeypatch.setattr(indexer, "num_compute_units", lambda device: 132)
-    monkeypatch.setattr(indexer, "async_tensor_h2d", lambda values, device: torch.as_tensor(values))
-    monkeypatch.setattr(gpu_worker.Worker, "_maybe_get_memory_pool_context", stop)
     monkeypatch.setattr(gpu_worker.Worker, "compile_or_warm_up_model", lambda self: "captured")
-    monkeypatch.setenv("INDEXFUSE_ENABLE", "1")
 
     def start_worker(name, change=lambda config: None):
+        def without_jit_warm_up(config):
+            config.kernel_config.enable_jit_warmup = False
+            change(config)
+
         tiny_grouped_model(tmp_path, name, "vllm")
-        config = VllmConfig(
-            model_config=ModelConfig(str(tmp_path), skip_tokenizer_init=True, max_model_len=MAX_TOKENS),
-            scheduler_config=SchedulerConfig(
-                max_num_seqs=4, max_model_len=MAX_TOKENS, is_encoder_decoder=False
-            ),
-            cache_config=CacheConfig(
-                **({"cache_dtype": "fp8", "block_size": 256} if "v4" in name else {"block_size": 48})
-            ),
-            device_config=DeviceConfig("cpu"),
-        )
-        config.kernel_config.enable_jit_warmup = False
-        change(config)
-        worker = object.__new__(gpu_worker.Worker)
-        worker.vllm_config = config
-        with pytest.raises(Reached):
-            worker.load_model()
-        return worker
+        cache = {"cache_dtype": "fp8", "block_size": 256} if "v4" in name else {"block_size": 48}
+        return load_worker(tmp_path, MAX_TOKENS, without_jit_warm_up, cache_config=CacheConfig(**cache))
 
-    undo = []
-    start_worker.on_exit = undo.append
-    yield start_worker
-    for step in reversed(undo):
-        step()
-    startup_of("vllm").patcher.undo()
-
-
-def outcome(name):
-    return startup_of("vllm").patcher.outcomes[name]
+    with plugin_on_a_cpu(monkeypatch), contextlib.ExitStack() as undo:
+        start_worker.on_exit = undo.callback
+        yield start_worker
 
 
 class Server:
@@ -182,7 +142,7 @@ class Server:
             self.forward(torch.randn(len(self.positions), 256, dtype=torch.bfloat16))
         ((layer, copies),) = self.tap.stop().items()
         copies.replayed = replayed
-        step = probe.Step(SimpleNamespace(vllm_config=self.config, execute_model_state=state))
+        step = probe.Batch(SimpleNamespace(vllm_config=self.config, execute_model_state=state))
         self.watched.inspector.end_step(
             step.kind, [self.probe.describe(step, layer, self.tap.modules[layer], copies)]
         )
@@ -265,7 +225,11 @@ class QSAServer(Server):
 )
 def test_the_real_layer_selects_through_our_kernels(start, tmp_path, kind, name, patch):
     server = kind(start, name, tmp_path)
-    assert (outcome(patch).state, outcome(patch).detail, outcome(patch).untested) == (State.APPLIED, "", False)
+    assert (outcome(patch).state, outcome(patch).result.scores, outcome(patch).untested) == (
+        State.APPLIED,
+        True,
+        False,
+    )
     assert outcome("dsa-indexer").state is State.NOT_NEEDED
     with counting() as warm_up:
         assert server.worker.compile_or_warm_up_model() == "captured"
@@ -273,6 +237,44 @@ def test_the_real_layer_selects_through_our_kernels(start, tmp_path, kind, name,
     steps = server.serve()
     assert [step.kind for step in steps] == ["prefill", "mixed", "decode", "decode"]
     assert all(step.layers[0].rows and step.counters["score_launches"] for step in steps)
+
+
+def test_qsa_attends_with_the_groups_that_we_select(start, tmp_path):
+    server = QSAServer(start, "qwen-qsa", tmp_path)
+    server.step([range(LONG), range(9)])
+    server.watched.finish()
+    groups = server.attention.impl.forward.call_args.kwargs["block_indices"]
+    assert groups[-1].tolist() == [0, 1, -1, -1]
+
+
+def test_qwen4_moe_is_the_same_model_under_another_name(start, tmp_path):
+    # Given as a class, it is inspected in this process.
+    name = "Qwen4MoeForConditionalGeneration"
+    ModelRegistry.register_model(name, Qwen4ExpForConditionalGeneration)
+    tiny_grouped_model(tmp_path, "qwen-qsa", "vllm")
+    config = as_multimodal(json.loads((tmp_path / "config.json").read_text()))
+    (tmp_path / "config.json").write_text(
+        json.dumps(config | {"architectures": [name], "model_type": "qwen4_moe"})
+    )
+    load_worker(tmp_path, MAX_TOKENS, lambda config: None)
+    assert outcome("qsa-indexer").state is State.APPLIED
+
+
+@pytest.mark.parametrize("is_prefill", [False, True])
+def test_the_qsa_baseline_selects_groups(monkeypatch, is_prefill):
+    def top_k(logits, lengths, token_topk, compress_ratio, out, *_, **__):
+        out.copy_(select_reference.select_topk(logits, lengths, token_topk // compress_ratio))
+
+    # It is the one part that needs a GPU.
+    monkeypatch.setattr(qsa_ops, "_topk", top_k)
+    baseline = qsa_baseline.Baseline()
+    cache = torch.randn(2, baseline.page_keys, 128).to(torch.float8_e4m3fn)
+    q, table, lengths = torch.randn(2, 4, 128).to(cache.dtype), ints([[1, 0]]), ints([199, 200])
+    keys = Keys(cache=cache, block_table=table, lengths=lengths, keys=200, top_k=GROUPS, is_prefill=is_prefill)
+    expected = select_reference.topk_paged(
+        q, torch.ones(2, 4), cache, table, lengths, GROUPS, requests=ints([0, 0])
+    )
+    assert torch.equal(baseline.select(keys)(q, None), expected)
 
 
 def test_v4_prefills_without_a_group_leave_no_stale_rows(start, tmp_path, monkeypatch):
@@ -320,9 +322,9 @@ def test_split_v4_selects_from_the_hosts_scores(start, monkeypatch):
     scores, starts, ends = torch.randn(4, 90), ints([0, 5, 9, 0]), ints([90, 70, 12, 0])
     out = torch.full((4, GROUPS), 7, dtype=torch.int32)
     top_k.forward(scores, ends.view(2, 2), 2, out, GROUPS, 90)
-    assert torch.equal(out, reference.select_topk(scores, ends, GROUPS))
+    assert torch.equal(out, select_reference.select_topk(scores, ends, GROUPS))
     top_k.forward_prefill(scores, starts, ends, out, GROUPS)
-    assert torch.equal(out, reference.select_topk(scores, ends - starts, GROUPS, starts=starts))
+    assert torch.equal(out, select_reference.select_topk(scores, ends - starts, GROUPS, starts=starts))
 
 
 def test_split_qsa_keeps_the_hosts_scorer(start, tmp_path, monkeypatch):

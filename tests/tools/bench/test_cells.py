@@ -3,6 +3,7 @@
 import pytest
 
 from indexfuse import IndexerSpec
+from indexfuse.indexer.layer import LayerIndexer
 from indexfuse.tools.bench import attention, cells, command, groups, inputs
 from indexfuse.tools.bench.cases import SUITES, Case, Part
 from indexfuse.tools.bench.split import SplitBaseline
@@ -26,7 +27,7 @@ def measure(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("case", "host_parts"),
+    ("case", "engine_parts"),
     [
         (Case(Part.ENCODE, 1, 2, KEYS), []),
         (FRONT, []),
@@ -36,9 +37,9 @@ def measure(monkeypatch):
         (Case(Part.WHOLE, 1, 3, KEYS, is_prefill=True), []),
     ],
 )
-def test_a_right_result_is_timed_and_names_the_hosts_parts(measure, case, host_parts):
+def test_a_right_result_is_timed_and_names_the_engines_parts(measure, case, engine_parts):
     timing = measure(case)
-    assert (timing.stock_us, timing.ours_us, timing.host_parts) == (3.0, 2.0, host_parts)
+    assert (timing.stock_us, timing.ours_us, timing.engine_parts) == (3.0, 2.0, engine_parts)
     assert timing.floor_us > 0
 
 
@@ -47,8 +48,8 @@ def test_a_longer_case_is_compared_per_key(measure):
 
 
 def test_an_unordered_selection_is_not_timed(measure, monkeypatch):
-    select = cells.topk_fastest
-    monkeypatch.setattr(cells, "topk_fastest", lambda *args, **options: select(*args, **options).flip(1))
+    select = LayerIndexer.select
+    monkeypatch.setattr(LayerIndexer, "select", lambda *args, **options: select(*args, **options).flip(1))
     with pytest.raises(cells.WrongResultError, match="not the exact top-k"):
         measure(DECODE)
 
@@ -82,7 +83,7 @@ def test_a_suites_cases_have_distinct_names(suite):
 def test_a_case_of_groups_is_checked_and_timed(measure, monkeypatch, config, case):
     arguments = (IndexerSpec.from_config(config), case, SplitBaseline(), 1e3)
     timing = groups.measure(*arguments)
-    assert (timing.stock_us, timing.ours_us, timing.host_parts) == (3.0, 2.0, [])
+    assert (timing.stock_us, timing.ours_us, timing.engine_parts) == (3.0, 2.0, [])
     monkeypatch.setattr(
         SplitBaseline, "select", lambda self, keys: lambda *_: keys.lengths.new_zeros(case.rows, 16)
     )
@@ -92,7 +93,7 @@ def test_a_case_of_groups_is_checked_and_timed(measure, monkeypatch, config, cas
 
 def test_suites_and_models_pair_up_by_family():
     def names(*arguments):
-        return {suite: [*models] for suite, models in command.plan(*arguments).items()}
+        return {suite: [*models] for suite, models in command.choose_suites(*arguments).items()}
 
     assert names(["qsa", "front"], []) == {"qsa": ["qwen-qsa"], "front": ["deepseek-v3.2", "glm-5"]}
     assert names([], ["deepseek-v4"]) == {"v4": ["deepseek-v4"]}
@@ -104,7 +105,7 @@ def test_suites_and_models_pair_up_by_family():
 
 @pytest.mark.parametrize("scaled", [False, True])
 def test_attention_is_checked_on_both_sides_before_it_is_timed(measure, scaled):
-    case, baseline = Case(Part.ATTEND, 2, 1, KEYS, heads=2), attention.Unsplit()
+    case, baseline = Case(Part.ATTEND, 2, 1, KEYS, heads=2), attention.WholeRows()
     baseline.scaled = scaled
     assert attention.measure(SPEC, case, baseline, bandwidth=1e3).stock_us == 3.0
     baseline.attend = lambda step: lambda: step.q_latent

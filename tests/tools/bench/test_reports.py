@@ -21,7 +21,7 @@ def test_the_docs_show_the_recorded_figures(page):
 @pytest.mark.parametrize("suite", SUITES)
 def test_every_case_has_a_recorded_figure_for_each_default_model(suite):
     recorded = {(cell["model"], cell["case"]) for cell in CELLS if cell["suite"] == suite}
-    models = command.plan([suite], [])[suite]
+    models = command.choose_suites([suite], [])[suite]
     assert recorded == {(model, case.name) for model in models for case in SUITES[suite]}
 
 

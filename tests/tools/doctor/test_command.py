@@ -5,6 +5,8 @@ import json
 
 import pytest
 
+from indexfuse.hooks.patcher import Outcome, State
+from indexfuse.plugin.report import Report
 from indexfuse.tools.cli import main
 from indexfuse.tools.doctor import command, preview
 from indexfuse.tools.models import small as models
@@ -29,11 +31,8 @@ def doctor(monkeypatch, capsys):
 
     def recorded(engine, names):
         patches = RECORDS[engine, installed[engine]]["patches"] | changes
-        outcomes = [
-            {"patch": name, **each, "untested": False, "hazard": f"why {name}"}
-            for name, each in patches.items()
-        ]
-        return dict.fromkeys(names, outcomes)
+        outcomes = tuple(Outcome(name, State(each["state"]), each["detail"]) for name, each in patches.items())
+        return dict.fromkeys(names, Report(engine, installed[engine], outcomes))
 
     def run(*arguments):
         status = main(["doctor", *map(str, arguments)])

@@ -7,15 +7,17 @@ import pytest
 import torch
 from rich.console import Console
 
+from indexfuse.indexer.mode import Front, Mode
 from indexfuse.kernels.common.counters import read_counters
 from indexfuse.kernels.front import reference
-from indexfuse.patches.common.choice import PORTABLE_NOTE
+from indexfuse.kernels.select import reference as select_reference
 from indexfuse.tools.cli import main
 from indexfuse.tools.models import small as models
 from indexfuse.tools.verify import checks, command, session
 from indexfuse.tools.verify.inspector import Inspector, well_formed
 from indexfuse.tools.verify.records import NOT_RUN, Answers, RunFolder, Stage
 from indexfuse.tools.verify.standalone import Standalone
+from tests.support import TARGET
 from tests.tools.verify.support import TOP_K, tiny_config
 
 PROMPT = list(range(2, 302))
@@ -110,7 +112,9 @@ def test_mixed_cache_basis_fails_reference(inspect, failures, ours):
         codes.copy_(rotated.view(torch.uint8))
         scales.copy_(rotated_scales)
         arguments = (layer.cache, layer.block_table, layer.positions + 1, TOP_K)
-        return replace(layer, picked=reference.topk_paged(*layer.queries, *arguments, requests=layer.requests))
+        return replace(
+            layer, picked=select_reference.topk_paged(*layer.queries, *arguments, requests=layer.requests)
+        )
 
     assert failures(inspect(ours, rotate_keys_only)) == {("reference", "worst score error")}
 
@@ -153,21 +157,25 @@ def test_fused_kernels_on_the_split_path_fail_reference(inspect, failures, ours)
 
 
 @pytest.mark.parametrize(
-    ("plan", "ran", "unexpected"),
+    ("mode", "ran", "unexpected"),
     [
-        ("fused, plain basis", {"prepare", "score"}, set()),
-        ("split path: this release cannot fuse this model, Hadamard basis", {"score"}, set()),
-        ("selection alone: INDEXFUSE_SELECTION_ONLY is set", set(), set()),
-        ("fused, plain basis", set(), {"fused query and key launches", "launches of our scorer"}),
-        (f"{PORTABLE_NOTE}, fused, plain basis", {"prepare", "score"}, {"launches of our attention"}),
-        ("selection alone: not a Hopper GPU", {"score"}, {"launches of our scorer"}),
+        ({}, {"prepare", "score"}, set()),
+        ({"front": Front.SPLIT, "reason": "not fused"}, {"score"}, set()),
+        ({"front": Front.ENGINE, "scores": False}, set(), set()),
+        ({}, set(), {"fused query and key launches", "launches of our scorer"}),
+        ({"portable": True}, {"prepare", "score"}, {"launches of our attention"}),
+        ({"front": Front.ENGINE, "scores": False}, {"score"}, {"launches of our scorer"}),
     ],
 )
-def test_in_an_engine_the_kernels_must_be_those_of_the_workers_plan(
-    inspect, stock, ours, plan, ran, unexpected
+def test_in_an_engine_the_kernels_must_be_those_of_the_workers_mode(
+    inspect, stock, ours, mode, ran, unexpected
 ):
     run, idle = inspect(ours), {f"{kernel}_launches": 0 for kernel in {"prepare", "score"} - ran}
-    run = replace(run, plan=plan, steps=[replace(step, counters=step.counters | idle) for step in run.steps])
+    run = replace(
+        run,
+        mode=Mode(target=TARGET, **mode),
+        steps=[replace(step, counters=step.counters | idle) for step in run.steps],
+    )
     measures = checks.measure_in_engine(inspect(stock), run, TOP_K)
     assert {measure.name for measure in measures if measure.passed is False} == unexpected
 
@@ -177,10 +185,13 @@ def test_only_the_portable_path_is_judged_without_a_stock_run(inspect, ours, mon
         raise command.RunError("No valid attention backend")
 
     monkeypatch.setitem(checks.CONTEXTS, "4K", range(len(PROMPT) + 2))
-    run = replace(inspect(ours), plan="fused")
+    run = replace(inspect(ours), mode=Mode(target=TARGET))
     with pytest.raises(command.RunError):
         command._stock_beside(run, stop, Console(quiet=True))
-    assert command._stock_beside(replace(run, plan=PORTABLE_NOTE), stop, Console(quiet=True)) is NOT_RUN
+    assert (
+        command._stock_beside(replace(run, mode=Mode(target=TARGET, portable=True)), stop, Console(quiet=True))
+        is NOT_RUN
+    )
     measures = checks.measure_in_engine(NOT_RUN, run, TOP_K)
     assert ({measure.stock for measure in measures}, all(checks.verdicts(measures).values())) == (
         {"not run"},

@@ -7,7 +7,7 @@ from indexfuse.kernels.grouped.reference import expand_groups
 from indexfuse.tools.models import small as models
 from indexfuse.tools.verify import checks
 from indexfuse.tools.verify.inspector import Inspector, groups_of
-from indexfuse.tools.verify.records import OTHER_ORDER, Answers, Layer, Run, RunFolder, Stage, Step
+from indexfuse.tools.verify.records import OTHER_ORDER, Answers, LayerRecord, Run, RunFolder, Stage, StepRecord
 from indexfuse.tools.verify.standalone import Standalone
 from tests.support import ints
 
@@ -48,12 +48,12 @@ def test_a_wrong_expansion_is_malformed(column, value):
 
 def test_stocks_order_does_not_hide_a_graph_that_selects_other_keys():
     steps = [
-        Step(
+        StepRecord(
             "prompt",
             number,
             "prefill",
             dict.fromkeys(("select_launches", "prepare_launches", *checks.FAULT_COUNTERS), 0),
-            [Layer(2, 0, 0, [], True, True, difference)],
+            [LayerRecord(2, 0, 0, [], True, True, difference)],
         )
         for number, difference in enumerate([OTHER_ORDER, "indices"], start=1)
     ]

@@ -5,8 +5,8 @@ import pytest
 from indexfuse.patches.common.harness.driver import CHUNK_TOKENS, Launch, Reply
 from indexfuse.tools.models import small as models
 from indexfuse.tools.verify import checks, invariance, session
-from indexfuse.tools.verify.records import RunFolder, Step
-from indexfuse.tools.verify.session import Mode
+from indexfuse.tools.verify.records import RunFolder, StepRecord
+from indexfuse.tools.verify.session import Purpose
 from tests.tools.verify.support import tiny_config
 
 
@@ -47,12 +47,12 @@ def measures(tmp_path, monkeypatch):
         folder = RunFolder(tmp_path / mode.value)
         folder.path.mkdir()
         session.run("none", Launch(tmp_path), folder, mode)
-        folder.add_step(Step("any", 0, "decode", {"attention_launches": launches}, []))
+        folder.add_step(StepRecord("any", 0, "decode", {"attention_launches": launches}, []))
         return folder.read()
 
     def measure(flaw, launches=1):
         monkeypatch.setattr(session, "_start", lambda engine, launch, folder: ToyDriver(launch, flaw))
-        runs = run(Mode.VARIED_BATCHES, 0), run(Mode.DETERMINISTIC, launches), run(Mode.RESTARTED, 0)
+        runs = run(Purpose.VARIED_BATCHES, 0), run(Purpose.DETERMINISTIC, launches), run(Purpose.RESTARTED, 0)
         return list(invariance.measure(*runs))
 
     return measure

@@ -6,12 +6,14 @@ from typing import NamedTuple, Protocol
 
 import torch
 
-from indexfuse.indexer.families.dsa_front import Front
-from indexfuse.kernels.common.layout import Encoding
+from indexfuse.indexer.families.dsa_layer import Destination, DSALayer, Queries
+from indexfuse.indexer.spec import IndexerSpec
+from indexfuse.indexer.step import Step
+from indexfuse.kernels.common.rows import Rows
 from indexfuse.kernels.front.project import Matrix
-from indexfuse.kernels.select.gathered import HostScorer
+from indexfuse.kernels.select.gathered import EngineScorer
+from indexfuse.patches.common.choice import Setup
 
-Queries = tuple[torch.Tensor, torch.Tensor]
 Select = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
 
 
@@ -30,17 +32,37 @@ class Keys:
     def rows_per_request(self) -> int:
         return len(self.lengths) // len(self.block_table)
 
+    def step(self, *, to_slots: bool = False, settled: bool = False) -> Step:
+        """What a patch would make of the engine's metadata."""
+        requests, each = (
+            (torch.zeros_like(self.lengths), 1) if self.is_prefill else (None, self.rows_per_request)
+        )
+        slot_table = self.block_table if to_slots else None
+        return Step(
+            Rows(
+                self.block_table,
+                self.lengths,
+                requests,
+                each,
+                slot_table,
+                settled=settled and not self.is_prefill,
+            )
+        )
+
 
 @dataclass(frozen=True, kw_only=True)
 class Layer(Keys):
     """One step of one DSA indexer."""
 
-    front: Front
-    queries: Matrix
+    indexer: DSALayer
     hidden: torch.Tensor
     latent: torch.Tensor
     positions: torch.Tensor
     slots: torch.Tensor
+
+    @property
+    def destination(self) -> Destination:
+        return Destination(self.positions, self.slots, self.cache)
 
 
 class Scorer(Protocol):
@@ -49,8 +71,11 @@ class Scorer(Protocol):
     name: str
     # Whether the engine's decode selections are physical slots.
     selects_slots: bool
-    # The engine's scorer, if the patch borrows it for some prefills.
-    host_scorer: HostScorer | None
+    # Set if the patch may borrow it for some prefills.
+    engine_scorer: EngineScorer | None
+
+    def setup(self, spec: IndexerSpec) -> Setup:
+        """Of a server with default arguments."""
 
     def select(self, layer: Keys) -> Select:
         """Prepares what the engine prepares once for all layers, and returns the timed part."""
@@ -65,9 +90,6 @@ class Baseline(Scorer, Protocol):
 
     # The engine's second stream, if its indexer has one.
     side_stream: torch.cuda.Stream | None
-
-    def encoding(self, plain: Encoding) -> Encoding:
-        """A model's encoding with the engine's conventions."""
 
     def wq_b(self, queries: Matrix) -> Callable[[torch.Tensor], torch.Tensor]: ...
 

@@ -1,5 +1,6 @@
 """Our attention, in the place of every kernel of SGLang's DSA backend."""
 
+import functools
 from typing import Any
 
 import torch
@@ -7,16 +8,33 @@ from sglang.srt.layers.attention.dsa.dsa_indexer import Indexer
 from sglang.srt.runtime_context import get_parallel
 
 from indexfuse.hooks import Call, PatchContext
-from indexfuse.kernels.attention.sparse import sparse_attention
+from indexfuse.indexer.mode import Mode
+from indexfuse.kernels.attention.sparse import attend
 from indexfuse.kernels.common.layout import SCALED_LATENT_BYTES
 from indexfuse.patches.common import self_check
 from indexfuse.patches.common.warm_up import warm_up_attention
-from indexfuse.patches.sglang.dsa.invariant import BACKEND
-from indexfuse.patches.sglang.start import warm_up_indexer
+from indexfuse.patches.sglang.start import before_capture
+from indexfuse.patches.sglang.targets import DSA_BACKEND, MLA
 
 # The one route that always reads the pool by slot. Others attend to a prefill's keys before their rounding.
 ROUTE = "fa3"
 _ROW_SHAPES = ("cache_seqlens", "cu_seqlens_q", "cu_seqlens_k", "max_seqlen_q")
+_CONSTANT_IN_THESE_MODELS = ("v_head_dim", "logit_cap", "page_size")
+# The others keep another cache layout, or prepare their queries differently.
+_REPLACED_KERNELS = ("fa3", "flashmla_auto", "flashmla_kv", "flashmla_sparse")
+
+
+def other_backends(kernel: Any) -> dict[str, bool]:
+    """The choices among SGLang's kernel arguments that our attention cannot stand in for."""
+    return {
+        "another attention backend for one phase": not {None, "dsa"}.issuperset(
+            (kernel.prefill_attention_backend, kernel.decode_attention_backend)
+        ),
+        **{
+            f"the DSA backend {name}": name not in _REPLACED_KERNELS
+            for name in (kernel.dsa_prefill_backend, kernel.dsa_decode_backend)
+        },
+    }
 
 
 def _latents(pool: torch.Tensor) -> torch.Tensor:
@@ -40,36 +58,35 @@ def _keep_one_gemm(call: Call, self: Any) -> Any:
     return call()
 
 
-def _attend(
-    call: Call,
-    q_nope: torch.Tensor,
-    q_rope: torch.Tensor,
-    kv_cache: torch.Tensor,
-    page_table: torch.Tensor,
-    sm_scale: float,
-) -> torch.Tensor:
-    # A prefill graph drops its padded queries, but not their indices.
-    return sparse_attention(q_nope, q_rope, _latents(kv_cache), page_table[: len(q_nope)], sm_scale)
-
-
-def _warm_up(runner: Any, indexer: Any) -> None:
+def _warm_up(mode: Mode, runner: Any, indexer: Any) -> None:
     pool = _latents(runner.token_to_kv_pool.get_key_buffer(indexer.layer_id))
     heads = runner.model_config.num_attention_heads // get_parallel().attn_tp_size
-    warm_up_attention(heads, indexer.index_topk, pool, paged=False)
+    warm_up_attention(heads, indexer.index_topk, pool, mode.target, paged=False)
 
 
-def declare_kernels(context: PatchContext) -> None:
-    context.wrap(f"{BACKEND}.__init__")(_take_our_route)
-    context.replace(f"{BACKEND}.set_dsa_prefill_impl", ignores=["forward_batch"])(_stay_sparse)
-    constant_in_these_models = ("v_head_dim", "logit_cap", "page_size")
-    context.replace(f"{BACKEND}._forward_{ROUTE}", ignores=["self", *_ROW_SHAPES, *constant_in_these_models])(
-        _attend
+def declare_kernels(context: PatchContext, mode: Mode) -> None:
+    context.wrap(f"{DSA_BACKEND}.__init__")(_take_our_route)
+    context.replace(f"{DSA_BACKEND}.set_dsa_prefill_impl", ignores=["forward_batch"])(_stay_sparse)
+
+    @context.replace(
+        f"{DSA_BACKEND}._forward_{ROUTE}", ignores=["self", *_ROW_SHAPES, *_CONSTANT_IN_THESE_MODELS]
     )
-    warm_up_indexer(context, Indexer, _warm_up)
-    self_check.declare_attention(context)
+    def attend_to_slots(
+        call: Call,
+        q_nope: torch.Tensor,
+        q_rope: torch.Tensor,
+        kv_cache: torch.Tensor,
+        page_table: torch.Tensor,
+        sm_scale: float,
+    ) -> torch.Tensor:
+        # A prefill graph drops its padded queries, but not their indices.
+        return attend(q_nope, q_rope, _latents(kv_cache), page_table[: len(q_nope)], sm_scale, mode.target)
+
+    before_capture(context, Indexer, functools.partial(_warm_up, mode))
+    self_check.declare_attention(context, mode)
 
 
-def declare(context: PatchContext) -> None:
+def declare(context: PatchContext, mode: Mode) -> None:
     """For the deterministic mode."""
-    context.wrap("sglang.srt.models.deepseek_v2:DeepseekV2AttentionMLA.q_b_proj_forward")(_keep_one_gemm)
-    declare_kernels(context)
+    context.wrap(f"{MLA}.q_b_proj_forward")(_keep_one_gemm)
+    declare_kernels(context, mode)

@@ -11,12 +11,9 @@ from indexfuse.hooks.patcher import in_range
 from indexfuse.indexer.config import Family, family_of
 from indexfuse.patches.common import invariance
 from indexfuse.patches.common.conditions import check_model, text_config_of
+from indexfuse.patches.sglang.targets import DETERMINISTIC_ARGUMENTS, DSA_BACKEND
 
-BACKEND = "sglang.srt.layers.attention.dsa_backend:DeepseekSparseAttnBackend"
-RESOLVE = "sglang.srt.arg_groups.attention_hook:handle_deterministic_inference"
 RELEASES, PASSED = ">=1.0.1", "==1.0.1"
-# The others keep another cache layout, or prepare their queries differently.
-_REPLACED_KERNELS = ("fa3", "flashmla_auto", "flashmla_kv", "flashmla_sparse")
 
 
 def _is_ours(server_args: Any) -> bool:
@@ -46,7 +43,7 @@ def _admit_arguments(context: PatchContext) -> None:
         choices.RADIX_SUPPORTED_DETERMINISTIC_ATTENTION_BACKEND,
     )
 
-    @context.wrap(RESOLVE)
+    @context.wrap(DETERMINISTIC_ARGUMENTS)
     def accept_dsa(call: Call, server_args: Any) -> Any:
         if not _is_ours(server_args):
             return call()
@@ -59,49 +56,33 @@ def _admit_arguments(context: PatchContext) -> None:
                 backends.remove("dsa")
 
 
-def other_backends(kernel: Any) -> dict[str, bool]:
-    """The choices among SGLang's kernel arguments that our attention cannot stand in for."""
-    return {
-        "another attention backend for one phase": not {None, "dsa"}.issuperset(
-            (kernel.prefill_attention_backend, kernel.decode_attention_backend)
-        ),
-        **{
-            f"the DSA backend {name}": name not in _REPLACED_KERNELS
-            for name in (kernel.dsa_prefill_backend, kernel.dsa_decode_backend)
-        },
-    }
-
-
 def _replace_attention(context: PatchContext) -> None:
     invariance.require_deterministic_dsa(context)
 
     from sglang.srt.runtime_context import get_exec, get_lora, get_parallel, get_spec
 
-    from indexfuse.patches.sglang.dsa.choice import why_split_path
+    from indexfuse.patches.sglang.dsa import attention
 
     kernel, parallel = get_exec().kernel, get_parallel()
     if kernel.attention_backend != "dsa":
         raise NotNeeded("the attention backend is not dsa")
-    invariance.require_lifting(
+    mode = invariance.require_lifting(
         context,
         PASSED,
-        other_backends(kernel),
-        split=why_split_path(context),
+        attention.other_backends(kernel),
         ranks=parallel.tp_size * parallel.pp_size,
         speculation=get_spec().speculative_algorithm,
         lora=get_lora().enable_lora or get_lora().lora_paths,
         quantization=context.host.engine_config.model_config.quantization,
     )
 
-    from indexfuse.patches.sglang.dsa import attention as dsa_attention
-
-    dsa_attention.declare(context)
+    attention.declare(context, mode)
 
 
 ARGUMENTS = Patch(
     name="invariant-arguments",
     engine="sglang",
-    target=RESOLVE,
+    target=DETERMINISTIC_ARGUMENTS,
     releases=RELEASES,
     tested=PASSED,
     why="The deterministic mode refuses the dsa backend twice, and would then turn the radix cache off.",
@@ -113,7 +94,7 @@ ARGUMENTS = Patch(
 ATTENTION = Patch(
     name=invariance.ATTENTION_PATCH,
     engine="sglang",
-    target=f"{BACKEND}._forward_fa3",
+    target=f"{DSA_BACKEND}._forward_fa3",
     releases=RELEASES,
     tested=PASSED,
     why=invariance.WHY,

@@ -4,8 +4,7 @@ from typing import Any
 
 from indexfuse.hooks import Call, NotNeeded, Patch, PatchContext
 from indexfuse.indexer.config import family_of
-
-ATTENTION = "sglang.kernels.ops.attention"
+from indexfuse.patches.sglang.targets import ATTENTION_KERNELS, DSA_POOL
 
 
 def _wide_enough(indices: Any, *pools: Any) -> Any:
@@ -35,13 +34,13 @@ def _widen_attention(context: PatchContext) -> None:
         return call(kv_indices=_wide_enough(kv_indices, k_buffer, v_buffer))
 
     for launcher in releases.NARROW_ATTENTION_LAUNCHERS:
-        context.wrap(f"{ATTENTION}.{launcher}")(widen_slots)
+        context.wrap(f"{ATTENTION_KERNELS}.{launcher}")(widen_slots)
 
 
 GATHER = Patch(
     name="index-gather-offsets",
     engine="sglang",
-    target="sglang.srt.mem_cache.memory_pool:DSATokenToKVPool.get_index_k_scale_buffer",
+    target=f"{DSA_POOL}.get_index_k_scale_buffer",
     releases=">=0.5.20,<=0.5.23",
     tested=">=0.5.20,<=0.5.23",
     why="The index-key gather multiplies an int32 page by 8448. Past 2 GiB a layer, it reads other memory.",
@@ -51,7 +50,7 @@ GATHER = Patch(
 TRITON_ATTENTION = Patch(
     name="triton-attention-offsets",
     engine="sglang",
-    target=f"{ATTENTION}.decode_attention:decode_attention_fwd",
+    target=f"{ATTENTION_KERNELS}.decode_attention:decode_attention_fwd",
     releases=">=0.5.20",
     tested=">=0.5.20,<=1.0.1",
     why="Triton decode attention, and extend attention before 1.0.1, multiply a slot by its stride in the "

@@ -3,7 +3,6 @@
 import functools
 import importlib.metadata
 from collections.abc import Callable
-from dataclasses import replace
 
 import deep_gemm
 import torch
@@ -19,11 +18,14 @@ from sglang.kernels.ops.kvcache.dsa_index_k_cache import _get_k_and_s_triton
 from sglang.srt.layers.quantization.fp8_utils import deepgemm_w8a8_block_fp8_linear_with_fallback
 from sglang.srt.runtime_context import get_context
 
-from indexfuse.kernels.common.layout import HEAD_DIM, PAGE_SIZE, Encoding
+from indexfuse.indexer.families.dsa_layer import Queries
+from indexfuse.indexer.spec import Family, IndexerSpec
+from indexfuse.kernels.common.layout import HEAD_DIM, PAGE_SIZE
 from indexfuse.kernels.front.project import Matrix
-from indexfuse.kernels.select.gathered import HostScorer
-from indexfuse.patches.common.harness.baseline import Keys, Layer, Queries, Select
-from indexfuse.patches.sglang.deep_gemm import deep_gemm_scores
+from indexfuse.kernels.select.gathered import EngineScorer
+from indexfuse.patches.common.choice import Setup
+from indexfuse.patches.common.harness.baseline import Keys, Layer, Select
+from indexfuse.patches.sglang.start import deep_gemm_scores
 
 
 class Baseline:
@@ -33,12 +35,14 @@ class Baseline:
         self.name = f"sglang {importlib.metadata.version('sglang')}"
         self._side = torch.cuda.Stream()
         self.side_stream: torch.cuda.Stream | None = self._side
-        self.host_scorer: HostScorer | None = deep_gemm_scores
+        self.engine_scorer: EngineScorer | None = deep_gemm_scores
         # Its GEMM wrappers read the server's settings.
         get_context().override_server_args().install()
 
-    def encoding(self, plain: Encoding) -> Encoding:
-        return replace(plain, hadamard=not plain.rope_interleaved)
+    def setup(self, spec: IndexerSpec) -> Setup:
+        return Setup(
+            stock_hadamard=spec.family is Family.V4 or not spec.encoding.rope_interleaved, offers_scorer=True
+        )
 
     def wq_b(self, queries: Matrix) -> Callable[[torch.Tensor], torch.Tensor]:
         if queries.scales is None:
@@ -54,7 +58,7 @@ class Baseline:
         return lambda: None
 
     def encode(self, layer: Layer, q: torch.Tensor, both: torch.Tensor) -> Callable[[], Queries]:
-        front, encoding = layer.front, layer.front.encoding
+        front, encoding = layer.indexer.weights(), layer.indexer.spec.encoding
         style = {"hadamard": encoding.hadamard, "neox_style": not encoding.rope_interleaved}
         key, gates = both[:, :HEAD_DIM], both[:, HEAD_DIM:]
         q = q.unflatten(1, (-1, HEAD_DIM))
@@ -79,9 +83,9 @@ class Baseline:
         def run() -> Queries:
             main = torch.cuda.current_stream()
             self._side.wait_stream(main)
-            both = F.linear(layer.hidden, layer.front.key_gates)
+            both = F.linear(layer.hidden, layer.indexer.weights().key_gates)
             with torch.cuda.stream(self._side):
-                q = layer.front.wq_b(layer.latent)
+                q = layer.indexer.weights().wq_b(layer.latent)
             main.wait_stream(self._side)
             return self.encode(layer, q, both)()
 

@@ -13,14 +13,14 @@ from indexfuse.hooks import Call, PatchContext
 from indexfuse.indexer.spec import IndexerSpec
 from indexfuse.kernels.common.layout import PAGE_SIZE
 from indexfuse.patches.common.harness.driver import Copies, Observer, Tap
-from indexfuse.patches.sglang.engine import RUNNER
+from indexfuse.patches.sglang.targets import RUNNER
 
 FOREIGN_SLOT = -2
 
 
-class Step:
+class Batch:
     def __init__(self, runner: Any, batch: Any) -> None:
-        self.runner, self.batch = runner, batch
+        self.runner, self.inputs = runner, batch
         slots = batch.out_cache_loc
         prefill = batch.forward_mode.is_extend_without_speculative()
         self.kind = "prefill" if prefill else "drafts" if batch.forward_mode.is_target_verify() else "decode"
@@ -32,7 +32,7 @@ class Step:
 
     def block_table(self, page_tokens: int) -> torch.Tensor:
         slots: torch.Tensor = self.runner.req_to_token_pool.req_to_token
-        return slots[self.batch.req_pool_indices, ::page_tokens] // page_tokens
+        return slots[self.inputs.req_pool_indices, ::page_tokens] // page_tokens
 
 
 class LayerTap(Tap):
@@ -78,9 +78,9 @@ def declare(context: PatchContext, observer: Observer) -> None:
         tap.start()
         output = call()
         layers = tap.stop()
-        step = Step(self, forward_batch)
+        batch = Batch(self, forward_batch)
         with torch.no_grad():
             observer.end_step(
-                step.kind, [family.describe(step, tap.indexers[layer], layers[layer]) for layer in layers]
+                batch.kind, [family.describe(batch, tap.indexers[layer], layers[layer]) for layer in layers]
             )
         return output

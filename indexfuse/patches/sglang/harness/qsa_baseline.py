@@ -10,8 +10,10 @@ from sglang.srt.layers.attention.qsa import mqa
 from sglang.srt.layers.attention.qsa.kernel import gather_qsa_compressed_keys
 from sglang.srt.layers.attention.qsa.qsa_indexer import QSAIndexer
 
+from indexfuse.indexer.spec import IndexerSpec
 from indexfuse.kernels.common.layout import GROUP_SIZE
-from indexfuse.kernels.select.gathered import HostScorer
+from indexfuse.kernels.select.gathered import EngineScorer
+from indexfuse.patches.common.choice import Setup
 from indexfuse.patches.common.harness.baseline import Keys, Select
 
 TILELANG_HEADS = 8
@@ -19,13 +21,16 @@ TILELANG_HEADS = 8
 
 class Baseline:
     selects_slots = False
-    host_scorer: HostScorer | None = None
+    engine_scorer: EngineScorer | None = None
     page_keys = 16
 
     def __init__(self) -> None:
         if not mqa.HAS_TILELANG:
             raise RuntimeError("SGLang's QSA baseline needs TileLang. Its torch fallback would flatter us.")
         self.name = f"sglang {importlib.metadata.version('sglang')}"
+
+    def setup(self, spec: IndexerSpec) -> Setup:
+        return Setup()
 
     def select(self, layer: Keys) -> Select:
         return _prefill(layer) if layer.is_prefill else _decode(layer)

@@ -9,8 +9,8 @@ from sglang.srt.layers.attention.dsv4.indexer import C4Indexer
 from indexfuse.hooks import Call, PatchContext
 from indexfuse.kernels.common.layout import GROUP_SIZE, PAGE_SIZE
 from indexfuse.patches.common.harness.driver import Copies, LayerStep
-from indexfuse.patches.sglang.harness.probe import LayerTap, Step, positions_of_slots
-from indexfuse.patches.sglang.v4_indexer import MODULE
+from indexfuse.patches.sglang.harness.probe import Batch, LayerTap, positions_of_slots
+from indexfuse.patches.sglang.targets import V4_MODULE
 
 WATCHED = C4Indexer
 
@@ -21,35 +21,39 @@ def _selected_slots(backend: Any) -> torch.Tensor:
 
 
 def watch(context: PatchContext, tap: LayerTap) -> None:
-    @context.wrap(f"{MODULE}:C4Indexer.forward")
+    @context.wrap(f"{V4_MODULE}:C4Indexer.forward")
     def copy_inputs_and_indices(
         call: Call, self: Any, x: torch.Tensor, q_lora: torch.Tensor, attn_backend: Any
     ) -> None:
         call()
         tap.keep_from(self, x=x, q_lora=q_lora, indices=_selected_slots(attn_backend))
 
-    @context.wrap(f"{MODULE}:C4Indexer.compute_q")
+    @context.wrap(f"{V4_MODULE}:C4Indexer.compute_q")
     def copy_queries(call: Call, self: Any) -> Any:
         q_fp8, weights = call()
         tap.keep_from(self, q_fp8=q_fp8, weights=weights)
         return q_fp8, weights
 
 
-def describe(step: Step, indexer: Any, copies: Copies) -> LayerStep:
-    live, backend, table = step.live(copies), step.runner.attn_backend, step.block_table(GROUP_SIZE * PAGE_SIZE)
+def describe(batch: Batch, indexer: Any, copies: Copies) -> LayerStep:
+    live, backend, table = (
+        batch.live(copies),
+        batch.runner.attn_backend,
+        batch.block_table(GROUP_SIZE * PAGE_SIZE),
+    )
 
     def as_positions(slots: torch.Tensor) -> torch.Tensor:
-        return positions_of_slots(slots[: len(step.requests)].long(), table, step.requests)
+        return positions_of_slots(slots[: len(batch.requests)].long(), table, batch.requests)
 
     def recompute() -> torch.Tensor:
         # A graph builds its metadata inside itself, so the eager run needs its own, with the same scorer.
         replayed = backend.forward_metadata
-        backend.init_forward_metadata(step.batch)
+        backend.init_forward_metadata(batch.inputs)
         backend.forward_metadata.indexer_metadata.use_prefill_cuda_graph = True
         # That metadata has no padding, and other row counts would round the GEMMs differently. The keys
         # stay too, because a step overwrites the state that its first groups were pooled from.
         with mock.patch.object(indexer, "compute_q", return_value=(live["q_fp8"], live["weights"])):
-            indexer(live["x"], live["q_lora"], step.batch, backend, skip_compressor=True)
+            indexer(live["x"], live["q_lora"], batch.inputs, backend, skip_compressor=True)
         slots, backend.forward_metadata = _selected_slots(backend), replayed
         return as_positions(slots)
 
@@ -57,10 +61,10 @@ def describe(step: Step, indexer: Any, copies: Copies) -> LayerStep:
         layer=indexer.layer_id,
         hidden=live["x"],
         q_latent=live["q_lora"],
-        positions=step.batch.positions[: len(step.requests)],
-        requests=step.requests,
+        positions=batch.inputs.positions[: len(batch.requests)],
+        requests=batch.requests,
         block_table=table,
-        cache=step.runner.token_to_kv_pool.get_index_k_with_scale_buffer(layer_id=indexer.layer_id),
+        cache=batch.runner.token_to_kv_pool.get_index_k_with_scale_buffer(layer_id=indexer.layer_id),
         queries=(live["q_fp8"], live["weights"].flatten(1)),
         picked=as_positions(live["indices"]),
         recompute=recompute if copies.replayed else None,

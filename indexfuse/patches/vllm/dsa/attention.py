@@ -1,5 +1,6 @@
 """Our attention, in the place of the kernels of vLLM's two sparse backends for Hopper."""
 
+import functools
 from typing import Any
 
 import torch
@@ -7,16 +8,13 @@ from vllm.model_executor.layers.attention.sparse_mla_attention import SparseMLAP
 from vllm.models.deepseek_v32.attention import DeepseekV32Attention
 
 from indexfuse.hooks import Call, PatchContext
-from indexfuse.kernels.attention.sparse import sparse_attention
+from indexfuse.indexer.mode import Mode
+from indexfuse.kernels.attention.sparse import attend
 from indexfuse.kernels.common.layout import LATENT_DIM
 from indexfuse.patches.common import self_check
 from indexfuse.patches.common.warm_up import warm_up_attention
-from indexfuse.patches.vllm.dsa.invariant import BACKENDS
-from indexfuse.patches.vllm.dsa.patch import MODULE
-from indexfuse.patches.vllm.start import warm_up_layers
-
-SPARSE_BACKENDS = ("flashattn_mla_sparse:FlashAttnMLASparse", "flashmla_sparse:FlashMLASparse")
-BUILDER = "vllm.model_executor.layers.attention.sparse_mla_attention:SparseMLACommonMetadataBuilder"
+from indexfuse.patches.vllm.start import before_capture
+from indexfuse.patches.vllm.targets import DSA_MODULE, FLASH_ATTENTION, FLASH_MLA, MLA_BACKENDS, SPARSE_BUILDER
 
 
 def accept(call: Call) -> bool:
@@ -34,38 +32,32 @@ def _keep_one_gemm(call: Call, self: Any) -> None:
     self._use_min_latency_gemm = False
 
 
-def _attend(
-    call: Call, self: Any, q: Any, kv_c_and_k_pe_cache: torch.Tensor, attn_metadata: Any
-) -> tuple[torch.Tensor, None]:
-    q_latent, q_rope = q if isinstance(q, tuple) else q.tensor_split([LATENT_DIM], dim=2)
-    rows = len(q_latent)
-    attended = sparse_attention(
-        q_latent,
-        q_rope,
-        kv_c_and_k_pe_cache,
-        self.topk_indices_buffer[attn_metadata.topk_start :][:rows],
-        self.scale,
-        block_table=attn_metadata.block_table,
-        requests=attn_metadata.req_id_per_token[:rows],
+def _warm_up(mode: Mode, layer: Any, rows_per_request: range) -> None:
+    warm_up_attention(
+        layer.num_local_heads, layer.topk_indices_buffer.shape[1], layer.kv_cache, mode.target, paged=True
     )
-    return attended, None
 
 
-def _warm_up(layer: Any, steps: range) -> None:
-    warm_up_attention(layer.num_local_heads, layer.topk_indices_buffer.shape[1], layer.kv_cache, paged=True)
+def declare_kernels(context: PatchContext, mode: Mode) -> None:
+    @context.replace(f"{FLASH_ATTENTION}Impl.forward_mqa", ignores=["layer"])
+    @context.replace(f"{FLASH_MLA}Impl.forward_mqa", ignores=["layer"])
+    def attend_to_positions(
+        call: Call, self: Any, q: Any, kv_c_and_k_pe_cache: torch.Tensor, attn_metadata: Any
+    ) -> tuple[torch.Tensor, None]:
+        q_latent, q_rope = q if isinstance(q, tuple) else q.tensor_split([LATENT_DIM], dim=2)
+        rows = len(q_latent)
+        indices = self.topk_indices_buffer[attn_metadata.topk_start :][:rows]
+        pages = {"block_table": attn_metadata.block_table, "requests": attn_metadata.req_id_per_token[:rows]}
+        return attend(q_latent, q_rope, kv_c_and_k_pe_cache, indices, self.scale, mode.target, **pages), None
+
+    before_capture(context, DeepseekV32Attention, functools.partial(_warm_up, mode))
+    self_check.declare_attention(context, mode)
 
 
-def declare_kernels(context: PatchContext) -> None:
-    for backend in SPARSE_BACKENDS:
-        context.replace(f"{BACKENDS}.{backend}Impl.forward_mqa", ignores=["layer"])(_attend)
-    warm_up_layers(context, DeepseekV32Attention, _warm_up)
-    self_check.declare_attention(context)
-
-
-def declare(context: PatchContext) -> None:
+def declare(context: PatchContext, mode: Mode) -> None:
     """For the batch-invariant mode."""
-    for backend in (*SPARSE_BACKENDS, "indexer:DeepseekV32Indexer"):
-        context.replace(f"{BACKENDS}.{backend}Backend.supports_batch_invariance", ignores=["cls"])(accept)
-    context.wrap(f"{BUILDER}._prefill_route")(_stay_sparse)
-    context.wrap(f"{MODULE}:DeepSeekV2FusedQkvAProjLinear.__init__")(_keep_one_gemm)
-    declare_kernels(context)
+    for backend in (FLASH_ATTENTION, FLASH_MLA, f"{MLA_BACKENDS}.indexer:DeepseekV32Indexer"):
+        context.replace(f"{backend}Backend.supports_batch_invariance", ignores=["cls"])(accept)
+    context.wrap(f"{SPARSE_BUILDER}._prefill_route")(_stay_sparse)
+    context.wrap(f"{DSA_MODULE}:DeepSeekV2FusedQkvAProjLinear.__init__")(_keep_one_gemm)
+    declare_kernels(context, mode)

@@ -2,26 +2,25 @@
 
 from indexfuse.hooks import Patch, PatchContext
 from indexfuse.patches.common import invariance
+from indexfuse.patches.vllm.targets import FLASH_ATTENTION
 
-BACKENDS = "vllm.v1.attention.backends.mla"
-PASSED = "==0.35.0"
+PASSED = ">=0.35.0,<=0.36.0"
 
 
 def _apply(context: PatchContext) -> None:
     invariance.require_deterministic_dsa(context)
     config = context.host.engine_config
     attention, parallel = config.attention_config, config.parallel_config
-    modes = {
+    never = {
         "HiSparse": attention.hisparse_config,
         # A prefill's rows would be attended with more heads than a decode's, and so in another tiling.
         "sparse_mla_shard_q": parallel.tensor_parallel_size > 1 and attention.sparse_mla_shard_q,
         "an NVFP4 KV cache": "fp4" in config.cache_config.cache_dtype,
     }
-    invariance.require_lifting(
+    mode = invariance.require_lifting(
         context,
         PASSED,
-        modes,
-        split=context.settings.split,
+        never,
         ranks=parallel.world_size_across_dp,
         speculation=config.speculative_config,
         lora=config.lora_config,
@@ -30,13 +29,13 @@ def _apply(context: PatchContext) -> None:
 
     from indexfuse.patches.vllm.dsa import attention as dsa_attention
 
-    dsa_attention.declare(context)
+    dsa_attention.declare(context, mode)
 
 
 PATCH = Patch(
     name=invariance.ATTENTION_PATCH,
     engine="vllm",
-    target=f"{BACKENDS}.flashattn_mla_sparse:FlashAttnMLASparseImpl.forward_mqa",
+    target=f"{FLASH_ATTENTION}Impl.forward_mqa",
     releases=">=0.35",
     tested=PASSED,
     why=invariance.WHY,

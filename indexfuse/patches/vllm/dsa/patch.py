@@ -1,44 +1,49 @@
 """Replace the DSA indexer's front, scoring and selection in vLLM."""
 
-from indexfuse.hooks import Patch, PatchContext
-from indexfuse.hooks.seams import resolve
-from indexfuse.indexer.config import Family
-from indexfuse.patches.common.choice import is_portable
-from indexfuse.patches.common.conditions import require_indexer
-from indexfuse.patches.vllm.engine import TESTED
+import functools
+from dataclasses import replace
+from typing import Any
 
-MODULE = "vllm.models.deepseek_v32.attention"
-ATTENTION = f"{MODULE}:DeepseekV32Attention"
+from vllm.models.deepseek_v32.attention import DeepseekV32Attention
 
+from indexfuse.hooks import PatchContext
+from indexfuse.indexer.families.dsa_layer import DSALayer
+from indexfuse.indexer.layer import LayerIndexer
+from indexfuse.indexer.mode import Front, Mode
+from indexfuse.indexer.spec import IndexerSpec
+from indexfuse.patches.common.layers import Layers
+from indexfuse.patches.common.linear import weights_reader
+from indexfuse.patches.common.warm_up import warm_up
+from indexfuse.patches.vllm import selection_alone
+from indexfuse.patches.vllm.dsa import front, portable, selection
+from indexfuse.patches.vllm.dsa.choice import setup_of
+from indexfuse.patches.vllm.start import before_capture, write_keys
+from indexfuse.patches.vllm.steps import pages_of
 
-def _apply(context: PatchContext) -> None:
-    require_indexer(context.host, Family.DSA)
-
-    from indexfuse.patches.vllm import selection_alone as host_scores
-    from indexfuse.patches.vllm.dsa import choice as dsa_plan
-    from indexfuse.patches.vllm.dsa import front as dsa_front
-    from indexfuse.patches.vllm.dsa import selection as dsa_selection
-    from indexfuse.patches.vllm.dsa import warm_up as dsa_warm_up
-
-    if plan := dsa_plan.make_plan(context):
-        dsa_front.declare(context, plan)
-        dsa_selection.declare(context, plan)
-        dsa_warm_up.declare(context, plan)
-        if is_portable(context):
-            from indexfuse.patches.vllm.dsa import portable as dsa_portable
-
-            dsa_portable.declare(context)
-    else:
-        host_scores.declare(context, resolve(ATTENTION))
+__all__ = ["declare", "setup_of", "write_keys"]
 
 
-PATCH = Patch(
-    name="dsa-indexer",
-    engine="vllm",
-    target=ATTENTION,
-    tested=TESTED,
-    why="Stock top-k returns its winners in thread order, so greedy answers do not repeat. "
-    "Stock also reserves scores for every decode row at the full context length.",
-    until="vLLM's top-k is exact and ordered, and its decode scores are capped on Hopper.",
-    apply=_apply,
-)
+def _build(spec: IndexerSpec, mode: Mode, attention: Any) -> LayerIndexer:
+    """Sizes come from the module, because a draft model's may differ from the config's."""
+    indexer, rotary = attention.indexer, attention.indexer_rope_emb
+    spec = replace(spec, heads=indexer.n_head, top_k=indexer.topk_tokens, q_lora_rank=indexer.q_lora_rank)
+    if mode.front is Front.ENGINE and not mode.portable:
+        return LayerIndexer(spec, mode)
+    rope = {"rope_dim": indexer.rope_dim, "rope_interleaved": attention._index_rope_interleave}
+    spec = replace(spec, encoding=replace(spec.encoding, **rope, norm_eps=indexer.k_norm.eps))
+    return DSALayer(spec, mode, weights_reader(indexer, lambda: rotary.cos_sin_cache))
+
+
+def declare(context: PatchContext, spec: IndexerSpec, mode: Mode) -> None:
+    layers: Layers[Any] = Layers(functools.partial(_build, spec, mode))
+
+    def warm_up_layer(attention: Any, rows_per_request: range) -> None:
+        warm_up(layers[attention], pages_of(attention.indexer.k_cache.kv_cache), rows_per_request)
+
+    before_capture(context, DeepseekV32Attention, warm_up_layer)
+    if mode.front is not Front.ENGINE:
+        front.declare(context, layers)
+    # vLLM scores and selects in functions that are not told their layer.
+    (selection if mode.scores else selection_alone).declare(context, LayerIndexer(spec, mode))
+    if mode.portable:
+        portable.declare(context, mode, layers)

@@ -4,12 +4,12 @@ import torch
 from vllm.forward_context import get_forward_context
 
 from indexfuse.hooks import Call, PatchContext
+from indexfuse.indexer.layer import LayerIndexer
 from indexfuse.patches.vllm import releases
-from indexfuse.patches.vllm.dsa.choice import Path, Plan
-from indexfuse.patches.vllm.dsa.patch import MODULE
-from indexfuse.patches.vllm.steps import Selector, pages_of
+from indexfuse.patches.vllm.steps import pages_of, reserve_scratch, step_of
+from indexfuse.patches.vllm.targets import DSA_MODULE
 
-# The plan refuses the modes that give these a meaning, or they only tune stock's kernels.
+# Stock serves with the arguments that give these a meaning, or they only tune its kernels.
 _UNUSED_PARAMETERS = (
     *("q_scale", "k", "quant_block_size", "scale_fmt", "head_dim", "max_model_len", "total_seq_lens"),
     *("skip_k_cache_insert", "use_pcp", "pcp_shard_decode_requests", "use_fp4_cache", "dcp_rank"),
@@ -18,10 +18,8 @@ _UNUSED_PARAMETERS = (
 )
 
 
-def declare(context: PatchContext, plan: Plan) -> None:
-    selector = Selector(plan.scratch_bytes, after_prepare=plan.path is Path.FUSED)
-
-    @context.replace(f"{MODULE}:sparse_attn_indexer", ignores=_UNUSED_PARAMETERS)
+def declare(context: PatchContext, layer: LayerIndexer) -> None:
+    @context.replace(f"{DSA_MODULE}:sparse_attn_indexer", ignores=_UNUSED_PARAMETERS)
     def score_and_select(
         call: Call,
         hidden_states: torch.Tensor,
@@ -33,12 +31,12 @@ def declare(context: PatchContext, plan: Plan) -> None:
         topk_indices_buffer: torch.Tensor,
         dense_mha_metadata_layer_name: str,
     ) -> torch.Tensor:
-        step = get_forward_context()
-        if not isinstance(step.attn_metadata, dict):
-            selector.reserve_scratch(hidden_states.device)
+        forward = get_forward_context()
+        if not isinstance(forward.attn_metadata, dict):
+            reserve_scratch(layer.mode, hidden_states.device)
         elif not releases.skips_scoring(
-            step.attn_metadata.get(dense_mha_metadata_layer_name), step.cudagraph_runtime_mode
+            forward.attn_metadata.get(dense_mha_metadata_layer_name), forward.cudagraph_runtime_mode
         ):
-            out = topk_indices_buffer[: len(hidden_states), :topk_tokens]
-            selector.select(step.attn_metadata[k_cache_prefix], q_quant, weights, pages_of(kv_cache), out)
+            out = topk_indices_buffer[: hidden_states.shape[0], :topk_tokens]
+            layer.select(step_of(k_cache_prefix, layer.mode), q_quant, weights, pages_of(kv_cache), out)
         return topk_indices_buffer

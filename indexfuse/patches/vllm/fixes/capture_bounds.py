@@ -8,25 +8,23 @@ import logging
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from indexfuse.hooks import Call, Capture, NotNeeded, Patch, PatchContext, Unsupported
+from indexfuse.hooks import Call, Capture, NotNeeded, Patch, PatchContext, Unsupported, hookimpl
 from indexfuse.hooks.capture import BoundError, raise_to_bounds, worst_case_bounds
 from indexfuse.hooks.seams import Seam, resolve
 from indexfuse.hooks.specs import plugin_manager
 from indexfuse.patches.vllm.engine import ENGINE
+from indexfuse.patches.vllm.targets import CAPTURE, METADATA_MAKERS
 
-# The model, its speculators and DeepSeek-V4.1's replay layers all capture through this method.
-CAPTURE = "vllm.v1.worker.gpu.cudagraph_utils:CudaGraphManager.capture"
 METADATA = "CommonAttentionMetadata"
-# Where a batch's metadata is first made. What backends derive from it (local, cross and pooled
-# attention) has bounds of its own, so the class itself is left alone.
-METADATA_MAKERS = ("vllm.v1.worker.gpu.attn_utils", "vllm.v1.worker.gpu.model_states.encoder_only")
 # FlexAttention compiles again for a new bound. Static sinks add to it, and overrun their block table.
 EXACT_LENGTH_BUILDERS = {"FlexAttentionMetadataBuilder", "StaticSinkAttentionBuilder"}
 
 
-def built_in_bounds(capture: Capture) -> dict[str, int]:
-    """What vLLM itself gives a FULL graph."""
-    return {"max_seq_len": capture.max_model_len}
+class BuiltInBounds:
+    @hookimpl
+    def indexfuse_capture_bounds(self, capture: Capture) -> dict[str, int]:
+        """What vLLM itself gives a FULL graph."""
+        return {"max_seq_len": capture.max_model_len}
 
 
 def _describe(config: Any, num_tokens: int) -> Capture:
@@ -66,13 +64,11 @@ def _apply(context: PatchContext) -> None:
     if not getattr(config, "use_v2_model_runner", True):
         raise NotNeeded("the V1 runner captures PIECEWISE graphs without attention metadata")
 
-    from indexfuse import patches as built_in
-
     context.require(*(f"{module}:{METADATA}" for module in METADATA_MAKERS))
     fields = dataclasses.fields(resolve(f"{METADATA_MAKERS[0]}:{METADATA}"))
     # The other integers are the batch's exact sizes.
     known = {field.name for field in fields if field.name.startswith("max_")}
-    bounds_for = functools.partial(worst_case_bounds, plugin_manager(built_in), known=known)
+    bounds_for = functools.partial(worst_case_bounds, plugin_manager(BuiltInBounds()), known=known)
     try:
         context.note(" and ".join(sorted(bounds_for(_describe(config, num_tokens=1)))))
     except BoundError as error:
@@ -103,7 +99,7 @@ PATCH = Patch(
     engine="vllm",
     target=CAPTURE,
     releases=">=0.30",
-    tested=">=0.30,<=0.35.0",
+    tested=">=0.30,<=0.36.0",
     why="PIECEWISE graphs are captured with the dummy batch's max_seq_len, so a host branch on it "
     "keeps its short-context side in every replay.",
     until="vLLM captures PIECEWISE graphs with worst-case bounds, as it does FULL ones.",

@@ -3,14 +3,13 @@
 from indexfuse.hooks import Call, Patch, PatchContext
 from indexfuse.indexer.config import Family
 from indexfuse.patches.common.conditions import require_family
-
-ENDS_A_GROUP = "vllm.models.deepseek_v4.compressor:_get_c128_boundary"
+from indexfuse.patches.vllm.targets import V4_ENDS_A_GROUP
 
 
 def _apply(context: PatchContext) -> None:
     require_family(context.host, Family.V4)
 
-    @context.replace(ENDS_A_GROUP, ignores=["metadata"])
+    @context.replace(V4_ENDS_A_GROUP, ignores=["metadata"])
     def unknown(call: Call) -> None:
         """None is vLLM's own "cannot tell": the kernel is launched, and tests each token on the device."""
 
@@ -18,7 +17,7 @@ def _apply(context: PatchContext) -> None:
 PATCH = Patch(
     name="v4-compressor-boundary",
     engine="vllm",
-    target=ENDS_A_GROUP,
+    target=V4_ENDS_A_GROUP,
     releases=">=0.30,<0.33",
     tested=">=0.30,<=0.32.0",
     why="The host skips the ratio-128 store when no request ends a 128-token group. A graph captured on "

@@ -3,7 +3,6 @@
 import functools
 import importlib.metadata
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -16,10 +15,13 @@ from vllm.utils import deep_gemm
 from vllm.v1.attention.backends.mla.indexer import dense_logits_rows
 from vllm.v1.worker.workspace import init_workspace_manager
 
-from indexfuse.kernels.common.layout import HEAD_DIM, PAGE_SIZE, Encoding
+from indexfuse.indexer.families.dsa_layer import Queries
+from indexfuse.indexer.spec import IndexerSpec
+from indexfuse.kernels.common.layout import HEAD_DIM, PAGE_SIZE
 from indexfuse.kernels.front.project import Matrix
-from indexfuse.kernels.select.gathered import HostScorer
-from indexfuse.patches.common.harness.baseline import Keys, Layer, Queries, Select
+from indexfuse.kernels.select.gathered import EngineScorer
+from indexfuse.patches.common.choice import Setup
+from indexfuse.patches.common.harness.baseline import Keys, Layer, Select
 
 MLA_HEADS, MLA_RANK, MLA_ROPE = 16, 512, 64
 
@@ -37,10 +39,10 @@ class _SharedKernels:
         self._indices = layer.lengths.new_empty(tokens, layer.top_k)
 
     def keys(self, both: torch.Tensor | None) -> Any:
-        layer, front = self._layer, self._layer.front
+        layer, front = self._layer, self._layer.indexer.weights()
         index_inputs: tuple[Any, ...] = (None, None, None, 1e-6, None)
         if both is not None:
-            norm = (front.norm_weight, front.norm_bias, front.encoding.norm_eps)
+            norm = (front.norm_weight, front.norm_bias, layer.indexer.spec.encoding.norm_eps)
             index_inputs = (both[:, :HEAD_DIM], *norm, front.cos_sin)
         return fused_norm_rope(
             *(layer.positions, layer.latent, self._latent_norm, 1e-6, self._kv, self._kv_norm, 1e-6),
@@ -52,20 +54,20 @@ class _SharedKernels:
             mla_k_scale=self._one,
             skip_scale=True,
             has_indexer=both is not None,
-            index_rope_interleave=front.encoding.rope_interleaved,
+            index_rope_interleave=layer.indexer.spec.encoding.rope_interleaved,
             kv_c_out=torch.empty_like(self._kv),
             k_pe_out=torch.empty_like(self._k_rope),
         )
 
     def queries(self, q: torch.Tensor | None, both: torch.Tensor | None) -> Queries:
-        layer, front = self._layer, self._layer.front
+        layer, front = self._layer, self._layer.indexer.weights()
         heads = len(front.key_gates) - HEAD_DIM
         q_fp8, weights, _ = fused_q(
             *(layer.positions, self._q_rope, front.cos_sin, None if q is None else q.view(-1, heads, HEAD_DIM)),
             *(front.cos_sin, self._q_plain, self._one, None if both is None else both[:, HEAD_DIM:]),
             *(HEAD_DIM**-0.5, heads**-0.5),
             has_indexer=q is not None,
-            index_rope_interleave=front.encoding.rope_interleaved,
+            index_rope_interleave=layer.indexer.spec.encoding.rope_interleaved,
             quantize_mqa=False,
         )
         return q_fp8, weights
@@ -83,14 +85,14 @@ def _block_fp8_linear(queries: Matrix, latent: torch.Tensor) -> torch.Tensor:
 class Baseline:
     selects_slots = False
     side_stream: torch.cuda.Stream | None = None
-    host_scorer: HostScorer | None = None
+    engine_scorer: EngineScorer | None = None
 
     def __init__(self) -> None:
         self.name = f"vllm {importlib.metadata.version('vllm')}"
         init_workspace_manager(torch.device("cuda", torch.cuda.current_device()))
 
-    def encoding(self, plain: Encoding) -> Encoding:
-        return replace(plain, pow2_query_scales=True, pow2_key_scales=True)
+    def setup(self, spec: IndexerSpec) -> Setup:
+        return Setup(stock_hadamard=False, pow2_scales=True)
 
     def wq_b(self, queries: Matrix) -> Callable[[torch.Tensor], torch.Tensor]:
         if queries.scales is None:
@@ -114,8 +116,8 @@ class Baseline:
         kernels = _SharedKernels(layer)
 
         def run() -> Queries:
-            both = F.linear(layer.hidden, layer.front.key_gates)
-            return kernels.queries(layer.front.wq_b(kernels.keys(both)), both)
+            both = F.linear(layer.hidden, layer.indexer.weights().key_gates)
+            return kernels.queries(layer.indexer.weights().wq_b(kernels.keys(both)), both)
 
         return run
 

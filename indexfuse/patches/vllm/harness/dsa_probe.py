@@ -8,13 +8,13 @@ from vllm.config import CUDAGraphMode
 from indexfuse.hooks import Call, PatchContext
 from indexfuse.patches.common.harness.driver import Copies, LayerStep
 from indexfuse.patches.vllm import releases
-from indexfuse.patches.vllm.dsa.patch import ATTENTION, MODULE
-from indexfuse.patches.vllm.harness.probe import LayerTap, Step
+from indexfuse.patches.vllm.harness.probe import Batch, LayerTap
 from indexfuse.patches.vllm.steps import pages_of
+from indexfuse.patches.vllm.targets import DSA_ATTENTION, DSA_MODULE
 
 
 def watch(context: PatchContext, tap: LayerTap) -> None:
-    @context.wrap(f"{ATTENTION}.forward")
+    @context.wrap(f"{DSA_ATTENTION}.forward")
     def copy_inputs_and_indices(
         call: Call, self: Any, positions: torch.Tensor, hidden_states: torch.Tensor
     ) -> Any:
@@ -25,7 +25,7 @@ def watch(context: PatchContext, tap: LayerTap) -> None:
         tap.keep_from(self.layer_name, indices=self.topk_indices_buffer[: len(positions)])
         return output
 
-    @context.wrap(f"{MODULE}:sparse_attn_indexer")
+    @context.wrap(f"{DSA_MODULE}:sparse_attn_indexer")
     def copy_queries(
         call: Call,
         hidden_states: torch.Tensor,
@@ -37,14 +37,14 @@ def watch(context: PatchContext, tap: LayerTap) -> None:
         return call()
 
 
-def describe(step: Step, layer: int, attention: Any, copies: Copies) -> LayerStep:
-    live, k_cache = step.live(copies), attention.indexer.k_cache
+def describe(batch: Batch, layer: int, attention: Any, copies: Copies) -> LayerStep:
+    live, k_cache = batch.live(copies), attention.indexer.k_cache
     dense = releases.skips_scoring(
-        step.metadata.get(attention._dense_mha_metadata_layer_name), CUDAGraphMode.NONE
+        batch.metadata.get(attention._dense_mha_metadata_layer_name), CUDAGraphMode.NONE
     )
 
     def recompute() -> torch.Tensor | None:
-        with step.eagerly(len(copies.tensors["hidden"]), attention.topk_indices_buffer) as picked:
+        with batch.eagerly(len(copies.tensors["hidden"]), attention.topk_indices_buffer) as picked:
             attention(copies.tensors["positions"], copies.tensors["hidden"])
         return None if dense else picked
 
@@ -53,8 +53,8 @@ def describe(step: Step, layer: int, attention: Any, copies: Copies) -> LayerSte
         hidden=live["hidden"],
         q_latent=live["q_latent"],
         positions=live["positions"],
-        requests=step.requests,
-        block_table=step.block_table(k_cache),
+        requests=batch.requests,
+        block_table=batch.block_table(k_cache),
         cache=pages_of(k_cache.kv_cache),
         queries=(live["q_fp8"], live["weights"]),
         picked=None if dense else live["indices"],

@@ -21,7 +21,7 @@ from indexfuse.patches.vllm import releases
 RUNNER = "vllm.v1.worker.gpu.model_runner:GPUModelRunner"
 
 
-class Step:
+class Batch:
     def __init__(self, runner: Any) -> None:
         self._runner = runner
         self._config, self._state = runner.vllm_config, runner.execute_model_state
@@ -91,8 +91,9 @@ def declare(context: PatchContext, observer: Observer) -> None:
         tap.start()
         output = call()
         if layers := tap.stop():
-            step = Step(self)
+            batch = Batch(self)
             observer.end_step(
-                step.kind, [family.describe(step, layer, tap.modules[layer], layers[layer]) for layer in layers]
+                batch.kind,
+                [family.describe(batch, layer, tap.modules[layer], layers[layer]) for layer in layers],
             )
         return output

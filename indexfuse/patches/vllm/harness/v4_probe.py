@@ -7,7 +7,7 @@ import torch
 from indexfuse.hooks import Call, PatchContext
 from indexfuse.kernels.common.layout import GROUP_SIZE
 from indexfuse.patches.common.harness.driver import Copies, LayerStep
-from indexfuse.patches.vllm.harness.probe import LayerTap, Step
+from indexfuse.patches.vllm.harness.probe import Batch, LayerTap
 from indexfuse.patches.vllm.steps import pages_of
 
 MODULE = "vllm.models.deepseek_v4.attention"
@@ -38,16 +38,16 @@ def watch(context: PatchContext, tap: LayerTap) -> None:
             tap.keep_from(indexer.prefix, self, q_fp8=index_q, weights=index_weights, indices=indices)
 
 
-def describe(step: Step, layer: int, attention: Any, copies: Copies) -> LayerStep:
-    live, indexer, tensors = step.live(copies), attention.indexer, copies.tensors
+def describe(batch: Batch, layer: int, attention: Any, copies: Copies) -> LayerStep:
+    live, indexer, tensors = batch.live(copies), attention.indexer, copies.tensors
     scored = "q_fp8" in live
     # A shortcut that a longer step took too was frozen into a graph, and must be judged.
-    shortcut = not scored and (int(step.positions.max()) + 1) // GROUP_SIZE <= indexer.topk_tokens
+    shortcut = not scored and (int(batch.positions.max()) + 1) // GROUP_SIZE <= indexer.topk_tokens
 
     def recompute() -> torch.Tensor | None:
         # A step overwrites the state that its first groups were pooled from, so its keys stay as they are.
         inputs = (tensors["hidden"], tensors["q_latent"], None, tensors["gates"], tensors["positions"])
-        with step.eagerly(
+        with batch.eagerly(
             len(tensors["hidden"]), indexer.topk_indices_buffer[:, : indexer.topk_tokens]
         ) as picked:
             q_fp8, _, weights = indexer(*inputs, attention.indexer_rotary_emb, skip_compressor=True)
@@ -59,9 +59,9 @@ def describe(step: Step, layer: int, attention: Any, copies: Copies) -> LayerSte
         layer=layer,
         hidden=live["hidden"],
         q_latent=live["q_latent"],
-        positions=step.positions,
-        requests=step.requests,
-        block_table=step.block_table(indexer.k_cache),
+        positions=batch.positions,
+        requests=batch.requests,
+        block_table=batch.block_table(indexer.k_cache),
         cache=pages_of(indexer.k_cache.kv_cache),
         queries=(live["q_fp8"], live["weights"]) if scored else None,
         picked=None if shortcut else live["indices"],

@@ -155,7 +155,9 @@ def test_a_short_prefill_and_a_decode_run_our_kernel(start, under_verify, monkey
         assert (counted.attention_launches, counted.bad_slots) == (1, 0)
 
     with counting() as counted:
-        dsa_attention._warm_up(runner, SimpleNamespace(layer_id=0, index_topk=TOP_K))
+        dsa_attention._warm_up(
+            startup_of("sglang").report.mode, runner, SimpleNamespace(layer_id=0, index_topk=TOP_K)
+        )
     assert (counted.attention_launches, counted.bad_slots) == (2, 0)
 
 

@@ -24,9 +24,12 @@ from sglang.srt.server_args import ServerArgs
 from indexfuse import IndexerSpec, patches
 from indexfuse.hooks.patcher import State
 from indexfuse.hooks.specs import collect_patches, plugin_manager
-from indexfuse.indexer.families import dsa_front as front
+from indexfuse.indexer.layer import LayerIndexer
+from indexfuse.indexer.mode import Mode
 from indexfuse.indexer.weights import CheckpointError, dequantize_blocks
 from indexfuse.kernels.front import reference
+from indexfuse.kernels.front.project import Projector
+from indexfuse.kernels.select import reference as select_reference
 from indexfuse.patches.common import self_check
 from indexfuse.patches.sglang.harness import dsa_probe, probe
 from indexfuse.patches.sglang.start import write_keys
@@ -38,7 +41,7 @@ from indexfuse.tools.verify.inspector import Inspector
 from indexfuse.tools.verify.records import Answers, RunFolder, Stage
 from indexfuse.tools.verify.truth import indexer_tensors
 from tests.indexer.support import SMALL
-from tests.support import ROOT, counting
+from tests.support import ROOT, TARGET, counting
 
 
 def test_the_flag_turns_the_plugin_on_for_the_workers(monkeypatch):
@@ -215,8 +218,8 @@ def test_a_wrong_rope_layout_in_the_real_indexer_shows_in_the_scores(start, tmp_
 
 @pytest.mark.parametrize("deterministic", [False, True])
 def test_deterministic_mode_keeps_one_gemm_for_every_batch_size(start, tmp_path, monkeypatch, deterministic):
-    small_step_gemm = MagicMock(wraps=front.project)
-    monkeypatch.setattr(front, "project", small_step_gemm)
+    small_step_gemm = MagicMock(wraps=Projector.__call__)
+    monkeypatch.setattr(Projector, "__call__", lambda *arguments: small_step_gemm(*arguments))
     server = Server(start(enable_deterministic_inference=deterministic), tmp_path, "paged")
     folder = RunFolder(tmp_path)
     folder.set_stage(Stage("test", str(tmp_path)))
@@ -253,8 +256,10 @@ def test_selection_alone_gives_the_hosts_scores_in_each_form(start, tmp_path, mo
             (positions % 3).int() if mode == ForwardMode.EXTEND else None,
         )
         indices = server.backend.get_indexer_metadata(0, batch).topk_transform(scores, TOP_K, ks=starts)
-        picked = dsa_probe._as_positions(probe.Step(server.runner, batch), server.indexer, indices)
-        assert torch.equal(picked, reference.select_topk(scores, positions + 1, TOP_K, starts=starts).long())
+        picked = dsa_probe._as_positions(probe.Batch(server.runner, batch), server.indexer, indices)
+        assert torch.equal(
+            picked, select_reference.select_topk(scores, positions + 1, TOP_K, starts=starts).long()
+        )
 
 
 def test_rocm_gets_the_selection_alone_without_its_shortcuts(start, monkeypatch):
@@ -271,8 +276,10 @@ def test_rocm_gets_the_selection_alone_without_its_shortcuts(start, monkeypatch)
     assert dsa_indexer_hip.filter_topk_usable(*[None] * 5) is False
 
 
-def test_the_self_check_passes_with_the_hosts_writer():
+def test_the_self_check_passes_with_the_engines_writer():
     spec = IndexerSpec.from_config(SMALL)
     with counting() as counted:
-        self_check.check_scoring(spec, write_keys, torch.device("cpu"), keys=128)
+        self_check.check_scoring(
+            LayerIndexer(spec, Mode(target=TARGET)), write_keys, torch.device("cpu"), keys=128
+        )
     assert counted.score_launches == 2

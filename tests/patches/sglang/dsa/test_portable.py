@@ -50,7 +50,7 @@ def test_what_needs_stock_kernels_is_refused_whole(start, portable, arguments, c
 
 
 def test_a_decode_step_is_planned_and_attended_without_stock_kernels(start, portable, monkeypatch):
-    monkeypatch.setattr("indexfuse.patches.sglang.deep_gemm.deep_gemm_wrapper.ENABLE_JIT_DEEPGEMM", True)
+    monkeypatch.setattr("indexfuse.patches.sglang.start.deep_gemm_wrapper.ENABLE_JIT_DEEPGEMM", True)
     runner = start(**DEFAULTS)
     assert outcome().detail == "portable with our attention, fused, Hadamard basis"
     build_indexer(runner)

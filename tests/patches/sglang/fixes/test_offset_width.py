@@ -87,7 +87,7 @@ def unified(launch, q, keys, values, slots):
 )
 def test_attention_is_patched_exactly_where_int32_slots_wrap(apply, run, heads, launcher):
     def attend(*inputs):
-        return run(resolve(f"{offset_width.ATTENTION}.{launcher}"), q, *inputs)
+        return run(resolve(f"{offset_width.ATTENTION_KERNELS}.{launcher}"), q, *inputs)
 
     q, near = randn(1, heads, DIM).half(), randn(TOKENS, 1, DIM).half()
     far, slots = far_rows(near)

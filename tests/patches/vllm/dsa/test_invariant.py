@@ -1,5 +1,5 @@
 """VLLM_BATCH_INVARIANT=1 against vLLM's real backends and metadata builder, on the CPU."""
-# ruff: noqa: E402, F811
+# ruff: noqa: F811
 
 from types import SimpleNamespace
 from unittest.mock import MagicMock
@@ -7,10 +7,16 @@ from unittest.mock import MagicMock
 import pytest
 import torch
 
-from tests.patches.support import allow_missing_flash_attention
+from tests.patches.vllm.support import (
+    CPU,
+    PAGES,
+    build_layer,
+    common_metadata,
+    outcome,
+    start,  # noqa: F401
+)
 
-allow_missing_flash_attention()
-
+# isort: split
 from vllm.config import set_current_vllm_config
 from vllm.model_executor import parameter
 from vllm.model_executor.layers.attention.sparse_mla_attention import SparseMLAPrefillRoute
@@ -23,23 +29,16 @@ from vllm.v1.attention.backends.mla.indexer import DeepseekV32IndexerBackend
 from vllm.v1.kv_cache_interface import MLAAttentionSpec
 from vllm.v1.worker import gpu_worker
 
+from indexfuse import IndexerSpec
 from indexfuse.kernels.attention import reference as reference_attention
-from indexfuse.kernels.front.project_keys import project_keys
 from indexfuse.patches.common import self_check
+from indexfuse.patches.common.warm_up import nowhere
 from indexfuse.patches.vllm.dsa import attention as dsa_attention
-from indexfuse.patches.vllm.dsa import choice as dsa_plan
-from indexfuse.patches.vllm.dsa import front as dsa_front
+from indexfuse.patches.vllm.dsa import patch
 from indexfuse.plugin.startup import StartupError
 from tests.kernels.attention.test_sparse import SCALED, tokens
 from tests.patches.support import TOP_K
-from tests.patches.vllm.dsa_cases import (
-    CPU,
-    PAGES,
-    build_layer,
-    common_metadata,
-    start,  # noqa: F401
-)
-from tests.support import counting
+from tests.support import TARGET, counting
 
 BACKENDS = (FlashAttnMLASparseBackend, FlashMLASparseBackend, DeepseekV32IndexerBackend)
 
@@ -48,12 +47,6 @@ BACKENDS = (FlashAttnMLASparseBackend, FlashMLASparseBackend, DeepseekV32Indexer
 def under_verify(monkeypatch):
     monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
     monkeypatch.setenv("INDEXFUSE_ASSUME_INVARIANT", "1")
-
-
-@pytest.fixture(autouse=True)
-def _no_pinned_memory(monkeypatch):
-    for module in ("sparse_mla_attention", "mla_attention"):
-        monkeypatch.setattr(f"vllm.model_executor.layers.attention.{module}.PIN_MEMORY", False)
 
 
 def refused():
@@ -113,7 +106,7 @@ def test_the_split_path_warms_up_its_invariant_gemm(start, under_verify, monkeyp
     layer = build_layer(worker.vllm_config, tmp_path, monkeypatch)
     with counting() as counted:
         worker.compile_or_warm_up_model()
-    assert counted.project_launches == 4
+    assert (counted.project_launches, counted.prepare_launches) == (11, 0)
     assert not layer.indexer.k_cache.kv_cache.any()
 
 
@@ -168,7 +161,7 @@ def test_a_short_prefill_stays_sparse_and_runs_our_kernel(start, under_verify, b
 
     layer = SimpleNamespace(num_local_heads=2, topk_indices_buffer=impl.topk_indices_buffer, kv_cache=cache)
     with counting() as counted:
-        dsa_attention._warm_up(layer, range(1))
+        dsa_attention._warm_up(outcome().result, layer, range(1))
     assert (counted.attention_launches, counted.bad_slots) == (2, 0)
 
 
@@ -180,11 +173,11 @@ def test_without_the_mode_that_prefill_is_dense(start):
 
 def test_keys_and_gates_take_one_gemm_at_every_size(start, under_verify, tmp_path, monkeypatch):
     layer = build_layer(start().vllm_config, tmp_path, monkeypatch)
-    front = dsa_front.front_of(dsa_plan.Plan(dsa_plan.Path.FUSED, False, 1 << 24, invariant=True), layer)
-    assert (front.linear, front.query_matrix) == (project_keys, None)
-    hidden, places = torch.randn(2, 256).bfloat16(), torch.arange(2)
+    ours = patch._build(IndexerSpec.from_config(tmp_path), outcome().result, layer)
+    monkeypatch.setattr("indexfuse.kernels.front.project.Projector.__call__", None)
+    hidden = torch.randn(2, 256).bfloat16()
     with counting() as counted:
-        front.prepare(hidden, hidden[:, :128], places, places, layer.indexer.k_cache.kv_cache.flatten(1))
+        ours.prepare(hidden, hidden[:, :128], nowhere(2, layer.indexer.k_cache.kv_cache.flatten(1)))
     assert (counted.project_launches, counted.prepare_launches) == (1, 1)
 
 
@@ -207,5 +200,5 @@ def test_the_self_check_avoids_the_modes_softmax():
     with torch.library._scoped_library("aten", "IMPL") as overrides:
         overrides.impl("aten::_softmax", refuse, "CPU")
         with counting() as counted:
-            self_check.check_attention(CPU)
+            self_check.check_attention(TARGET, CPU)
     assert counted.attention_launches == 2

@@ -1,6 +1,6 @@
 """The plugin against vLLM's real loader, attention layer and metadata builder, on the CPU."""
+# ruff: noqa: F811
 
-import logging
 import os
 from types import SimpleNamespace
 from unittest.mock import MagicMock
@@ -8,33 +8,37 @@ from unittest.mock import MagicMock
 import numpy as np
 import pytest
 import torch
-from vllm import ModelRegistry
-from vllm.config import (
-    DeviceConfig,
-    LoRAConfig,
-    ModelConfig,
-    SchedulerConfig,
-    VllmConfig,
-    set_current_vllm_config,
+
+from tests.patches.vllm.support import (
+    K_CACHE,
+    PAGES,
+    STOCK,
+    Reached,
+    build_layer,
+    build_metadata,
+    is_stock,
+    listen,
+    outcome,
+    start,  # noqa: F401
+    stop,
 )
+
+# isort: split
+from vllm import ModelRegistry
+from vllm.config import LoRAConfig
 from vllm.engine.arg_utils import AsyncEngineArgs, EngineArgs
+from vllm.entrypoints.launchers import frontend_selection
 from vllm.forward_context import set_forward_context
-from vllm.model_executor import parameter
-from vllm.model_executor.layers import indexer_topk, linear
-from vllm.model_executor.layers.rotary_embedding import get_rope
+from vllm.model_executor.layers import indexer_topk
 from vllm.model_executor.models import registry
 from vllm.models.deepseek_v32 import attention
-from vllm.models.deepseek_v32.nvidia.model import DeepseekV32ForCausalLM
-from vllm.plugins import load_general_plugins
 from vllm.utils.argparse_utils import FlexibleArgumentParser
-from vllm.v1.attention.backend import CommonAttentionMetadata
-from vllm.v1.attention.backends.mla import indexer
-from vllm.v1.kv_cache_interface import MLAAttentionSpec
 from vllm.v1.worker import gpu_worker
 
 import indexfuse
 from indexfuse.hooks.patcher import State
 from indexfuse.kernels.front import reference
+from indexfuse.kernels.select import reference as select_reference
 from indexfuse.patches.common.fault_log import FaultLog
 from indexfuse.patches.common.harness.driver import CONTEXT_LENGTH, Copies
 from indexfuse.patches.vllm.harness import dsa_probe, probe
@@ -45,65 +49,8 @@ from indexfuse.settings import SettingsError
 from indexfuse.tools.verify import checks
 from indexfuse.tools.verify.inspector import Inspector
 from indexfuse.tools.verify.records import Answers, RunFolder, Stage
-from indexfuse.tools.verify.truth import indexer_tensors
 from tests.patches.support import TOP_K, tiny_model
 from tests.support import counting, filled_cache, ints, queries
-
-load_general_plugins()
-# On a CPU, vLLM would pick its generic implementation.
-for architecture in ("DeepseekV32ForCausalLM", "GlmMoeDsaForCausalLM"):
-    ModelRegistry.register_model(architecture, DeepseekV32ForCausalLM)
-
-CPU = torch.device("cpu")
-LAYER = "model.layers.0.self_attn"
-K_CACHE = f"{LAYER}.indexer.k_cache"
-PAGES = 8
-STOCK = (attention.sparse_attn_indexer, dict(vars(attention.DeepseekV32Attention)))
-
-
-class Reached(Exception):
-    pass
-
-
-def stop(*_, **__):
-    raise Reached
-
-
-@pytest.fixture
-def start(tmp_path, monkeypatch):
-    """Runs the real Worker.load_model up to its first statement, and returns the worker."""
-    monkeypatch.setattr(indexer, "num_compute_units", lambda device: 132)
-    monkeypatch.setattr(indexer, "async_tensor_h2d", lambda values, device: torch.as_tensor(values))
-    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
-    monkeypatch.setattr(gpu_worker.Worker, "_maybe_get_memory_pool_context", stop)
-    monkeypatch.setenv("INDEXFUSE_ENABLE", "1")
-
-    def start_worker(model="deepseek-v3.2", change=lambda config: None):
-        tiny_model(tmp_path, model)
-        config = VllmConfig(
-            model_config=ModelConfig(str(tmp_path), skip_tokenizer_init=True, max_model_len=PAGES * 64),
-            scheduler_config=SchedulerConfig(
-                max_num_seqs=4, max_model_len=PAGES * 64, is_encoder_decoder=False
-            ),
-            device_config=DeviceConfig("cpu"),
-        )
-        change(config)
-        worker = object.__new__(gpu_worker.Worker)
-        worker.vllm_config = config
-        with pytest.raises(Reached):
-            worker.load_model()
-        return worker
-
-    yield start_worker
-    startup_of("vllm").patcher.undo()
-
-
-def outcome():
-    return startup_of("vllm").patcher.outcomes.get("dsa-indexer")
-
-
-def is_stock():
-    return (attention.sparse_attn_indexer, dict(vars(attention.DeepseekV32Attention))) == STOCK
 
 
 def test_off_applies_no_patch(start, monkeypatch):
@@ -113,9 +60,8 @@ def test_off_applies_no_patch(start, monkeypatch):
 
 
 def test_every_patch_binds_and_can_be_undone(start, caplog, monkeypatch):
-    monkeypatch.setattr(logging.getLogger("vllm"), "propagate", True)
-    with caplog.at_level(logging.INFO, "vllm.indexfuse"):
-        start()
+    listen(caplog, monkeypatch)
+    start()
     (line,) = (record.message for record in caplog.records if record.name == "vllm.indexfuse")
     assert "dsa-indexer applied (fused, plain basis); v4-indexer not needed" in line
     assert not is_stock()
@@ -149,6 +95,26 @@ def test_settings_enter_the_config_and_its_cache_key(monkeypatch, flags, expecte
     assert arguments.additional_config.get("indexfuse_version") == (indexfuse.__version__ if is_on else None)
 
 
+@pytest.mark.parametrize(
+    ("variables", "frontend"),
+    [
+        ({"VLLM_USE_RUST_FRONTEND": "auto"}, "python"),
+        ({"VLLM_USE_RUST_FRONTEND": "auto", "VLLM_PLUGINS": ""}, "rust"),
+        ({"VLLM_USE_RUST_FRONTEND": "1"}, "rust"),
+    ],
+)
+def test_an_installed_plugin_keeps_auto_on_the_python_front_end(monkeypatch, variables, frontend):
+    """vLLM's rule, as docs/configuration.md gives it."""
+    for name, value in {**variables, "VLLM_RUST_FRONTEND_PATH": "vllm-rs"}.items():
+        monkeypatch.setenv(name, value)
+    text_model = frontend_selection.ModelFacts("generate", False, False, False)
+    monkeypatch.setattr(frontend_selection, "lookup_model_facts", lambda arguments: text_model)
+    monkeypatch.setattr(frontend_selection, "rust_dry_run", lambda *_: None)
+    decision = frontend_selection.resolve_frontend(SimpleNamespace(api_server_count=1))
+    reason = "general-plugin: indexfuse" if frontend == "python" else None
+    assert (decision.frontend, decision.reason) == (frontend, reason)
+
+
 def test_options_alone_turn_a_worker_on(start, monkeypatch):
     monkeypatch.delenv("INDEXFUSE_ENABLE")
     start(change=lambda config: config.additional_config.update(indexfuse={"split": True}))
@@ -157,7 +123,7 @@ def test_options_alone_turn_a_worker_on(start, monkeypatch):
 
 def test_lora_keeps_the_front_that_applies_adapters(start):
     start(change=lambda config: setattr(config, "lora_config", LoRAConfig()))
-    assert outcome().detail.startswith("vLLM's front: LoRA")
+    assert outcome().detail.startswith("the engine's front: LoRA")
     assert dict(vars(attention.DeepseekV32Attention)) == STOCK[1]
     assert attention.sparse_attn_indexer is not STOCK[0]
 
@@ -181,36 +147,6 @@ def test_another_basis_is_refused_when_pages_are_shared(start, monkeypatch):
     monkeypatch.setenv("INDEXFUSE_HADAMARD", "1")
     with pytest.raises(SettingsError, match="--kv-transfer-config"):
         start(change=lambda config: setattr(config, "kv_transfer_config", object()))
-
-
-def common_metadata(table, spans):
-    sizes, ends = ints([len(span) for span in spans]), ints([span.stop for span in spans])
-    starts = torch.nn.functional.pad(sizes.cumsum(0), (1, 0)).int()
-    requests, positions = (
-        torch.arange(len(spans)).repeat_interleave(sizes),
-        torch.tensor([p for s in spans for p in s]),
-    )
-    slots = table[requests, positions // 64].long() * 64 + positions % 64
-    common = CommonAttentionMetadata(
-        *(starts, starts, ends, len(spans), len(slots), int(sizes.max()), int(ends.max()), table, slots),
-        seq_lens_cpu_upper_bound=ends,
-    )
-    return common, requests, positions
-
-
-def build_metadata(config, table, spans, drafts=0, use_shardq=False):
-    """vLLM's own metadata for requests that each bring the positions in one span."""
-    speculation = SimpleNamespace(num_speculative_tokens=drafts, enable_adaptive_verification=False)
-    config.speculative_config = speculation if drafts else None
-    spec = MLAAttentionSpec(block_size=64, num_kv_heads=1, head_size=132, dtype=torch.uint8)
-    builder = indexer.DeepseekV32IndexerMetadataBuilder(
-        spec, [K_CACHE], config, CPU, block_table_width=table.shape[1]
-    )
-    builder.use_shardq, builder.use_sp_shardq = use_shardq, False
-    common, requests, positions = common_metadata(table, spans)
-    metadata = builder.build(0, common)
-    config.speculative_config = None
-    return metadata, requests, positions
 
 
 def run_scoring_op(config, metadata, q_fp8, weights, cache):
@@ -243,7 +179,7 @@ def test_rows_follow_the_real_metadata(start, monkeypatch, spans, drafts, logits
     q_fp8, weights = queries(len(positions) + 2, 64)
     with counting() as counted:
         picked = run_scoring_op(config, metadata, q_fp8, weights, cache)
-    expected = reference.topk_paged(
+    expected = select_reference.topk_paged(
         q_fp8[:-2], weights[:-2], cache, table, positions + 1, TOP_K, requests=requests
     )
     assert torch.equal(picked[:-2], expected)
@@ -266,7 +202,9 @@ def test_shardq_ranks_each_select_their_own_rows(start, monkeypatch):
         )
         metadata, requests, positions = build_metadata(config, table, spans, use_shardq=True)
         ours = metadata.prefill.shardq_gather_indices
-        expected = reference.topk_paged(q_fp8, weights, cache, table, positions + 1, TOP_K, requests=requests)
+        expected = select_reference.topk_paged(
+            q_fp8, weights, cache, table, positions + 1, TOP_K, requests=requests
+        )
         picked = run_scoring_op(config, metadata, q_fp8, weights, cache)
         assert torch.equal(picked[: len(ours)], expected[ours])
         covered += ours.tolist()
@@ -280,70 +218,6 @@ def test_profiling_reserves_the_scratch_cap_and_nothing_else(start, monkeypatch)
     with torch.profiler.profile(profile_memory=True) as profile:
         run_scoring_op(config, None, *inputs)
     assert [size for event in profile.events() if (size := event.self_cpu_memory_usage) > 2**20] == [32 << 20]
-
-
-def build_layer(config, folder, monkeypatch):
-    """The real layer's forward and indexer. MLA's own weights are random, and its attention is left out."""
-    for module in (linear, parameter):
-        monkeypatch.setattr(module, "get_tensor_model_parallel_rank", lambda: 0)
-        monkeypatch.setattr(module, "get_tensor_model_parallel_world_size", lambda: 1)
-    monkeypatch.setattr(attention, "SparseAttnIndexer", MagicMock())
-    model = config.model_config.hf_text_config
-    interleaved = getattr(model, "indexer_rope_interleave", False)
-    rope = {
-        **model.rope_parameters,
-        **({"rope_type": "deepseek_yarn"} if "factor" in model.rope_parameters else {}),
-    }
-    layer = object.__new__(attention.DeepseekV32Attention)
-    torch.nn.Module.__init__(layer)
-    buffer = torch.zeros(256, TOP_K, dtype=torch.int32)
-    with set_current_vllm_config(config):
-        layer.indexer = attention.DeepseekV32Indexer(
-            config, model, 256, 128, None, config.cache_config, buffer, f"{LAYER}.indexer"
-        )
-        layer.rotary_emb = layer.indexer_rope_emb = get_rope(64, 8192, not interleaved, rope)
-    tensors = {name.rpartition("indexer.")[2]: tensor for name, tensor in indexer_tensors(folder)[0].items()}
-    layer.indexer.wq_b.bfloat16()
-    layer.indexer.wk_weights_proj.weight = torch.cat(
-        [tensors.pop("wk.weight"), tensors.pop("weights_proj.weight")]
-    )
-    layer.indexer.load_state_dict(tensors, strict=False)
-    layer.indexer.k_cache.kv_cache = torch.zeros(2 * PAGES, 64, 132, dtype=torch.uint8)
-
-    def projection(inputs, outputs):
-        weight = torch.randn(inputs, outputs, dtype=torch.bfloat16) * inputs**-0.5
-        return lambda values: (values @ weight, None)
-
-    def norm(size):
-        return SimpleNamespace(weight=torch.ones(size), variance_epsilon=1e-6)
-
-    one, nothing = (
-        torch.ones(1),
-        ("use_sp_shardq", "sequence_parallel_moe", "use_pcp", "_fp8_query", "skip_topk"),
-    )
-    vars(layer).update(
-        dict.fromkeys((*nothing, "pcp_shard_decode_requests"), False),
-        **{"hisparse_cache": None, "dcp_manager": None, "_vllm_config": config, "impl": MagicMock()},
-        **{
-            "q_lora_rank": 128,
-            "kv_lora_rank": 512,
-            "qk_rope_head_dim": 64,
-            "qk_nope_head_dim": 64,
-            "qk_head_dim": 128,
-        },
-        **{"num_local_heads": 2, "num_query_heads": 2, "v_head_dim": 64, "kv_cache_dtype": "auto"},
-        **{"_k_scale": one, "_q_scale": one, "_k_scale_float": 1.0, "_index_rope_interleave": interleaved},
-        **{"layer_name": f"{LAYER}.attn", "_dense_mha_metadata_layer_name": "", "topk_indices_buffer": buffer},
-        fused_qkv_a_proj=projection(256, 128 + 576),
-        q_b_proj=projection(128, 256),
-        o_proj=projection(128, 256),
-        q_a_layernorm=norm(128),
-        kv_a_layernorm=norm(512),
-        W_UK_T=torch.randn(2, 64, 512, dtype=torch.bfloat16),
-        kv_cache=torch.zeros(2 * PAGES, 64, 576, dtype=torch.bfloat16),
-    )
-    config.compilation_config.static_forward_context[layer.layer_name] = layer
-    return layer
 
 
 @pytest.mark.parametrize(("model", "split"), [("deepseek-v3.2", "0"), ("glm-5", "0"), ("glm-5", "1")])
@@ -385,7 +259,7 @@ def test_the_real_layer_selects_through_our_kernels(start, tmp_path, monkeypatch
             "positions": positions,
             "indices": layer.topk_indices_buffer.clone(),
         }
-        step = probe.Step(SimpleNamespace(vllm_config=config, execute_model_state=state))
+        step = probe.Batch(SimpleNamespace(vllm_config=config, execute_model_state=state))
         inspector.end_step(
             step.kind, [dsa_probe.describe(step, 0, layer, Copies(tensors, replayed=len(positions) < 8))]
         )
@@ -426,7 +300,7 @@ def test_warm_up_runs_every_kernel_and_leaves_the_cache_alone(start, tmp_path, m
     layer = build_layer(worker.vllm_config, tmp_path, monkeypatch)
     with counting() as counted:
         assert worker.compile_or_warm_up_model() == "captured"
-    assert (counted.project_launches, counted.prepare_launches, counted.select_launches) == (3, 5, 4)
+    assert (counted.project_launches, counted.prepare_launches, counted.select_launches) == (3, 6, 4)
     assert not layer.indexer.k_cache.kv_cache.any()
 
 
@@ -448,7 +322,7 @@ def test_selection_alone_leaves_the_front_and_the_scorer_to_vllm(start, monkeypa
     assert (outcome().detail, is_stock()) == ("selection alone: INDEXFUSE_SELECTION_ONLY is set", True)
     scores, lengths, out = torch.randn(2, 90), ints([[90], [3]]), torch.full((2, TOP_K), 7, dtype=torch.int32)
     object.__new__(indexer_topk.SparseIndexerTopk).forward(scores, lengths, 1, out, TOP_K, 90)
-    assert torch.equal(out, reference.select_topk(scores, lengths[:, 0], TOP_K))
+    assert torch.equal(out, select_reference.select_topk(scores, lengths[:, 0], TOP_K))
 
 
 def test_rocm_gets_the_selection_alone_inside_its_own_op(start, monkeypatch):
@@ -475,7 +349,7 @@ def test_rocm_gets_the_selection_alone_inside_its_own_op(start, monkeypatch):
             *(PAGES * 64, 200, out),
             skip_k_cache_insert=True,
         )
-    assert torch.equal(out, reference.select_topk(scores, positions + 1, TOP_K))
+    assert torch.equal(out, select_reference.select_topk(scores, positions + 1, TOP_K))
 
 
 def test_a_changed_target_leaves_stock_whole_or_stops_a_strict_start(start, monkeypatch):

@@ -6,34 +6,7 @@ from unittest.mock import MagicMock
 import pytest
 import torch
 
-from tests.patches.vllm.invariant_cases import (
-    FlashAttnMLASparseBackend,
-    _no_pinned_memory,  # noqa: F401
-)
-
-# isort: split
-from vllm.config import LoRAConfig, set_current_vllm_config
-from vllm.forward_context import set_forward_context
-from vllm.model_executor import parameter
-from vllm.model_executor.layers import linear, sparse_attn_indexer
-from vllm.model_executor.layers.attention import mla_attention, sparse_mla_attention
-from vllm.model_executor.warmup.jit_warmup import JitWarmupRegistry
-from vllm.models.deepseek_v32 import attention
-from vllm.models.deepseek_v32.common import kernels
-from vllm.platforms import current_platform
-from vllm.platforms.interface import DeviceCapability
-from vllm.utils.torch_utils import set_default_torch_dtype
-from vllm.v1.attention.backends.mla import indexer
-from vllm.v1.attention.ops.common import _PACK_SEQ_TRITON_KERNEL
-from vllm.v1.kv_cache_interface import MLAAttentionSpec
-
-from indexfuse.kernels.attention import reference as reference_attention
-from indexfuse.kernels.front import reference
-from indexfuse.patches.vllm.dsa import portable as dsa_portable
-from indexfuse.patches.vllm.dsa.choice import Path, Plan
-from indexfuse.patches.vllm.dsa.front import front_of
-from tests.patches.support import TOP_K
-from tests.patches.vllm.dsa_cases import (
+from tests.patches.vllm.support import (
     CPU,
     K_CACHE,
     LAYER,
@@ -44,6 +17,33 @@ from tests.patches.vllm.dsa_cases import (
     outcome,
     start,  # noqa: F401
 )
+
+# isort: split
+from vllm.config import LoRAConfig, set_current_vllm_config
+from vllm.forward_context import set_forward_context
+from vllm.model_executor import parameter
+from vllm.model_executor.layers import linear, sparse_attn_indexer
+from vllm.model_executor.layers.attention import kv_transfer_utils, mla_attention, sparse_mla_attention
+from vllm.model_executor.warmup.jit_warmup import JitWarmupRegistry
+from vllm.models.deepseek_v32 import attention
+from vllm.models.deepseek_v32.common import kernels
+from vllm.platforms import current_platform
+from vllm.platforms.interface import DeviceCapability
+from vllm.utils.torch_utils import set_default_torch_dtype
+from vllm.v1.attention.backends.mla import indexer
+from vllm.v1.attention.backends.mla.flashattn_mla_sparse import FlashAttnMLASparseBackend
+from vllm.v1.attention.ops.common import _PACK_SEQ_TRITON_KERNEL
+from vllm.v1.kv_cache_interface import MLAAttentionSpec
+from vllm.v1.worker.gpu_worker import Worker
+
+from indexfuse import DSAIndexer
+from indexfuse.kernels.attention import reference as reference_attention
+from indexfuse.kernels.front import reference
+from indexfuse.kernels.score import reference as score_reference
+from indexfuse.kernels.select import reference as select_reference
+from indexfuse.patches.vllm.dsa import patch
+from indexfuse.patches.vllm.dsa import portable as dsa_portable
+from tests.patches.support import TOP_K
 from tests.support import counting
 
 
@@ -120,7 +120,9 @@ class WithoutFp8:
 @pytest.mark.parametrize(("model", "lora"), [("deepseek-v3.2", None), ("glm-5", LoRAConfig())])
 def test_the_real_layer_selects_and_attends_without_stock_kernels(start, portable, monkeypatch, model, lora):
     """LoRA keeps vLLM's projections, as large tensor-parallel steps do."""
-    config = start(model, lambda config: setattr(config, "lora_config", lora)).vllm_config
+    monkeypatch.setattr(Worker, "compile_or_warm_up_model", lambda self: None)
+    worker = start(model, lambda config: setattr(config, "lora_config", lora))
+    config = worker.vllm_config
     for name in ("_fused_norm_rope_kernel", "_fused_q_kernel"):
         monkeypatch.setattr(kernels, name, WithoutFp8(getattr(kernels, name)))
     layer = build_layer(config, monkeypatch)
@@ -135,6 +137,10 @@ def test_the_real_layer_selects_and_attends_without_stock_kernels(start, portabl
     layer.kv_cache.normal_()
     reference.write_cache(cache, torch.arange(1024), *reference.quantize(torch.randn(1024, 128), True))
     expected_cache = cache.clone()
+    # A KV connector's hook sits inside our seam, and finds the layer's name by position.
+    connector = MagicMock()
+    for name in ("has_kv_transfer_group", "is_v1_kv_transfer_group", "get_kv_transfer_group"):
+        monkeypatch.setattr(kv_transfer_utils, name, lambda: connector)
 
     with torch.inference_mode(), counting() as counted:
         with set_forward_context(None, config):
@@ -143,15 +149,21 @@ def test_the_real_layer_selects_and_attends_without_stock_kernels(start, portabl
         with set_forward_context(metadata, config, slot_mapping=dict.fromkeys(metadata, slots)):
             output = layer(positions, hidden)
     assert (counted.attention_launches, counted.prepare_launches, counted.bad_slots) == (1, 2, 0)
+    connector.wait_for_layer_load.assert_called_once_with(layer.layer_name)
 
     latent = layer.q_a_layernorm.forward_native(layer.fused_qkv_a_proj(hidden)[0][:, :128])
-    front = front_of(Plan(Path.SPLIT, False, 0, invariant=False), layer)
-    queries = front.prepare_split(hidden, latent, positions, slots, expected_cache)
-    best = reference.topk_paged(*queries, expected_cache, table, positions + 1, TOP_K, requests=requests)
+    alone = DSAIndexer.from_config(config.model_config.model)
+    alone.fused, (wk, weights_proj) = False, layer.indexer.wk_weights_proj.weight.tensor_split([128])
+    tensors = {
+        name: layer.indexer.get_parameter(name) for name in ("wq_b.weight", "k_norm.weight", "k_norm.bias")
+    }
+    alone.load_weights(tensors | {"wk.weight": wk, "weights_proj.weight": weights_proj})
+    queries = alone.prepare(hidden, latent, positions=positions, slots=slots, cache=expected_cache)
+    best = select_reference.topk_paged(*queries, expected_cache, table, positions + 1, TOP_K, requests=requests)
     picked = layer.topk_indices_buffer[:4]
     assert torch.equal(picked[1:], best[1:])
     assert torch.isin(picked[0], best[0]).sum() >= TOP_K - 3
-    keys, expected_keys = (reference.read_keys(each, table[1], 3) for each in (cache, expected_cache))
+    keys, expected_keys = (score_reference.read_keys(each, table[1], 3) for each in (cache, expected_cache))
     torch.testing.assert_close(
         *(codes.float() * scales[:, None] for codes, scales in (keys, expected_keys)), atol=0.1, rtol=0.15
     )
@@ -167,4 +179,7 @@ def test_the_real_layer_selects_and_attends_without_stock_kernels(start, portabl
     expected = layer.o_proj(torch.einsum("thl,hlv->thv", attended.bfloat16(), layer.W_UV).flatten(1))[0]
     assert ((output - expected).norm(dim=1) < 0.05 * expected.norm(dim=1)).all()
     monkeypatch.setattr(dsa_portable, "FEW_TOKENS", 1)
-    dsa_portable._warm_up(layer, range(1))
+    monkeypatch.setattr(patch, "warm_up", lambda *_: None)
+    with counting() as counted:
+        worker.compile_or_warm_up_model()
+    assert (counted.prepare_launches, counted.attention_launches) == (2, 2)

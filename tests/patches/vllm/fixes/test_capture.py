@@ -6,27 +6,36 @@ Only the recording of graphs is left out: what a forward sees here is what a gra
 import contextlib
 import importlib.metadata
 import json
-import logging
 from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import MagicMock
 
 import pytest
 import torch
-from vllm import ModelRegistry
-from vllm.config import CUDAGraphMode, DeviceConfig, ModelConfig, SchedulerConfig, VllmConfig
+
+from tests.patches.vllm.support import (
+    CPU,
+    REQUESTS,
+    Reached,
+    listen,
+    load_worker,
+    outcome,
+    plugin_on_a_cpu,
+    stop,
+)
+
+# isort: split
+from vllm.config import CUDAGraphMode
 from vllm.forward_context import get_forward_context
 from vllm.model_executor.layers.attention.static_sink_attention import create_static_sink_attention_backend
-from vllm.models.deepseek_v4 import DeepseekV4ForCausalLM, attention, compressor
+from vllm.models.deepseek_v4 import attention, compressor
 from vllm.models.deepseek_v4.sparse_mla import DeepseekV4FlashMLABackend
-from vllm.plugins import load_general_plugins
 from vllm.v1.attention.backend import CommonAttentionMetadata
 from vllm.v1.attention.backends.flex_attention import FlexAttentionBackend
 from vllm.v1.attention.backends.mla import indexer
 from vllm.v1.attention.backends.triton_attn import TritonAttentionBackend
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
 from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheConfig, KVCacheGroup, MLAAttentionSpec
-from vllm.v1.worker import gpu_worker
 from vllm.v1.worker.gpu import attn_utils, cudagraph_utils
 from vllm.v1.worker.gpu.input_batch import InputBuffers
 from vllm.v1.worker.gpu.model_states.default import DefaultModelState
@@ -35,17 +44,11 @@ from vllm.v1.worker.gpu.spec_decode.autoregressive.cudagraph_utils import Specul
 from vllm.v1.worker.utils import AttentionGroup
 
 from indexfuse.hooks.patcher import State
-from indexfuse.plugin.entry import startup_of
 from scripts import frozen_shortcut
 from tests.hooks.test_capture import answering
 
-load_general_plugins()
-# Given as a class, it is inspected in this process and not in a new one.
-ModelRegistry.register_model("DeepseekV4ForCausalLM", DeepseekV4ForCausalLM)
-
-CPU = torch.device("cpu")
 LAYER = "layer"
-MAX_MODEL_LEN, GRAPH_TOKENS, REQUESTS = 65536, 16, 4
+MAX_MODEL_LEN, GRAPH_TOKENS = 65536, 16
 DUMMY_LENGTH = GRAPH_TOKENS // REQUESTS
 V4 = {
     "architectures": ["DeepseekV4ForCausalLM"],
@@ -68,52 +71,27 @@ RATIO_128 = DeepseekV4FlashMLABackend, MLAAttentionSpec(block_size=256, tokens_p
 COMPRESSOR = compressor.CompressorBackend, MLAAttentionSpec(block_size=8, **ONE_HEAD)
 
 
-class Reached(Exception):
-    pass
-
-
-def stop(*_, **__):
-    raise Reached
-
-
 @pytest.fixture
 def start(tmp_path, monkeypatch):
-    """Runs the real Worker.load_model up to its first statement, and returns the engine's config."""
+    """Starts a worker for V4 with graphs, and returns the engine's config."""
     one_rank = SimpleNamespace(is_first_rank=True, is_last_rank=True)
     no_stream = contextlib.nullcontext(SimpleNamespace(stream=None))
     monkeypatch.setattr(cudagraph_utils, "get_pp_group", lambda: one_rank)
     monkeypatch.setattr(cudagraph_utils, "graph_capture", lambda *_, **__: no_stream)
     monkeypatch.setattr(cudagraph_utils, "current_platform", MagicMock())
     monkeypatch.setattr(cudagraph_utils, "has_compiled_submodule", lambda model: True)
-    monkeypatch.setattr(indexer, "num_compute_units", lambda device: 132)
-    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
-    monkeypatch.setattr(gpu_worker.Worker, "_maybe_get_memory_pool_context", stop)
-    monkeypatch.setenv("INDEXFUSE_ENABLE", "1")
     monkeypatch.setenv("INDEXFUSE_SKIP", "dsa-indexer")
 
     def start_worker(mode=CUDAGraphMode.PIECEWISE, **changes):
+        def with_graphs(config):
+            config.compilation_config.cudagraph_mode = mode
+            config.compilation_config.prefill_cudagraph_capture_token_sizes = [GRAPH_TOKENS]
+
         (tmp_path / "config.json").write_text(json.dumps(V4 | changes))
-        config = VllmConfig(
-            model_config=ModelConfig(str(tmp_path), skip_tokenizer_init=True, max_model_len=MAX_MODEL_LEN),
-            scheduler_config=SchedulerConfig(
-                max_num_seqs=REQUESTS, max_model_len=MAX_MODEL_LEN, is_encoder_decoder=False
-            ),
-            device_config=DeviceConfig("cpu"),
-        )
-        config.compilation_config.cudagraph_mode = mode
-        config.compilation_config.prefill_cudagraph_capture_token_sizes = [GRAPH_TOKENS]
-        worker = object.__new__(gpu_worker.Worker)
-        worker.vllm_config = config
-        with pytest.raises(Reached):
-            worker.load_model()
-        return config
+        return load_worker(tmp_path, MAX_MODEL_LEN, with_graphs).vllm_config
 
-    yield start_worker
-    startup_of("vllm").patcher.undo()
-
-
-def outcome(name):
-    return startup_of("vllm").patcher.outcomes[name]
+    with plugin_on_a_cpu(monkeypatch):
+        yield start_worker
 
 
 def batch_parts(config, backend, spec):
@@ -222,7 +200,7 @@ def test_metadata_is_stock_outside_capture_even_after_a_failed_one(start, monkey
     "backend", [FlexAttentionBackend, create_static_sink_attention_backend(TritonAttentionBackend, 16)]
 )
 def test_a_backend_that_needs_exact_lengths_keeps_them(start, monkeypatch, caplog, backend):
-    monkeypatch.setattr(logging.getLogger("vllm"), "propagate", True)
+    listen(caplog, monkeypatch)
     config = start()
     layers = {"experts": torch.nn.Module(), LAYER: SimpleNamespace(get_attn_backend=lambda: backend)}
     config.compilation_config.static_forward_context.update(layers)
@@ -258,7 +236,7 @@ def test_an_exact_size_is_refused_as_a_bound_before_the_model_loads(start, insta
         ("0.32.0", "deepseek_v4", State.APPLIED, None),
         ("0.32.0", "llama", State.NOT_NEEDED, False),
         ("0.33.0", "deepseek_v4", State.NOT_NEEDED, False),
-        ("0.35.0", "deepseek_v4", State.NOT_NEEDED, False),
+        ("0.36.0", "deepseek_v4", State.NOT_NEEDED, False),
     ],
 )
 def test_the_ratio_128_store_is_kept_where_it_would_be_lost(

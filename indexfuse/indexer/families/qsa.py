@@ -1,0 +1,82 @@
+"""The indexer of Qwen's QSA, as a module that needs no engine."""
+
+from typing import NotRequired, Unpack
+
+import torch
+import torch.nn.functional as F
+
+from indexfuse.indexer.checks import check_plain_cache
+from indexfuse.indexer.families.dsa_layer import Queries
+from indexfuse.indexer.families.grouped import GroupedModule, StepKeywords, zeros
+from indexfuse.indexer.spec import Family
+from indexfuse.kernels.common.layout import GROUP_SIZE, HEAD_DIM
+from indexfuse.kernels.grouped import qsa, reference
+from indexfuse.kernels.grouped.groups import Tokens
+
+
+class QSAKeywords(StepKeywords):
+    # [3, tokens]: MRoPE's time, height and width. By default all three are `positions`.
+    rope_positions: NotRequired[torch.Tensor | None]
+
+
+def qsa_weights(queries: torch.Tensor) -> torch.Tensor:
+    return torch.full(queries.shape[:2], HEAD_DIM**-0.5, dtype=torch.float32, device=queries.device)
+
+
+class QSAIndexer(GroupedModule):
+    """Hidden states to the tokens of the top-k groups and of the open one. A key is its group's mean."""
+
+    FAMILY = Family.QSA
+    WINDOW, ROW_WIDTH, ROW_DTYPE = GROUP_SIZE, HEAD_DIM, torch.bfloat16
+    _check_cache = staticmethod(check_plain_cache)
+
+    def _add_parameters(self, device: torch.device) -> None:
+        outputs = (self.spec.heads + 1) * HEAD_DIM
+        self.index_qk_proj = zeros(outputs, self.spec.hidden_size, dtype=torch.bfloat16, device=device)
+        self.q_layernorm = zeros(HEAD_DIM, dtype=torch.float32, device=device)
+        self.k_layernorm = zeros(HEAD_DIM, dtype=torch.float32, device=device)
+
+    def checkpoint_tensors(self) -> dict[str, torch.Tensor]:
+        return {f"{name}.weight": parameter for name, parameter in self.named_parameters()}
+
+    @torch.no_grad()
+    def forward(self, hidden: torch.Tensor, **step: Unpack[QSAKeywords]) -> torch.Tensor:
+        """Write the keys of the groups that end here, then return int32 [tokens, 4 * top_k + 3] positions."""
+        tokens, queries = self._prepare(hidden, self.spec.heads, **step)
+        return self.expand(
+            self._select(tokens, queries, qsa_weights(queries), step["cache"]), tokens.visible_tokens()
+        )
+
+    @torch.no_grad()
+    def prepare(self, hidden: torch.Tensor, **step: Unpack[QSAKeywords]) -> Queries:
+        """Write the keys, and return the queries and head weights that `topk_paged` takes."""
+        _, queries = self._prepare(hidden, self.spec.heads, **step)
+        return queries, qsa_weights(queries)
+
+    @torch.no_grad()
+    def write_keys(self, hidden: torch.Tensor, **step: Unpack[QSAKeywords]) -> None:
+        """The key-only form, for steps that need no selection."""
+        self._prepare(hidden, 0, **step)
+
+    def expand(self, groups: torch.Tensor, lengths: torch.Tensor) -> torch.Tensor:
+        if self.runs_fused:
+            return qsa.expand_groups(groups, lengths, self.mode.target)
+        return reference.expand_groups(groups, lengths)
+
+    def _prepare(
+        self,
+        hidden: torch.Tensor,
+        heads: int,
+        /,
+        rope_positions: torch.Tensor | None = None,
+        **step: Unpack[StepKeywords],
+    ) -> tuple[Tokens, torch.Tensor]:
+        self._check_hidden(hidden, self.index_qk_proj)
+        q, rows = F.linear(hidden, self.index_qk_proj).tensor_split([-HEAD_DIM], dim=1)
+        tokens = self._tokens(rows, rope_positions, **step)
+        encoding, q = self.spec.encoding, q.unflatten(1, (-1, HEAD_DIM))[:, :heads]
+        norms = {"q_norm_weight": self.q_layernorm, "k_norm_weight": self.k_layernorm}
+        tensors = {**norms, "cos_sin": self.cos_sin, "cache": step["cache"]}
+        if self.runs_fused:
+            return tokens, qsa.prepare_qsa(encoding, q, tokens, self.mode.target, **tensors)
+        return tokens, reference.prepare_qsa(encoding, q, tokens, **tensors)

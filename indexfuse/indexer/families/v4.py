@@ -1,0 +1,75 @@
+"""The indexer of DeepSeek-V4, as a module that needs no engine."""
+
+from typing import Unpack
+
+import torch
+import torch.nn.functional as F
+
+from indexfuse.indexer.checks import check_cache, check_tensor
+from indexfuse.indexer.families.dsa_layer import Queries, linear_fp32
+from indexfuse.indexer.families.grouped import GroupedModule, StepKeywords, zeros
+from indexfuse.indexer.spec import Family
+from indexfuse.kernels.common.layout import GROUP_SIZE, HEAD_DIM
+from indexfuse.kernels.grouped import reference, v4
+from indexfuse.kernels.grouped.groups import Tokens
+
+
+class V4Indexer(GroupedModule):
+    """Hidden states to the top-k groups. A key is a softmax pool over its group and the one before."""
+
+    FAMILY = Family.V4
+    WINDOW, ROW_WIDTH, ROW_DTYPE = 2 * GROUP_SIZE, v4.ROW_WIDTH.value, torch.float32
+    _check_cache = staticmethod(check_cache)
+
+    def _add_parameters(self, device: torch.device) -> None:
+        spec = self.spec
+        self.wq_b = zeros(spec.heads * HEAD_DIM, spec.q_lora_rank, dtype=torch.bfloat16, device=device)
+        # wkv, wgate and weights_proj, for one GEMM.
+        outputs = self.ROW_WIDTH + spec.heads
+        self.rows_and_gates = zeros(outputs, spec.hidden_size, dtype=torch.bfloat16, device=device)
+        self.ape = zeros(GROUP_SIZE, 2 * HEAD_DIM, dtype=torch.float32, device=device)
+        self.norm = zeros(HEAD_DIM, dtype=torch.float32, device=device)
+
+    def checkpoint_tensors(self) -> dict[str, torch.Tensor]:
+        wkv, wgate, weights_proj = self.rows_and_gates.tensor_split([self.ROW_WIDTH // 2, self.ROW_WIDTH])
+        return {
+            "wq_b.weight": self.wq_b,
+            "weights_proj.weight": weights_proj,
+            "compressor.wkv.weight": wkv,
+            "compressor.wgate.weight": wgate,
+            "compressor.ape": self.ape,
+            "compressor.norm.weight": self.norm,
+        }
+
+    @torch.no_grad()
+    def forward(
+        self, hidden: torch.Tensor, q_latent: torch.Tensor, **step: Unpack[StepKeywords]
+    ) -> torch.Tensor:
+        """Write the keys of the groups that end here, then return int32 [tokens, top_k] groups."""
+        tokens, queries = self._prepare(hidden, self._project_queries(hidden, q_latent), step)
+        return self._select(tokens, *queries, step["cache"])
+
+    @torch.no_grad()
+    def prepare(self, hidden: torch.Tensor, q_latent: torch.Tensor, **step: Unpack[StepKeywords]) -> Queries:
+        """Write the keys, and return the queries and head weights that `topk_paged` takes."""
+        return self._prepare(hidden, self._project_queries(hidden, q_latent), step)[1]
+
+    @torch.no_grad()
+    def write_keys(self, hidden: torch.Tensor, **step: Unpack[StepKeywords]) -> None:
+        """The key-only form, for steps that need no selection."""
+        self._check_hidden(hidden, self.wq_b)
+        self._prepare(hidden, hidden.new_empty(len(hidden), 0, HEAD_DIM), step)
+
+    def _project_queries(self, hidden: torch.Tensor, q_latent: torch.Tensor) -> torch.Tensor:
+        self._check_hidden(hidden, self.wq_b)
+        check_tensor("q_latent", q_latent, (len(hidden), self.spec.q_lora_rank), (hidden.dtype,), hidden.device)
+        return F.linear(q_latent, self.wq_b).view(len(hidden), self.spec.heads, HEAD_DIM)
+
+    def _prepare(self, hidden: torch.Tensor, q: torch.Tensor, step: StepKeywords) -> tuple[Tokens, Queries]:
+        rows, gates = linear_fp32(hidden, self.rows_and_gates).tensor_split([self.ROW_WIDTH], dim=1)
+        tokens = self._tokens(rows, None, **step)
+        encoding, gates = self.spec.encoding, gates[:, : q.shape[1]]
+        tensors = {"bias": self.ape, "norm_weight": self.norm, "cos_sin": self.cos_sin, "cache": step["cache"]}
+        if self.runs_fused:
+            return tokens, v4.prepare_v4(encoding, q, gates, tokens, self.mode.target, **tensors)
+        return tokens, reference.prepare_v4(encoding, q, gates, tokens, **tensors)

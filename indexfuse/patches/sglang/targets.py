@@ -1,0 +1,30 @@
+"""Every function of SGLang that a patch replaces or wraps. Those that have moved are in `releases`."""
+
+_LAYERS = "sglang.srt.layers"
+_ATTENTION = f"{_LAYERS}.attention"
+
+PARSER = "sglang.srt.server_args:ServerArgs.add_cli_args"
+RUNNER = "sglang.srt.model_executor.model_runner:ModelRunner"
+DETERMINISTIC_ARGUMENTS = "sglang.srt.arg_groups.attention_hook:handle_deterministic_inference"
+
+DSA_MODULE = f"{_ATTENTION}.dsa.dsa_indexer"
+DSA_INDEXER = f"{DSA_MODULE}:Indexer"
+DSA_METADATA = f"{_ATTENTION}.dsa.dsa_indexer_metadata:DSAIndexerMetadata"
+DSA_TOP_K = f"{_ATTENTION}.dsa.dsa_topk_backend:DSATopKBackend.topk_transform"
+DSA_ROCM_TOP_K = f"{_ATTENTION}.dsa.dsa_indexer_hip:filter_topk_usable"
+DSA_BACKEND_MODULE = f"{_ATTENTION}.dsa_backend"
+DSA_BACKEND = f"{DSA_BACKEND_MODULE}:DeepseekSparseAttnBackend"
+DSA_KEY_LOADER = "sglang.srt.models.deepseek_common.deepseek_weight_loader:_load_fused_indexer_wk"
+DSA_POOL = "sglang.srt.mem_cache.memory_pool:DSATokenToKVPool"
+MLA = "sglang.srt.models.deepseek_v2:DeepseekV2AttentionMLA"
+
+V4_MODULE = f"{_ATTENTION}.dsv4.indexer"
+V4_BACKEND = f"{V4_MODULE}:C4IndexerBackendMixin"
+
+QSA_MODULE = f"{_ATTENTION}.qsa.qsa_indexer"
+QSA_INDEXER = f"{QSA_MODULE}:QSAIndexer"
+QSA_METADATA = f"{_ATTENTION}.qsa.metadata:QSAIndexerMetadata"
+QSA_COMPRESS = f"{QSA_INDEXER}.update_key_state_and_compress"
+ATOMIC_MIX = f"{_LAYERS}.hyperconnection:fused_hc_mix_supported"
+
+ATTENTION_KERNELS = "sglang.kernels.ops.attention"

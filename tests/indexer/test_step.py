@@ -1,0 +1,50 @@
+from dataclasses import replace
+
+import pytest
+import torch
+
+from indexfuse import IndexerSpec
+from indexfuse.indexer import layer as layer_module
+from indexfuse.indexer.layer import LayerIndexer
+from indexfuse.indexer.mode import Mode
+from indexfuse.indexer.step import Step, Steps
+from indexfuse.kernels.common.rows import Rows
+from indexfuse.kernels.select.reference import topk_paged
+from tests.indexer.support import SMALL
+from tests.support import TARGET, filled_cache, ints, queries
+
+LAYER = LayerIndexer(replace(IndexerSpec.from_config(SMALL), top_k=8), Mode(target=TARGET))
+
+
+def test_layers_share_a_step_until_one_of_them_comes_again():
+    steps, metadata = Steps(), object()
+    first, second, again, next_one = (steps.get(metadata, layer, Step) for layer in "abab")
+    assert (second is first, again is first, next_one is again) == (True, False, True)
+    assert steps.get(object(), "c", Step) is not again
+    assert steps.get(metadata, "c", Step, part="prefill") is not again
+
+
+def test_the_first_layer_plans_and_the_others_select_from_their_own_tensors(monkeypatch):
+    plans, plan = [], layer_module.PagedTopK
+    monkeypatch.setattr(layer_module, "PagedTopK", lambda *arguments: plans.append(1) or plan(*arguments))
+    cache, table = filled_cache([70, 30])
+    lengths = ints([70, 30])
+    step = Step(Rows(table, lengths))
+    for keys in (cache, cache.clone()):
+        inputs = (*queries(2, 4), keys)
+        assert torch.equal(LAYER.select(step, *inputs), topk_paged(*inputs, table, lengths, 8))
+    assert len(plans) == 1
+
+
+@pytest.mark.parametrize(("fill", "left"), [(True, -1), (False, 7)])
+def test_rows_in_no_part_are_padding(fill, left):
+    cache, table = filled_cache([2])
+    step = Step(*(Rows(table, ints([2]), start=start) for start in (1, 3)))
+    out = LAYER.select(step, *queries(5, 4), cache, ints([[7] * 8] * 5), fill)
+    assert out[:, 1].tolist() == [left, 1, left, 1, left]
+
+
+def test_metadata_with_more_rows_than_its_layer_is_refused():
+    cache, table = filled_cache([2, 2])
+    with pytest.raises(RuntimeError, match="has 2 rows, but its layer has 1"):
+        LAYER.select(Step(Rows(table, ints([2, 2]))), *queries(1, 4), cache)
