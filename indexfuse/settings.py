@@ -25,7 +25,7 @@ class Settings:
     enable: bool = False
     strict: bool = False
     split: bool = False
-    # None keeps the basis in which the host would write its cache.
+    # None keeps the basis in which the engine would write its cache.
     hadamard: bool | None = None
     skip: frozenset[str] = frozenset()
     scratch_mib: int = 256

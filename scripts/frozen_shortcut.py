@@ -1,6 +1,6 @@
 """Show on a GPU that `capture-bounds` keeps a host branch from freezing on the dummy batch's side.
 
-    python scripts/frozen_shortcut.py V4_MODEL_FOLDER [--engine JSON]
+    python -m scripts.frozen_shortcut V4_MODEL_FOLDER [--engine JSON]
 
 DeepSeek-V4 skips scoring when every candidate fits in the top k. This takes the capture guard off that
 shortcut, in a temporary copy of vLLM, and replays a graph on a context that is too long for it. Two

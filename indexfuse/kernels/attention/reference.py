@@ -20,17 +20,10 @@ def read_tokens(cache: torch.Tensor, slots: torch.Tensor) -> torch.Tensor:
 
 
 def sparse_attention(
-    q_latent: torch.Tensor,
-    q_rope: torch.Tensor,
-    keys: torch.Tensor,
-    indices: torch.Tensor,
-    scale: float,
-    *,
-    values: torch.Tensor | None = None,
-    block_table: torch.Tensor | None = None,
-    requests: torch.Tensor | None = None,
-    cache_scale: float = 1.0,
-) -> torch.Tensor:
+    q_latent: torch.Tensor, q_rope: torch.Tensor, keys: torch.Tensor, indices: torch.Tensor, scale: float,
+    *, values: torch.Tensor | None = None, block_table: torch.Tensor | None = None,
+    requests: torch.Tensor | None = None, cache_scale: float = 1.0,
+) -> torch.Tensor:  # fmt: skip
     out, page_size = torch.zeros_like(q_latent, dtype=torch.float32), keys.shape[1]
     for row, listed in enumerate(indices.long()):
         slots = listed[listed >= 0]

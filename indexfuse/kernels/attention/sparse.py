@@ -149,19 +149,10 @@ def _attention_kernel(
 
 
 def attend(
-    q_latent: torch.Tensor,
-    q_rope: torch.Tensor,
-    keys: torch.Tensor,
-    indices: torch.Tensor,
-    scale: float,
-    target: Target,
-    *,
-    values: torch.Tensor | None = None,
-    block_table: torch.Tensor | None = None,
-    requests: torch.Tensor | None = None,
-    cache_scale: float = 1.0,
-    in_parts: bool | None = None,
-) -> torch.Tensor:
+    q_latent: torch.Tensor, q_rope: torch.Tensor, keys: torch.Tensor, indices: torch.Tensor, scale: float,
+    target: Target, *, values: torch.Tensor | None = None, block_table: torch.Tensor | None = None,
+    requests: torch.Tensor | None = None, cache_scale: float = 1.0, in_parts: bool | None = None,
+) -> torch.Tensor:  # fmt: skip
     """bf16 [rows, heads, 512], from bf16 `q_latent` [rows, heads, 512] and `q_rope` [rows, heads, 64].
 
     `keys` is bf16 or e4m3 [pages, slots, 576], or scaled uint8 [pages, slots, 656]. `values` is

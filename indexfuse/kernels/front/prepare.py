@@ -172,13 +172,9 @@ class Encoder:
         )
 
     def prepare(
-        self,
-        q: torch.Tensor,
-        key: torch.Tensor,
-        gates: torch.Tensor,
-        after_project: bool = False,
+        self, q: torch.Tensor, key: torch.Tensor, gates: torch.Tensor, after_project: bool = False,
         **tensors: torch.Tensor,
-    ) -> tuple[torch.Tensor, torch.Tensor]:
+    ) -> tuple[torch.Tensor, torch.Tensor]:  # fmt: skip
         """Cache `key` [tokens, 128]. Return `q` [tokens, heads, 128] in e4m3, and its fp32 weights.
 
         Those are shaped like `gates` [tokens, heads]. With `after_project`, the three may have a first
@@ -202,14 +198,9 @@ class Encoder:
         self._launch(key, tensors, _NO_QUERIES, 0, False)
 
     def _launch(
-        self,
-        key: torch.Tensor,
-        tensors: dict[str, torch.Tensor],
-        queries: dict[str, Any],
-        query_programs: int,
-        after_project: bool,
-        *indexed: torch.Tensor,
-    ) -> None:
+        self, key: torch.Tensor, tensors: dict[str, torch.Tensor], queries: dict[str, Any],
+        query_programs: int, after_project: bool, *indexed: torch.Tensor,
+    ) -> None:  # fmt: skip
         cache, cos_sin = tensors["cache"], tensors["cos_sin"]
         tokens, parts = key.shape[-2], len(key) if key.ndim == 3 else 1
         if tokens:

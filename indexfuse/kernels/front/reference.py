@@ -77,31 +77,18 @@ def write_cache(cache: torch.Tensor, slots: torch.Tensor, keys_fp8: torch.Tensor
 
 
 def prepare_keys(
-    encoding: Encoding,
-    key: torch.Tensor,
-    *,
-    norm_weight: torch.Tensor,
-    norm_bias: torch.Tensor,
-    cos_sin: torch.Tensor,
-    positions: torch.Tensor,
-    slots: torch.Tensor,
-    cache: torch.Tensor,
-) -> None:
+    encoding: Encoding, key: torch.Tensor, *, norm_weight: torch.Tensor, norm_bias: torch.Tensor,
+    cos_sin: torch.Tensor, positions: torch.Tensor, slots: torch.Tensor, cache: torch.Tensor,
+) -> None:  # fmt: skip
     if len(key):
         keys = exact_keys(encoding, key, norm_weight, norm_bias, cos_sin[positions])
         write_cache(cache, slots, *quantize(keys, encoding.pow2_key_scales))
 
 
 def prepare(
-    encoding: Encoding,
-    q: torch.Tensor,
-    key: torch.Tensor,
-    gates: torch.Tensor,
-    *,
-    cos_sin: torch.Tensor,
-    positions: torch.Tensor,
-    **key_arguments: torch.Tensor,
-) -> tuple[torch.Tensor, torch.Tensor]:
+    encoding: Encoding, q: torch.Tensor, key: torch.Tensor, gates: torch.Tensor, *, cos_sin: torch.Tensor,
+    positions: torch.Tensor, **key_arguments: torch.Tensor,
+) -> tuple[torch.Tensor, torch.Tensor]:  # fmt: skip
     prepare_keys(encoding, key, cos_sin=cos_sin, positions=positions, **key_arguments)
     q_fp8, scales = quantize(exact_queries(encoding, q, cos_sin[positions]), encoding.pow2_query_scales)
     return q_fp8, gates.float() * (q.shape[1] * HEAD_DIM) ** -0.5 * scales

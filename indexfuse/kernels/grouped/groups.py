@@ -131,47 +131,49 @@ class Tokens:
 
 
 @triton.jit
-def program_tokens(step, TILE: tl.constexpr, OFFSET: tl.constexpr):
+def program_tokens(inputs, TILE: tl.constexpr, OFFSET: tl.constexpr):
     """This program's tokens with their positions and requests, and which of them are no padding."""
     token = (tl.program_id(0) * TILE + tl.arange(0, TILE)).to(OFFSET)
-    position = tl.load(step.positions + token, mask=token < step.tokens, other=-1)
-    request = tl.load(step.requests + token, mask=token < step.tokens, other=-1)
-    live = (position >= 0) & (request >= 0) & (request < step.state_requests)
+    position = tl.load(inputs.positions + token, mask=token < inputs.tokens, other=-1)
+    request = tl.load(inputs.requests + token, mask=token < inputs.tokens, other=-1)
+    live = (position >= 0) & (request >= 0) & (request < inputs.state_requests)
     return token, position, tl.where(live, request, 0).to(OFFSET), live
 
 
 @triton.jit
-def _locate(step, token, position, request, wanted, BACK: tl.constexpr):
+def _locate(inputs, token, position, request, wanted, BACK: tl.constexpr):
     """Whether the token BACK places earlier is in this step or in the ring, and its cell there."""
     # The mask keeps every load inside the rows that this step has.
     has_row = wanted & (token >= BACK)
-    in_step = has_row & (tl.load(step.requests + token - BACK, mask=has_row, other=-1) == request)
-    in_step &= tl.load(step.positions + token - BACK, mask=has_row, other=-1) == position - BACK
-    cell = request * step.ring + (tl.maximum(position - BACK, 0) % step.ring).to(request.dtype)
+    in_step = has_row & (tl.load(inputs.requests + token - BACK, mask=has_row, other=-1) == request)
+    in_step &= tl.load(inputs.positions + token - BACK, mask=has_row, other=-1) == position - BACK
+    cell = request * inputs.ring + (tl.maximum(position - BACK, 0) % inputs.ring).to(request.dtype)
     in_ring = wanted & ~in_step
-    in_ring &= tl.load(step.state_tags + cell * TAGS, mask=in_ring, other=-1) == position - BACK
+    in_ring &= tl.load(inputs.state_tags + cell * TAGS, mask=in_ring, other=-1) == position - BACK
     return in_step, in_ring, cell
 
 
 @triton.jit
-def find_member(step, token, position, request, ends_group, counters, BACK: tl.constexpr, WIDTH: tl.constexpr):
+def find_member(
+    inputs, token, position, request, ends_group, counters, BACK: tl.constexpr, WIDTH: tl.constexpr
+):
     """The row of the token BACK places before a group's end, and whether there is one."""
     wanted = ends_group & (position >= BACK)
-    in_step, in_ring, cell = _locate(step, token, position, request, wanted, BACK)
+    in_step, in_ring, cell = _locate(inputs, token, position, request, wanted, BACK)
     count_each(counters, BAD_POSITIONS, wanted & ~in_step & ~in_ring)
-    fresh, kept = step.rows + (token - BACK) * step.rows_stride, step.state_rows + cell * WIDTH
+    fresh, kept = inputs.rows + (token - BACK) * inputs.rows_stride, inputs.state_rows + cell * WIDTH
     # Chosen as integers: Triton's AMD back end aborts on a choice between pointers to two tensors.
     row = tl.where(in_step, fresh.to(tl.int64), kept.to(tl.int64)).to(fresh.dtype)
     return row[:, None], (in_step | in_ring)[:, None]
 
 
 @triton.jit
-def first_coordinate(step, token, position, request, ends_group, AXIS: tl.constexpr):
+def first_coordinate(inputs, token, position, request, ends_group, AXIS: tl.constexpr):
     """One RoPE coordinate of a group's first token."""
     BACK: tl.constexpr = GROUP_SIZE - 1
-    in_step, in_ring, cell = _locate(step, token, position, request, ends_group, BACK)
-    fresh = tl.load(step.coordinates + AXIS * step.tokens + token - BACK, mask=in_step, other=0)
-    return fresh + tl.load(step.state_tags + cell * TAGS + 1 + AXIS, mask=in_ring, other=0)
+    in_step, in_ring, cell = _locate(inputs, token, position, request, ends_group, BACK)
+    fresh = tl.load(inputs.coordinates + AXIS * inputs.tokens + token - BACK, mask=in_step, other=0)
+    return fresh + tl.load(inputs.state_tags + cell * TAGS + 1 + AXIS, mask=in_ring, other=0)
 
 
 @triton.jit
@@ -181,10 +183,10 @@ def rope_rows(coordinate, max_positions):
 
 
 @triton.jit
-def count_bad_coordinates(step, token, live, max_positions, counters):
+def count_bad_coordinates(inputs, token, live, max_positions, counters):
     outside = token < 0
     for axis in tl.static_range(3):
-        coordinate = tl.load(step.coordinates + axis * step.tokens + token, mask=live, other=0)
+        coordinate = tl.load(inputs.coordinates + axis * inputs.tokens + token, mask=live, other=0)
         outside |= rope_rows(coordinate, max_positions) != coordinate
     count_each(counters, BAD_POSITIONS, outside)
 
@@ -209,11 +211,11 @@ def _remember_kernel(
 ):  # fmt: skip
     await_inputs(ARCH)
     release_next_kernel(ARCH)
-    step = TokenInputs(
+    inputs = TokenInputs(
         rows, rows_stride, tokens, positions, requests, coordinates, state_rows, state_tags, state_requests,
         ring,
     )  # fmt: skip
-    token, position, request, live = program_tokens(step, TILE, OFFSET)
+    token, position, request, live = program_tokens(inputs, TILE, OFFSET)
     # Of the tokens that share a cell, only the last may write it.
     has_later = token + ring < tokens
     replaced = tl.load(requests + token + ring, mask=has_later, other=-1) == request
@@ -229,12 +231,12 @@ def _remember_kernel(
         tl.store(state_tags + cell * TAGS + 1 + axis, coordinate, mask=kept)
 
 
-def remember(step: Tokens, target: Target) -> None:
+def remember(inputs: Tokens, target: Target) -> None:
     """Put the step's tokens in the rings. It follows the pooling, whose reads a long step would overwrite."""
     BoundKernel(_remember_kernel, target)(
-        step.programs,
-        step.rows.device,
-        **step.ring_arguments(),
-        WIDTH=step.rows.shape[1],
-        OFFSET=step.offset_type(),
+        inputs.programs,
+        inputs.rows.device,
+        **inputs.ring_arguments(),
+        WIDTH=inputs.rows.shape[1],
+        OFFSET=inputs.offset_type(),
     )

@@ -72,20 +72,20 @@ def _prepare_qsa_kernel(
     release_next_kernel(ARCH)
     key_programs = tl.cdiv(tokens, TILE)
     if tl.program_id(0) < key_programs:
-        step = TokenInputs(
+        inputs = TokenInputs(
             rows, rows_stride, tokens, positions, requests, coordinates, state_rows, state_tags, state_requests,
             ring,
         )  # fmt: skip
-        token, position, request, live = program_tokens(step, TILE, OFFSET)
+        token, position, request, live = program_tokens(inputs, TILE, OFFSET)
         ends_group = live & (position % GROUP_SIZE == GROUP_SIZE - 1)
         a, b, c, d = [
             _load_member(
-                find_member(step, token, position, request, ends_group, counters, back, HEAD_DIM), ARCH
+                find_member(inputs, token, position, request, ends_group, counters, back, HEAD_DIM), ARCH
             )
             for back in (0, 1, 2, 3)
         ]
         means = [((a[index] + b[index]) + (c[index] + d[index])) / GROUP_SIZE for index in (0, 1, 2, 3)]
-        first = [first_coordinate(step, token, position, request, ends_group, axis) for axis in (0, 1, 2)]
+        first = [first_coordinate(inputs, token, position, request, ends_group, axis) for axis in (0, 1, 2)]
         page, in_page, in_pool = find_page(
             position, request, ends_group, block_table, table_stride, table_width, pool_pages, page_keys,
             counters,
@@ -96,7 +96,7 @@ def _prepare_qsa_kernel(
             cos_sin, cos_sin_stride, cache + page * page_stride + in_page * HEAD_DIM, in_pool,
             HEIGHT_PAIRS, WIDTH_PAIRS, OFFSET, ARCH,
         )  # fmt: skip
-        count_bad_coordinates(step, token, live, max_positions, counters)
+        count_bad_coordinates(inputs, token, live, max_positions, counters)
         count_launch(counters, PREPARE_LAUNCHES)
     elif HEADS > 0:
         vector = (tl.program_id(0) - key_programs).to(OFFSET) * TILE
@@ -113,26 +113,19 @@ def _prepare_qsa_kernel(
 
 
 def prepare_qsa(
-    encoding: layout.Encoding,
-    q: torch.Tensor,
-    step: Tokens,
-    target: Target,
-    *,
-    q_norm_weight: torch.Tensor,
-    k_norm_weight: torch.Tensor,
-    cos_sin: torch.Tensor,
-    cache: torch.Tensor,
-) -> torch.Tensor:
-    """Cache the key of each group that ends in `step`; return queries of the cache's dtype.
+    encoding: layout.Encoding, q: torch.Tensor, inputs: Tokens, target: Target, *,
+    q_norm_weight: torch.Tensor, k_norm_weight: torch.Tensor, cos_sin: torch.Tensor, cache: torch.Tensor,
+) -> torch.Tensor:  # fmt: skip
+    """Cache the key of each group that ends in `inputs`; return queries of the cache's dtype.
 
-    They are shaped like `q` [tokens, heads, 128], which may have no heads. `step.rows` is [tokens, 128],
+    They are shaped like `q` [tokens, heads, 128], which may have no heads. `inputs.rows` is [tokens, 128],
     the norm weights [128], `cos_sin` [positions, 64], all floats, and `cache` bf16 or e4m3 [pages, keys, 128].
     """
     tokens, heads, _ = q.shape
     queries = torch.empty(q.shape, dtype=cache.dtype, device=q.device)
     if tokens:
         BoundKernel(_prepare_qsa_kernel, target)(
-            step.programs + triton.cdiv(tokens * heads, step.tile),
+            inputs.programs + triton.cdiv(tokens * heads, inputs.tile),
             q.device,
             q=q,
             q_token_stride=q.stride(0),
@@ -141,14 +134,14 @@ def prepare_qsa(
             q_norm_weight=q_norm_weight,
             k_norm_weight=k_norm_weight,
             norm_eps=encoding.norm_eps,
-            **step.arguments(cos_sin, operand_view(cache)),
+            **inputs.arguments(cos_sin, operand_view(cache)),
             page_keys=cache.shape[1],
             HEADS=heads,
             HEIGHT_PAIRS=encoding.mrope_pairs[0],
             WIDTH_PAIRS=encoding.mrope_pairs[1],
-            OFFSET=step.offset_type(q, queries, cos_sin, cache),
+            OFFSET=inputs.offset_type(q, queries, cos_sin, cache),
         )
-        remember(step, target)
+        remember(inputs, target)
     return queries
 
 

@@ -53,57 +53,50 @@ def exact_qsa(
 
 
 def _ended_groups(
-    step: Tokens, window: int, page_keys: int, pool_pages: int
+    inputs: Tokens, window: int, page_keys: int, pool_pages: int
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]:
     """For each group to store: its window's rows, which of them exist, their tags, and its slot."""
-    ends = step.is_live() & (step.positions % GROUP_SIZE == GROUP_SIZE - 1)
-    (tokens,) = (ends & (step.positions // GROUP_SIZE < step.block_table.shape[1] * page_keys)).nonzero().T
-    requests, groups = step.requests[tokens, None].long(), step.positions[tokens].long() // GROUP_SIZE
+    ends = inputs.is_live() & (inputs.positions % GROUP_SIZE == GROUP_SIZE - 1)
+    (tokens,) = (ends & (inputs.positions // GROUP_SIZE < inputs.block_table.shape[1] * page_keys)).nonzero().T
+    requests, groups = inputs.requests[tokens, None].long(), inputs.positions[tokens].long() // GROUP_SIZE
     back = torch.arange(window - 1, -1, -1, device=tokens.device)
-    wanted, rows = step.positions[tokens, None].long() - back, (tokens[:, None] - back).clamp(min=0)
-    in_step = ((step.requests[rows] == requests) & (step.positions[rows] == wanted))[..., None]
-    cells = requests, wanted % step.state.rows.shape[1]
-    tags = torch.where(in_step, _tags(step)[rows], step.state.tags[cells])
+    wanted, rows = inputs.positions[tokens, None].long() - back, (tokens[:, None] - back).clamp(min=0)
+    in_step = ((inputs.requests[rows] == requests) & (inputs.positions[rows] == wanted))[..., None]
+    cells = requests, wanted % inputs.state.rows.shape[1]
+    tags = torch.where(in_step, _tags(inputs)[rows], inputs.state.tags[cells])
     present = (tags[..., :1] == wanted[..., None]) & (wanted[..., None] >= 0)
-    windows = torch.where(in_step, step.rows[rows], step.state.rows[cells]).where(present, 0)
-    pages = step.block_table[requests[:, 0], groups // page_keys].long()
+    windows = torch.where(in_step, inputs.rows[rows], inputs.state.rows[cells]).where(present, 0)
+    pages = inputs.block_table[requests[:, 0], groups // page_keys].long()
     kept = (pages >= 0) & (pages < pool_pages)
     slots = pages * page_keys + groups % page_keys
     return windows[kept], present[kept, :, 0], tags.where(present, 0)[kept], slots[kept]
 
 
-def _tags(step: Tokens) -> torch.Tensor:
-    return torch.cat([step.positions[None], step.coordinates]).T.int()
+def _tags(inputs: Tokens) -> torch.Tensor:
+    return torch.cat([inputs.positions[None], inputs.coordinates]).T.int()
 
 
-def remember(step: Tokens) -> None:
-    ring = step.state.rows.shape[1]
+def remember(inputs: Tokens) -> None:
+    ring = inputs.state.rows.shape[1]
     later_request, later_position = (
-        F.pad(values, (0, ring), value=-1)[ring:] for values in (step.requests, step.positions)
+        F.pad(values, (0, ring), value=-1)[ring:] for values in (inputs.requests, inputs.positions)
     )
-    kept = step.is_live() & ((later_request != step.requests) | (later_position != step.positions + ring))
-    cells = step.requests[kept].long(), step.positions[kept].long() % ring
-    step.state.rows[cells], step.state.tags[cells] = step.rows[kept], _tags(step)[kept]
+    kept = inputs.is_live() & ((later_request != inputs.requests) | (later_position != inputs.positions + ring))
+    cells = inputs.requests[kept].long(), inputs.positions[kept].long() % ring
+    inputs.state.rows[cells], inputs.state.tags[cells] = inputs.rows[kept], _tags(inputs)[kept]
 
 
 def prepare_v4(
-    encoding: Encoding,
-    q: torch.Tensor,
-    gates: torch.Tensor,
-    step: Tokens,
-    *,
-    bias: torch.Tensor,
-    norm_weight: torch.Tensor,
-    cos_sin: torch.Tensor,
-    cache: torch.Tensor,
-) -> tuple[torch.Tensor, torch.Tensor]:
-    windows, present, tags, slots = _ended_groups(step, 2 * GROUP_SIZE, PAGE_SIZE, len(cache))
+    encoding: Encoding, q: torch.Tensor, gates: torch.Tensor, inputs: Tokens, *, bias: torch.Tensor,
+    norm_weight: torch.Tensor, cos_sin: torch.Tensor, cache: torch.Tensor,
+) -> tuple[torch.Tensor, torch.Tensor]:  # fmt: skip
+    windows, present, tags, slots = _ended_groups(inputs, 2 * GROUP_SIZE, PAGE_SIZE, len(cache))
     if len(slots):
         pooled = pool_v4(encoding, windows, present, bias, norm_weight)
         keys = exact_v4(encoding, pooled, _table_rows(cos_sin, tags[:, -1, 0] + 1 - GROUP_SIZE))
         reference.write_cache(cache, slots, *reference.quantize(keys, encoding.pow2_key_scales))
-    remember(step)
-    queries = exact_v4(encoding, q, _table_rows(cos_sin, step.positions)[:, None])
+    remember(inputs)
+    queries = exact_v4(encoding, q, _table_rows(cos_sin, inputs.positions)[:, None])
     q_fp8, scales = reference.quantize(queries, encoding.pow2_query_scales)
     return q_fp8, gates.float() * (max(q.shape[1], 1) * HEAD_DIM) ** -0.5 * scales
 
@@ -114,22 +107,16 @@ def _rounded(vectors: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
 
 
 def prepare_qsa(
-    encoding: Encoding,
-    q: torch.Tensor,
-    step: Tokens,
-    *,
-    q_norm_weight: torch.Tensor,
-    k_norm_weight: torch.Tensor,
-    cos_sin: torch.Tensor,
-    cache: torch.Tensor,
-) -> torch.Tensor:
+    encoding: Encoding, q: torch.Tensor, inputs: Tokens, *, q_norm_weight: torch.Tensor,
+    k_norm_weight: torch.Tensor, cos_sin: torch.Tensor, cache: torch.Tensor,
+) -> torch.Tensor:  # fmt: skip
     page_keys = cache.shape[1]
-    windows, _, tags, slots = _ended_groups(step, GROUP_SIZE, page_keys, len(cache))
+    windows, _, tags, slots = _ended_groups(inputs, GROUP_SIZE, page_keys, len(cache))
     means = windows.float().mean(dim=1, keepdim=True)
     keys = _rounded(exact_qsa(encoding, means, k_norm_weight, cos_sin, tags[:, 0, 1:].T)[:, 0], cache.dtype)
     cache.view(torch.uint8)[slots // page_keys, slots % page_keys] = keys.view(torch.uint8)
-    remember(step)
-    return _rounded(exact_qsa(encoding, q, q_norm_weight, cos_sin, step.coordinates), cache.dtype)
+    remember(inputs)
+    return _rounded(exact_qsa(encoding, q, q_norm_weight, cos_sin, inputs.coordinates), cache.dtype)
 
 
 def expand_groups(groups: torch.Tensor, lengths: torch.Tensor) -> torch.Tensor:

@@ -78,14 +78,14 @@ def _prepare_v4_kernel(
     release_next_kernel(ARCH)
     key_programs = tl.cdiv(tokens, TILE)
     if tl.program_id(0) < key_programs:
-        step = TokenInputs(
+        inputs = TokenInputs(
             rows, rows_stride, tokens, positions, requests, coordinates, state_rows, state_tags, state_requests,
             ring,
         )  # fmt: skip
-        token, position, request, live = program_tokens(step, TILE, OFFSET)
+        token, position, request, live = program_tokens(inputs, TILE, OFFSET)
         ends_group = live & (position % GROUP_SIZE == GROUP_SIZE - 1)
         members = [
-            find_member(step, token, position, request, ends_group, counters, back, ROW_WIDTH)
+            find_member(inputs, token, position, request, ends_group, counters, back, ROW_WIDTH)
             for back in (0, 1, 2, 3, 4, 5, 6, 7)
         ]
         keys = [_pool_quarter(members, bias, index) for index in (0, 1, 2, 3)]
@@ -100,7 +100,7 @@ def _prepare_v4_kernel(
             counters,
         )  # fmt: skip
         store_keys(keys, cache + page * page_stride, in_page, in_pool, POW2_KEY_SCALES, ARCH)
-        count_bad_coordinates(step, token, live, max_positions, counters)
+        count_bad_coordinates(inputs, token, live, max_positions, counters)
         count_launch(counters, PREPARE_LAUNCHES)
     elif HEADS > 0:
         encode_queries(
@@ -111,21 +111,13 @@ def _prepare_v4_kernel(
 
 
 def prepare_v4(
-    encoding: layout.Encoding,
-    q: torch.Tensor,
-    gates: torch.Tensor,
-    step: Tokens,
-    target: Target,
-    *,
-    bias: torch.Tensor,
-    norm_weight: torch.Tensor,
-    cos_sin: torch.Tensor,
-    cache: torch.Tensor,
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """Cache the key of each group that ends in `step`; return e4m3 queries and fp32 weights.
+    encoding: layout.Encoding, q: torch.Tensor, gates: torch.Tensor, inputs: Tokens, target: Target, *,
+    bias: torch.Tensor, norm_weight: torch.Tensor, cos_sin: torch.Tensor, cache: torch.Tensor,
+) -> tuple[torch.Tensor, torch.Tensor]:  # fmt: skip
+    """Cache the key of each group that ends in `inputs`; return e4m3 queries and fp32 weights.
 
     They are shaped like `q` [tokens, heads, 128] and `gates` [tokens, heads], which may have no heads.
-    `step.rows` is [tokens, 512], `bias` [4, 256], `norm_weight` [128], `cos_sin` [positions, 64], all
+    `inputs.rows` is [tokens, 512], `bias` [4, 256], `norm_weight` [128], `cos_sin` [positions, 64], all
     floats, and `cache` uint8 [pages, 8448].
     """
     tokens, heads, _ = q.shape
@@ -134,7 +126,7 @@ def prepare_v4(
     if tokens:
         query_tile = queries_per_program(tokens)
         BoundKernel(_prepare_v4_kernel, target)(
-            step.programs + tokens * triton.cdiv(heads, query_tile),
+            inputs.programs + tokens * triton.cdiv(heads, query_tile),
             q.device,
             q=q,
             q_token_stride=q.stride(0),
@@ -144,7 +136,7 @@ def prepare_v4(
             gate_scale=(max(heads, 1) * layout.HEAD_DIM) ** -0.5,
             q_fp8=q_fp8,
             weights=weights,
-            **step.arguments(cos_sin, cache),
+            **inputs.arguments(cos_sin, cache),
             bias=bias,
             norm_weight=norm_weight,
             norm_eps=encoding.norm_eps,
@@ -153,7 +145,7 @@ def prepare_v4(
             POW2_QUERY_SCALES=encoding.pow2_query_scales,
             POW2_KEY_SCALES=encoding.pow2_key_scales,
             QUERIES=query_tile,
-            OFFSET=step.offset_type(q, gates, q_fp8, cos_sin, cache),
+            OFFSET=inputs.offset_type(q, gates, q_fp8, cos_sin, cache),
         )
-        remember(step, target)
+        remember(inputs, target)
     return q_fp8.view(torch.float8_e4m3fn), weights

@@ -197,15 +197,9 @@ def _suits_hopper_scorer(operands: Operands, group_rows: int, target: Target) ->
 
 
 def bind_scorer(
-    rows: Rows,
-    chunk: slice,
-    operands: Operands,
-    target: Target,
-    *,
-    columns: int = 0,
-    scratch_pages: int = 0,
-    skip_up_to: int = 0,
-) -> Callable[..., None]:
+    rows: Rows, chunk: slice, operands: Operands, target: Target, *, columns: int = 0,
+    scratch_pages: int = 0, skip_up_to: int = 0,
+) -> Callable[..., None]:  # fmt: skip
     """The launch that scores at most `rows_per_launch` rows, except those of at most `skip_up_to` keys.
 
     It takes `operands.pointers`, fp32 `scores`, `scores_stride` and `row_starts`. With `columns`,

@@ -24,14 +24,9 @@ def read_keys(cache: torch.Tensor, pages: torch.Tensor, length: int) -> tuple[to
 
 
 def score_paged(
-    q_fp8: torch.Tensor,
-    weights: torch.Tensor,
-    cache: torch.Tensor,
-    block_table: torch.Tensor,
-    lengths: torch.Tensor,
-    *,
-    requests: torch.Tensor | None = None,
-) -> torch.Tensor:
+    q_fp8: torch.Tensor, weights: torch.Tensor, cache: torch.Tensor, block_table: torch.Tensor,
+    lengths: torch.Tensor, *, requests: torch.Tensor | None = None,
+) -> torch.Tensor:  # fmt: skip
     capacity = block_table.shape[1] * keys_per_page(cache.shape)
     scores = torch.full((len(q_fp8), capacity), -torch.inf, dtype=torch.float32, device=cache.device)
     owners = range(len(q_fp8)) if requests is None else requests.tolist()

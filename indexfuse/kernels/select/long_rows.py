@@ -196,18 +196,9 @@ def _join_lists(handovers, reports, parts, k, workspace, ARCH: tl.constexpr):
 
 @triton.jit
 def select_long_row(
-    scores,
-    length,
-    k,
-    handovers,
-    reports,
-    ticket,
-    part,
-    parts,
-    workspace,
-    PADDING: tl.constexpr,
+    scores, length, k, handovers, reports, ticket, part, parts, workspace, PADDING: tl.constexpr,
     ARCH: tl.constexpr,
-):
+):  # fmt: skip
     """Whether this program finished the row, its selection, and whether any score is NaN.
 
     Without `handovers`, the program takes the whole row and draws no sample.

@@ -19,15 +19,9 @@ def select_topk(
 
 
 def topk_paged(
-    q_fp8: torch.Tensor,
-    weights: torch.Tensor,
-    cache: torch.Tensor,
-    block_table: torch.Tensor,
-    lengths: torch.Tensor,
-    k: int,
-    *,
-    requests: torch.Tensor | None = None,
-) -> torch.Tensor:
+    q_fp8: torch.Tensor, weights: torch.Tensor, cache: torch.Tensor, block_table: torch.Tensor,
+    lengths: torch.Tensor, k: int, *, requests: torch.Tensor | None = None,
+) -> torch.Tensor:  # fmt: skip
     indices = torch.empty(len(q_fp8), k, dtype=torch.int32, device=cache.device)
     owners = torch.arange(len(q_fp8)) if requests is None else requests
     for row in range(len(q_fp8)):

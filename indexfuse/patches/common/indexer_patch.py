@@ -2,9 +2,10 @@
 
 import importlib
 from dataclasses import replace
-from typing import Any
 
 from indexfuse.hooks import Patch, PatchContext
+from indexfuse.hooks.engine import Engine
+from indexfuse.hooks.seams import resolve
 from indexfuse.indexer.config import Family
 from indexfuse.patches.common.conditions import require_indexer
 
@@ -12,26 +13,36 @@ INDEXER_PATCHES = {family: f"{family.name.lower()}-indexer" for family in Family
 UNORDERED = "Stock top-k returns its winners in thread order, so greedy answers do not repeat."
 
 
-def indexer_patch(family: Family, module: str, **fields: Any) -> Patch:
-    """`module` imports the engine, so it is loaded late. It has three names:
+def indexer_patch(engine: Engine, tested: str, family: Family, target: str, *, why: str, until: str) -> Patch:
+    """The family's module imports the engine, so it is loaded late.
 
-    `setup_of(context)` describes the engine's arguments, `declare(context, spec, mode)` declares the
-    replacements, and `write_keys` is the engine's own cache writer, for the self-check.
+    Its `setup_of(context)` describes the engine's arguments, and its `declare(context, spec, mode)`
+    declares the replacements.
     """
+    package = f"indexfuse.patches.{engine.name}"
+    module = "dsa.patch" if family is Family.DSA else family.name.lower()
 
     def apply(context: PatchContext) -> object:
         spec = require_indexer(context.host, family)
         from indexfuse.kernels.common.counters import counter_storage
         from indexfuse.patches.common import choice, self_check
 
-        device, engine = choice.worker_device(), importlib.import_module(module)
+        device, patch = choice.worker_device(), importlib.import_module(f"{package}.{module}")
         # vLLM's memory profiling captures graphs before any warm-up, and its eager pass may skip our kernels.
         counter_storage(device)
-        mode = choice.choose_mode(spec, choice.gpu_of(device), engine.setup_of(context), context.settings)
+        mode = choice.choose_mode(spec, choice.gpu_of(device), patch.setup_of(context), context.settings)
         spec = replace(spec, encoding=mode.encoding(spec.encoding))
         context.note(str(mode))
-        engine.declare(context, spec, mode)
-        self_check.declare(context, spec, mode, engine.write_keys)
+        patch.declare(context, spec, mode)
+        self_check.declare(context, spec, mode, resolve(f"{package}.start:write_keys"))
         return mode
 
-    return Patch(name=INDEXER_PATCHES[family], apply=apply, **fields)
+    return Patch(
+        name=INDEXER_PATCHES[family],
+        engine=engine.name,
+        target=target,
+        tested=tested,
+        why=why,
+        until=until,
+        apply=apply,
+    )

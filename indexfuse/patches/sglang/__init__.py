@@ -1,38 +1,28 @@
 """SGLang's patches, and where the plugin meets its start-up."""
 
+import functools
+
 from indexfuse.indexer.config import Family
 from indexfuse.patches.common.fault_log import fault_log_patch
 from indexfuse.patches.common.indexer_patch import UNORDERED, indexer_patch
 from indexfuse.patches.sglang.dsa import invariant
 from indexfuse.patches.sglang.engine import ENGINE, TESTED
 from indexfuse.patches.sglang.fixes import offset_width, qsa_gather_clamp, qsa_steady_mix
-from indexfuse.patches.sglang.targets import DSA_INDEXER, QSA_INDEXER, RUNNER, V4_BACKEND
+from indexfuse.patches.sglang.targets import DSA_INDEXER, QSA_INDEXER, RUNNER, V4_FORWARD
+
+_indexer = functools.partial(indexer_patch, ENGINE, TESTED)
 
 PATCHES = (
-    indexer_patch(
+    _indexer(
         Family.DSA,
-        f"{__name__}.dsa.patch",
-        engine=ENGINE.name,
-        target=DSA_INDEXER,
-        tested=TESTED,
+        DSA_INDEXER,
         why=f"{UNORDERED} Stock also runs DeepSeek-V3.2's query and key paths unfused.",
         until="SGLang's top-k is exact and ordered, and it fuses the indexer for both RoPE layouts.",
     ),
-    indexer_patch(
-        Family.V4,
-        f"{__name__}.v4",
-        engine=ENGINE.name,
-        target=f"{V4_BACKEND}.forward_c4_indexer",
-        tested=TESTED,
-        why=UNORDERED,
-        until="SGLang's top-k is exact and ordered.",
-    ),
-    indexer_patch(
+    _indexer(Family.V4, V4_FORWARD, why=UNORDERED, until="SGLang's top-k is exact and ordered."),
+    _indexer(
         Family.QSA,
-        f"{__name__}.qsa",
-        engine=ENGINE.name,
-        target=QSA_INDEXER,
-        tested=TESTED,
+        QSA_INDEXER,
         why=f"{UNORDERED} It also loses winners when more than 4096 scores share its threshold bin.",
         until="SGLang's top-k for QSA is exact and ordered.",
     ),

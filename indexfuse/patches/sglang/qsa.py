@@ -17,10 +17,7 @@ from indexfuse.kernels.common.rows import Rows
 from indexfuse.patches.common.choice import Setup
 from indexfuse.patches.common.warm_up import warm_up
 from indexfuse.patches.sglang import releases, start
-from indexfuse.patches.sglang.start import write_keys
 from indexfuse.patches.sglang.targets import QSA_INDEXER, QSA_METADATA, QSA_MODULE
-
-__all__ = ["declare", "setup_of", "write_keys"]
 
 
 class PagedKeys(NamedTuple):

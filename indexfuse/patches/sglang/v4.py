@@ -20,10 +20,7 @@ from indexfuse.kernels.common.rows import Rows
 from indexfuse.patches.common.choice import Setup
 from indexfuse.patches.common.warm_up import POSITIONS, SLOTS, warm_up
 from indexfuse.patches.sglang import releases, start
-from indexfuse.patches.sglang.start import write_keys
 from indexfuse.patches.sglang.targets import V4_BACKEND, V4_MODULE
-
-__all__ = ["declare", "setup_of", "write_keys"]
 
 _SELECTORS = ("paged_v2", "paged", "pytorch_vectorized", "flashinfer_fused", "flashinfer_unfused")
 # Pages always hold 64 keys, and the others only tune stock's kernels.

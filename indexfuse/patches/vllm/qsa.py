@@ -22,11 +22,9 @@ from indexfuse.kernels.common.rows import Rows
 from indexfuse.kernels.select.paged import SMALL_SCRATCH_BYTES
 from indexfuse.patches.common.choice import Setup
 from indexfuse.patches.common.warm_up import warm_up
-from indexfuse.patches.vllm.start import before_capture, shared_setup, write_keys
+from indexfuse.patches.vllm.start import before_capture, shared_setup
 from indexfuse.patches.vllm.steps import forward_steps
-from indexfuse.patches.vllm.targets import QSA_OPS, QSA_PACKAGE
-
-__all__ = ["declare", "setup_of", "write_keys"]
+from indexfuse.patches.vllm.targets import QSA_DECODE, QSA_OPS, QSA_PACKAGE
 
 # The width of `block_indices` is k, and the others only tune stock's kernels.
 _UNUSED_PARAMETERS = ("token_topk", "compress_ratio", "topk_backend", "max_query_len", "topk_workspace")
@@ -51,7 +49,7 @@ def _replace_scoring(context: PatchContext, layer: LayerIndexer) -> None:
         step = forward_steps().get(None, k_cache.data_ptr(), lambda: Step(rows()), part)
         layer.select(step, q, None, k_cache.squeeze(2), out)
 
-    @context.replace(f"{QSA_OPS}:qsa_select_paged_decode", ignores=_UNUSED_PARAMETERS)
+    @context.replace(QSA_DECODE, ignores=_UNUSED_PARAMETERS)
     def select_decode(
         call: Call, q: torch.Tensor, k_cache: torch.Tensor, page_table: torch.Tensor,
         visible_blocks: torch.Tensor, decode_query_len: int, block_indices: torch.Tensor,

@@ -18,24 +18,16 @@ def declare(context: PatchContext, layer: LayerIndexer) -> None:
         layer.select_from_scores(logits, seq_lens.flatten(), topk_indices[:, :topk_tokens])
 
     def prefill(
-        call: Call,
-        logits: Tensor,
-        row_starts: Tensor | None,
-        row_ends: Tensor,
-        topk_indices: Tensor,
+        call: Call, logits: Tensor, row_starts: Tensor | None, row_ends: Tensor, topk_indices: Tensor,
         topk_tokens: int,
-    ) -> None:
+    ) -> None:  # fmt: skip
         lengths = row_ends if row_starts is None else row_ends - row_starts
         layer.select_from_scores(logits, lengths, topk_indices[:, :topk_tokens], row_starts)
 
     def prefill_op(
-        call: Call,
-        logits: Tensor,
-        cu_seqlen_ks: Tensor,
-        cu_seqlen_ke: Tensor,
-        raw_topk_indices: Tensor,
+        call: Call, logits: Tensor, cu_seqlen_ks: Tensor, cu_seqlen_ke: Tensor, raw_topk_indices: Tensor,
         topk_tokens: int,
-    ) -> None:
+    ) -> None:  # fmt: skip
         prefill(call, logits, cu_seqlen_ks, cu_seqlen_ke, raw_topk_indices, topk_tokens)
 
     def aiter_prefill(

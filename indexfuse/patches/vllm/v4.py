@@ -18,11 +18,9 @@ from indexfuse.kernels.common.layout import GROUP_SIZE
 from indexfuse.patches.common.choice import Setup
 from indexfuse.patches.common.warm_up import warm_up
 from indexfuse.patches.vllm import releases, selection_alone
-from indexfuse.patches.vllm.start import before_capture, shared_setup, write_keys
+from indexfuse.patches.vllm.start import before_capture, shared_setup
 from indexfuse.patches.vllm.steps import pages_of, reserve_scratch, step_of
 from indexfuse.patches.vllm.targets import V4_PACKAGE, V4_SCORING_OP
-
-__all__ = ["declare", "setup_of", "write_keys"]
 
 
 def setup_of(context: PatchContext) -> Setup:

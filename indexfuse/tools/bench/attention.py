@@ -40,7 +40,6 @@ def _step(top_k: int, case: Case, scaled: bool) -> Attention:
 class WholeRows:
     """Without an engine: our own kernel, with one program for each row."""
 
-    name = "indexfuse, whole rows"
     scaled = False
 
     def attend(self, step: Attention) -> Callable[[], torch.Tensor]:

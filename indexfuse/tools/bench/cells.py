@@ -15,7 +15,7 @@ from indexfuse.kernels.common.layout import HEAD_DIM, PAGE_BYTES, PAGE_SIZE
 from indexfuse.kernels.score.reference import read_keys
 from indexfuse.kernels.select.gathered import EngineScorer
 from indexfuse.kernels.select.reference import select_topk
-from indexfuse.patches.common.harness.baseline import Baseline, Keys, Layer
+from indexfuse.patches.common.harness.baseline import Indexer, Keys, Layer
 from indexfuse.tools.bench.cases import Case, Part
 from indexfuse.tools.bench.inputs import make_layers, moved_bytes
 from indexfuse.tools.bench.timing import Calls, median_microseconds, peak_bytes
@@ -47,7 +47,7 @@ def _projections(layer: Layer, linear: Callable[..., torch.Tensor]) -> tuple[tor
     return weights.wq_b(layer.latent), linear(layer.hidden, weights.key_gates)
 
 
-def our_front(layer: Layer, case: Case, baseline: Baseline) -> Callable[[], Queries]:
+def our_front(layer: Layer, case: Case, baseline: Indexer) -> Callable[[], Queries]:
     shared_work = baseline.shared_work(layer)
     if case.part is Part.ENCODE:
         q, both = _projections(layer, linear_fp32)
@@ -62,12 +62,12 @@ def our_front(layer: Layer, case: Case, baseline: Baseline) -> Callable[[], Quer
     return run
 
 
-def ours(layer: Layer, case: Case, baseline: Baseline) -> Callable[[], Any]:
+def ours(layer: Layer, case: Case, baseline: Indexer) -> Callable[[], Any]:
     front, step = our_front(layer, case, baseline), layer.step(to_slots=baseline.selects_slots, settled=True)
     return front if case.part is not Part.WHOLE else lambda: layer.indexer.select(step, *front(), layer.cache)
 
 
-def stock(layer: Layer, case: Case, baseline: Baseline) -> Callable[[], Any]:
+def stock(layer: Layer, case: Case, baseline: Indexer) -> Callable[[], Any]:
     if case.part is Part.ENCODE:
         return baseline.encode(layer, *_projections(layer, F.linear))
     front = baseline.front(layer)
@@ -136,7 +136,7 @@ def _floor(spec: IndexerSpec, case: Case, bandwidth: float) -> float:
     return floor
 
 
-def measure(spec: IndexerSpec, case: Case, baseline: Baseline, bandwidth: float) -> Timing:
+def measure(spec: IndexerSpec, case: Case, baseline: Indexer, bandwidth: float) -> Timing:
     layers = make_layers(spec, case, baseline)
     mine = [ours(layer, case, baseline) for layer in layers]
     if case.against is None:

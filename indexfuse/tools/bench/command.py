@@ -85,6 +85,10 @@ def _load_baseline(engine: str, module: str) -> Any:
     return importlib.import_module(f"indexfuse.patches.{engine}.harness.{module}").Baseline()
 
 
+def _name_of(engine: str) -> str:
+    return "split path" if engine == "none" else f"{engine} {importlib.metadata.version(engine)}"
+
+
 def _run_kernels(engine: str, chosen: Mapping[str, Mapping[str, IndexerSpec]]) -> Iterator[Cell]:
     bandwidth = bytes_per_microsecond()
     for suite, specs in chosen.items():
@@ -97,19 +101,18 @@ def _run_kernels(engine: str, chosen: Mapping[str, Mapping[str, IndexerSpec]]) -
                 except cells.WrongResultError as error:
                     raise cells.WrongResultError(f"{suite}, {model}, {case.name}: {error}.") from error
                 yield _cell(
-                    suite, model, case.name, "indexfuse" if case.against else baseline.name, asdict(timing)
+                    suite, model, case.name, "indexfuse" if case.against else _name_of(engine), asdict(timing)
                 )
 
 
 def _run_serving(
     engine: str, models: Sequence[str], engine_arguments: Mapping[str, Any], deterministic: bool
 ) -> Iterator[Cell]:
-    baseline = f"{engine} {importlib.metadata.version(engine)}"
     for model in models:
         times = serving.measure(engine, find_config(model), engine_arguments, deterministic)
         for case, (stock, ours) in times.items():
             figures = {"stock_us": round(stock, 1), "ours_us": round(ours, 1)}
-            yield _cell(SERVING, model, case + DETERMINISTIC * deterministic, baseline, figures)
+            yield _cell(SERVING, model, case + DETERMINISTIC * deterministic, _name_of(engine), figures)
 
 
 def _cell(suite: str, model: str, case: str, baseline: str, figures: Mapping[str, Any]) -> Cell:

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable
-from typing import cast
 
 import torch
 
@@ -12,14 +11,14 @@ from indexfuse.indexer.layer import LayerIndexer
 from indexfuse.indexer.spec import Family, IndexerSpec
 from indexfuse.kernels.common.layout import GROUP_SIZE, HEAD_DIM, PAGE_SIZE
 from indexfuse.kernels.front import reference
-from indexfuse.patches.common.harness.baseline import Keys, QSAScorer, Scorer
+from indexfuse.patches.common.harness.baseline import Keys, Scorer
 from indexfuse.tools.bench import cells, inputs
 from indexfuse.tools.bench.cases import Case
 
 
 def _step(spec: IndexerSpec, case: Case, baseline: Scorer) -> tuple[Keys, Queries]:
     is_qsa = spec.family is Family.QSA
-    page_keys = cast(QSAScorer, baseline).page_keys if is_qsa else PAGE_SIZE
+    page_keys = baseline.qsa_page_keys if is_qsa else PAGE_SIZE
     table = inputs.shuffled_table(case.requests, -(-case.keys // page_keys))
     q = inputs.randn(case.rows, spec.heads, HEAD_DIM)
     if is_qsa:

@@ -1,5 +1,6 @@
 """Random layers for a case. There are enough of them that none stays in the L2 cache."""
 
+import functools
 from dataclasses import replace
 
 import torch
@@ -13,7 +14,7 @@ from indexfuse.kernels.common.layout import HEAD_DIM, PAGE_BYTES, PAGE_SIZE, pag
 from indexfuse.kernels.front import reference
 from indexfuse.kernels.front.project import Matrix
 from indexfuse.patches.common.choice import HOPPER, Gpu, choose_mode
-from indexfuse.patches.common.harness.baseline import Baseline, Layer, Scorer
+from indexfuse.patches.common.harness.baseline import Indexer, Layer, Scorer
 from indexfuse.settings import Settings
 from indexfuse.tools.bench.cases import Case
 from indexfuse.tools.models.small import quantize_blocks
@@ -46,7 +47,7 @@ def shuffled_table(requests: int, pages: int) -> torch.Tensor:
     return torch.randperm(requests * pages, device=DEVICE, dtype=torch.int32).view(requests, pages)
 
 
-def make_layers(spec: IndexerSpec, case: Case, baseline: Baseline) -> list[Layer]:
+def make_layers(spec: IndexerSpec, case: Case, baseline: Indexer) -> list[Layer]:
     torch.manual_seed(0)
     activations = case.rows * (spec.hidden_size + spec.heads * HEAD_DIM) * 2
     each = moved_bytes(spec, case) + activations + case.requests * pages_for(case.keys) * PAGE_BYTES
@@ -54,7 +55,7 @@ def make_layers(spec: IndexerSpec, case: Case, baseline: Baseline) -> list[Layer
     return [_layer(spec, case, baseline, cos_sin) for _ in range(rotated_count(case, each))]
 
 
-def _layer(spec: IndexerSpec, case: Case, baseline: Baseline, cos_sin: torch.Tensor) -> Layer:
+def _layer(spec: IndexerSpec, case: Case, baseline: Indexer, cos_sin: torch.Tensor) -> Layer:
     weight = randn(spec.heads * HEAD_DIM, spec.q_lora_rank) * spec.q_lora_rank**-0.5
     queries = Matrix(*quantize_blocks(weight)) if case.fp8 else Matrix(weight.bfloat16())
     hidden = randn(case.rows, spec.hidden_size)
@@ -68,10 +69,10 @@ def _layer(spec: IndexerSpec, case: Case, baseline: Baseline, cos_sin: torch.Ten
     requests = torch.arange(case.rows, device=DEVICE) // case.rows_per_request
     positions = torch.arange(case.keys - case.rows_per_request, case.keys, device=DEVICE).repeat(case.requests)
     norm = (1 + 0.1 * randn(HEAD_DIM), 0.1 * randn(HEAD_DIM))
-    weights, mode = (
-        Weights(key_gates.bfloat16(), baseline.wq_b(queries), queries, *norm, cos_sin),
-        mode_of(spec, baseline),
+    wq_b = (
+        baseline.block_fp8_linear(queries) if case.fp8 else functools.partial(F.linear, weight=queries.weight)
     )
+    weights, mode = Weights(key_gates.bfloat16(), wq_b, queries, *norm, cos_sin), mode_of(spec, baseline)
     return Layer(
         indexer=DSALayer(
             replace(spec, encoding=mode.encoding(spec.encoding)),

@@ -10,36 +10,20 @@ import torch.nn.functional as F
 from indexfuse.indexer.families.dsa_layer import DSALayer, Queries
 from indexfuse.indexer.functional import score_paged, select_topk
 from indexfuse.indexer.mode import Front
-from indexfuse.indexer.spec import IndexerSpec
 from indexfuse.indexer.weights import dequantize_blocks
 from indexfuse.kernels.common.layout import HEAD_DIM
 from indexfuse.kernels.front.project import Matrix
-from indexfuse.kernels.select.gathered import EngineScorer
-from indexfuse.patches.common.choice import Setup
-from indexfuse.patches.common.harness.baseline import Keys, Layer, Select
+from indexfuse.patches.common.harness.baseline import Indexer, Keys, Layer, Select
 
 
 def _on_the_split_path(fused: DSALayer) -> DSALayer:
     return DSALayer(fused.spec, replace(fused.mode, front=Front.SPLIT), fused.weights)
 
 
-class SplitBaseline:
-    name = "split path"
-    selects_slots = False
-    # For QSA.
-    page_keys = 16
-    side_stream: torch.cuda.Stream | None = None
-    engine_scorer: EngineScorer | None = None
-
-    def setup(self, spec: IndexerSpec) -> Setup:
-        return Setup()
-
-    def wq_b(self, queries: Matrix) -> Callable[[torch.Tensor], torch.Tensor]:
-        weight = queries.weight if queries.scales is None else dequantize_blocks(queries.weight, queries.scales)
-        return functools.partial(F.linear, weight=weight.bfloat16())
-
-    def shared_work(self, layer: Layer) -> Callable[[], object]:
-        return lambda: None
+class SplitBaseline(Indexer):
+    def block_fp8_linear(self, queries: Matrix) -> Callable[[torch.Tensor], torch.Tensor]:
+        assert queries.scales is not None
+        return functools.partial(F.linear, weight=dequantize_blocks(queries.weight, queries.scales).bfloat16())
 
     def encode(self, layer: Layer, q: torch.Tensor, both: torch.Tensor) -> Callable[[], Queries]:
         encode = _on_the_split_path(layer.indexer).encode

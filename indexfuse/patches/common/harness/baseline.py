@@ -1,5 +1,6 @@
 """What `indexfuse bench` needs from an engine: its own kernels, ready to run on one layer's inputs."""
 
+import abc
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
@@ -65,40 +66,42 @@ class Layer(Keys):
         return Destination(self.positions, self.slots, self.cache)
 
 
-class Scorer(Protocol):
+class Scorer(abc.ABC):
     """Scoring and selection alone, which is what the plugin replaces of V4 and QSA."""
 
-    name: str
     # Whether the engine's decode selections are physical slots.
-    selects_slots: bool
+    selects_slots = False
     # Set if the patch may borrow it for some prefills.
-    engine_scorer: EngineScorer | None
+    engine_scorer: EngineScorer | None = None
+    qsa_page_keys = 16
 
     def setup(self, spec: IndexerSpec) -> Setup:
         """Of a server with default arguments."""
+        return Setup()
 
+    @abc.abstractmethod
     def select(self, layer: Keys) -> Select:
         """Prepares what the engine prepares once for all layers, and returns the timed part."""
 
 
-class QSAScorer(Scorer, Protocol):
-    page_keys: int
-
-
-class Baseline(Scorer, Protocol):
-    """Like `select`, each method returns the timed part."""
+class Indexer(Scorer):
+    """A whole DSA indexer. Like `select`, each method returns the timed part."""
 
     # The engine's second stream, if its indexer has one.
-    side_stream: torch.cuda.Stream | None
-
-    def wq_b(self, queries: Matrix) -> Callable[[torch.Tensor], torch.Tensor]: ...
+    side_stream: torch.cuda.Stream | None = None
 
     def shared_work(self, layer: Layer) -> Callable[[], object]:
         """What stock's front does besides indexing, and so still runs beside ours."""
+        return lambda: None
 
+    @abc.abstractmethod
+    def block_fp8_linear(self, queries: Matrix) -> Callable[[torch.Tensor], torch.Tensor]: ...
+
+    @abc.abstractmethod
     def encode(self, layer: Layer, q: torch.Tensor, both: torch.Tensor) -> Callable[[], Queries]:
         """The query and key kernels alone, given bf16 projections."""
 
+    @abc.abstractmethod
     def front(self, layer: Layer) -> Callable[[], Queries]: ...
 
 
@@ -113,7 +116,6 @@ class Attention(NamedTuple):
 
 
 class Attender(Protocol):
-    name: str
     # Whether it reads the scaled FP8 format, and not bf16.
     scaled: bool
 

@@ -72,13 +72,9 @@ def declare_kernels(context: PatchContext, mode: Mode) -> None:
         f"{DSA_BACKEND}._forward_{ROUTE}", ignores=["self", *_ROW_SHAPES, *_CONSTANT_IN_THESE_MODELS]
     )
     def attend_to_slots(
-        call: Call,
-        q_nope: torch.Tensor,
-        q_rope: torch.Tensor,
-        kv_cache: torch.Tensor,
-        page_table: torch.Tensor,
-        sm_scale: float,
-    ) -> torch.Tensor:
+        call: Call, q_nope: torch.Tensor, q_rope: torch.Tensor, kv_cache: torch.Tensor,
+        page_table: torch.Tensor, sm_scale: float,
+    ) -> torch.Tensor:  # fmt: skip
         # A prefill graph drops its padded queries, but not their indices.
         return attend(q_nope, q_rope, _latents(kv_cache), page_table[: len(q_nope)], sm_scale, mode.target)
 

@@ -17,9 +17,8 @@ from indexfuse.patches.common.warm_up import OFFSETS, POSITIONS, SLOTS, warm_up
 from indexfuse.patches.sglang import start
 from indexfuse.patches.sglang.dsa import front, portable, selection, selection_alone
 from indexfuse.patches.sglang.dsa.choice import setup_of
-from indexfuse.patches.sglang.start import write_keys
 
-__all__ = ["declare", "setup_of", "write_keys"]
+__all__ = ["declare", "setup_of"]
 
 
 def _build(spec: IndexerSpec, mode: Mode, indexer: Any) -> LayerIndexer:

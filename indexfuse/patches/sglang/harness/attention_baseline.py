@@ -1,6 +1,5 @@
 """SGLang's default sparse attention on Hopper for an FP8 cache: FlashMLA on the scaled format."""
 
-import importlib.metadata
 from collections.abc import Callable
 from types import SimpleNamespace
 
@@ -13,9 +12,6 @@ from indexfuse.patches.common.harness.baseline import Attention
 
 class Baseline:
     scaled = True
-
-    def __init__(self) -> None:
-        self.name = f"sglang {importlib.metadata.version('sglang')}"
 
     def attend(self, step: Attention) -> Callable[[], torch.Tensor]:
         (rows, top_k), heads = step.slots.shape, step.q_latent.shape[1]

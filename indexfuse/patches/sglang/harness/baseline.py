@@ -1,7 +1,6 @@
 """SGLang's indexer kernels at its best settings: fused for both RoPE layouts, on two streams."""
 
 import functools
-import importlib.metadata
 from collections.abc import Callable
 
 import deep_gemm
@@ -22,20 +21,17 @@ from indexfuse.indexer.families.dsa_layer import Queries
 from indexfuse.indexer.spec import Family, IndexerSpec
 from indexfuse.kernels.common.layout import HEAD_DIM, PAGE_SIZE
 from indexfuse.kernels.front.project import Matrix
-from indexfuse.kernels.select.gathered import EngineScorer
 from indexfuse.patches.common.choice import Setup
-from indexfuse.patches.common.harness.baseline import Keys, Layer, Select
+from indexfuse.patches.common.harness.baseline import Indexer, Keys, Layer, Select
 from indexfuse.patches.sglang.start import deep_gemm_scores
 
 
-class Baseline:
+class Baseline(Indexer):
     selects_slots = True
 
     def __init__(self) -> None:
-        self.name = f"sglang {importlib.metadata.version('sglang')}"
-        self._side = torch.cuda.Stream()
-        self.side_stream: torch.cuda.Stream | None = self._side
-        self.engine_scorer: EngineScorer | None = deep_gemm_scores
+        self._side = self.side_stream = torch.cuda.Stream()
+        self.engine_scorer = deep_gemm_scores
         # Its GEMM wrappers read the server's settings.
         get_context().override_server_args().install()
 
@@ -44,18 +40,13 @@ class Baseline:
             stock_hadamard=spec.family is Family.V4 or not spec.encoding.rope_interleaved, offers_scorer=True
         )
 
-    def wq_b(self, queries: Matrix) -> Callable[[torch.Tensor], torch.Tensor]:
-        if queries.scales is None:
-            return functools.partial(F.linear, weight=queries.weight)
+    def block_fp8_linear(self, queries: Matrix) -> Callable[[torch.Tensor], torch.Tensor]:
         return functools.partial(
             deepgemm_w8a8_block_fp8_linear_with_fallback,
             weight=queries.weight,
             block_size=[128, 128],
             weight_scale=queries.scales,
         )
-
-    def shared_work(self, layer: Layer) -> Callable[[], object]:
-        return lambda: None
 
     def encode(self, layer: Layer, q: torch.Tensor, both: torch.Tensor) -> Callable[[], Queries]:
         front, encoding = layer.indexer.weights(), layer.indexer.spec.encoding

@@ -1,7 +1,6 @@
 """SGLang's QSA scorer, which is written in TileLang, and its selector."""
 
 import functools
-import importlib.metadata
 from types import SimpleNamespace
 
 import torch
@@ -10,27 +9,16 @@ from sglang.srt.layers.attention.qsa import mqa
 from sglang.srt.layers.attention.qsa.kernel import gather_qsa_compressed_keys
 from sglang.srt.layers.attention.qsa.qsa_indexer import QSAIndexer
 
-from indexfuse.indexer.spec import IndexerSpec
 from indexfuse.kernels.common.layout import GROUP_SIZE
-from indexfuse.kernels.select.gathered import EngineScorer
-from indexfuse.patches.common.choice import Setup
-from indexfuse.patches.common.harness.baseline import Keys, Select
+from indexfuse.patches.common.harness.baseline import Keys, Scorer, Select
 
 TILELANG_HEADS = 8
 
 
-class Baseline:
-    selects_slots = False
-    engine_scorer: EngineScorer | None = None
-    page_keys = 16
-
+class Baseline(Scorer):
     def __init__(self) -> None:
         if not mqa.HAS_TILELANG:
             raise RuntimeError("SGLang's QSA baseline needs TileLang. Its torch fallback would flatter us.")
-        self.name = f"sglang {importlib.metadata.version('sglang')}"
-
-    def setup(self, spec: IndexerSpec) -> Setup:
-        return Setup()
 
     def select(self, layer: Keys) -> Select:
         return _prefill(layer) if layer.is_prefill else _decode(layer)

@@ -48,13 +48,9 @@ def declare(context: PatchContext, layers: Layers[DSALayer]) -> None:
 
     @context.wrap(f"{DSA_ATTENTION}._sparse_indexer_and_attn")
     def run_our_front(
-        call: Call,
-        self: Any,
-        positions: torch.Tensor,
-        q_c: torch.Tensor,
-        index_q_fp8: Any,
+        call: Call, self: Any, positions: torch.Tensor, q_c: torch.Tensor, index_q_fp8: Any,
         index_weights_out: Any,
-    ) -> Any:
+    ) -> Any:  # fmt: skip
         hidden = getattr(pending, "hidden", None)
         if hidden is None:
             return call()

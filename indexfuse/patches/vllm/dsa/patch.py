@@ -17,10 +17,10 @@ from indexfuse.patches.common.warm_up import warm_up
 from indexfuse.patches.vllm import selection_alone
 from indexfuse.patches.vllm.dsa import front, portable, selection
 from indexfuse.patches.vllm.dsa.choice import setup_of
-from indexfuse.patches.vllm.start import before_capture, write_keys
+from indexfuse.patches.vllm.start import before_capture
 from indexfuse.patches.vllm.steps import pages_of
 
-__all__ = ["declare", "setup_of", "write_keys"]
+__all__ = ["declare", "setup_of"]
 
 
 def _build(spec: IndexerSpec, mode: Mode, attention: Any) -> LayerIndexer:

@@ -21,16 +21,10 @@ _UNUSED_PARAMETERS = (
 def declare(context: PatchContext, layer: LayerIndexer) -> None:
     @context.replace(f"{DSA_MODULE}:sparse_attn_indexer", ignores=_UNUSED_PARAMETERS)
     def score_and_select(
-        call: Call,
-        hidden_states: torch.Tensor,
-        k_cache_prefix: str,
-        kv_cache: torch.Tensor,
-        q_quant: torch.Tensor,
-        weights: torch.Tensor,
-        topk_tokens: int,
-        topk_indices_buffer: torch.Tensor,
+        call: Call, hidden_states: torch.Tensor, k_cache_prefix: str, kv_cache: torch.Tensor,
+        q_quant: torch.Tensor, weights: torch.Tensor, topk_tokens: int, topk_indices_buffer: torch.Tensor,
         dense_mha_metadata_layer_name: str,
-    ) -> torch.Tensor:
+    ) -> torch.Tensor:  # fmt: skip
         forward = get_forward_context()
         if not isinstance(forward.attn_metadata, dict):
             reserve_scratch(layer.mode, hidden_states.device)

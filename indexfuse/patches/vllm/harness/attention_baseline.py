@@ -1,6 +1,5 @@
 """vLLM's default sparse attention on Hopper: FlashAttention 3 on a bf16 cache."""
 
-import importlib.metadata
 from collections.abc import Callable
 from types import SimpleNamespace
 
@@ -13,9 +12,6 @@ from indexfuse.patches.common.harness.baseline import Attention
 
 class Baseline:
     scaled = False
-
-    def __init__(self) -> None:
-        self.name = f"vllm {importlib.metadata.version('vllm')}"
 
     def attend(self, step: Attention) -> Callable[[], torch.Tensor]:
         rows, top_k = step.slots.shape

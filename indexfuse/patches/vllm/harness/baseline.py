@@ -1,7 +1,6 @@
 """vLLM's indexer kernels. Its two front kernels also serve MLA, here with one rank's 16 heads."""
 
 import functools
-import importlib.metadata
 from collections.abc import Callable
 from typing import Any
 
@@ -19,9 +18,8 @@ from indexfuse.indexer.families.dsa_layer import Queries
 from indexfuse.indexer.spec import IndexerSpec
 from indexfuse.kernels.common.layout import HEAD_DIM, PAGE_SIZE
 from indexfuse.kernels.front.project import Matrix
-from indexfuse.kernels.select.gathered import EngineScorer
 from indexfuse.patches.common.choice import Setup
-from indexfuse.patches.common.harness.baseline import Keys, Layer, Select
+from indexfuse.patches.common.harness.baseline import Indexer, Keys, Layer, Select
 
 MLA_HEADS, MLA_RANK, MLA_ROPE = 16, 512, 64
 
@@ -82,21 +80,14 @@ def _block_fp8_linear(queries: Matrix, latent: torch.Tensor) -> torch.Tensor:
     return out
 
 
-class Baseline:
-    selects_slots = False
-    side_stream: torch.cuda.Stream | None = None
-    engine_scorer: EngineScorer | None = None
-
+class Baseline(Indexer):
     def __init__(self) -> None:
-        self.name = f"vllm {importlib.metadata.version('vllm')}"
         init_workspace_manager(torch.device("cuda", torch.cuda.current_device()))
 
     def setup(self, spec: IndexerSpec) -> Setup:
         return Setup(stock_hadamard=False, pow2_scales=True)
 
-    def wq_b(self, queries: Matrix) -> Callable[[torch.Tensor], torch.Tensor]:
-        if queries.scales is None:
-            return functools.partial(F.linear, weight=queries.weight)
+    def block_fp8_linear(self, queries: Matrix) -> Callable[[torch.Tensor], torch.Tensor]:
         return functools.partial(_block_fp8_linear, queries)
 
     def shared_work(self, layer: Layer) -> Callable[[], object]:

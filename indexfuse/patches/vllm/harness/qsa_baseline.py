@@ -1,28 +1,15 @@
 """vLLM's QSA scorer and selector."""
 
-import importlib.metadata
-
 import torch
 from vllm.models.qwen4_exp.nvidia.ops.qsa_indexer import qsa_select_paged_decode, qsa_select_paged_prefill
 
-from indexfuse.indexer.spec import IndexerSpec
 from indexfuse.kernels.common.layout import GROUP_SIZE
-from indexfuse.kernels.select.gathered import EngineScorer
-from indexfuse.patches.common.choice import Setup
-from indexfuse.patches.common.harness.baseline import Keys, Select
+from indexfuse.patches.common.harness.baseline import Keys, Scorer, Select
 
 
-class Baseline:
-    selects_slots = False
-    engine_scorer: EngineScorer | None = None
+class Baseline(Scorer):
     # vLLM sizes a hybrid model's pages to hold a recurrent state, so they are large and no power of two.
-    page_keys = 196
-
-    def __init__(self) -> None:
-        self.name = f"vllm {importlib.metadata.version('vllm')}"
-
-    def setup(self, spec: IndexerSpec) -> Setup:
-        return Setup()
+    qsa_page_keys = 196
 
     def select(self, layer: Keys) -> Select:
         rows, keys = len(layer.lengths), (layer.cache.unsqueeze(2), layer.block_table)

@@ -16,13 +16,9 @@ MODULE = "vllm.models.deepseek_v4.attention"
 def watch(context: PatchContext, tap: LayerTap) -> None:
     @context.wrap(f"{MODULE}:DeepseekV4Indexer.forward")
     def copy_inputs(
-        call: Call,
-        self: Any,
-        hidden_states: torch.Tensor,
-        qr: torch.Tensor,
-        indexer_weights: torch.Tensor,
+        call: Call, self: Any, hidden_states: torch.Tensor, qr: torch.Tensor, indexer_weights: torch.Tensor,
         positions: torch.Tensor,
-    ) -> Any:
+    ) -> Any:  # fmt: skip
         tap.keep_from(
             self.prefix, hidden=hidden_states, q_latent=qr, gates=indexer_weights, positions=positions
         )
