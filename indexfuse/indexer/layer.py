@@ -68,7 +68,7 @@ class LayerIndexer:
                 raise RuntimeError(
                     f"indexfuse: the step's metadata has {step.end} rows, but its layer has {rows}."
                 )
-            step.plans[key] = [self._plan(part, operands, out.shape[1]) for part in step.parts]
+            step.plans[key] = [self._plan(each, operands, out.shape[1]) for each in step.rows]
         for plan in step.plans[key]:
             plan(operands, out)
         if fill and (step.gaps or step.end < out.shape[0]):

@@ -11,40 +11,32 @@ Plan = Callable[[Operands, torch.Tensor], None]
 
 
 class Step:
-    """`parts` come in order. A query row in none of them is padding, or another rank's.
+    """`rows` come in order. A query row in none of them is padding, or another rank's.
 
     Where a layer has queries for other ranks' rows too, `own_rows` picks this rank's out of them.
     """
 
-    def __init__(self, *parts: Rows, own_rows: torch.Tensor | None = None) -> None:
-        self.parts = [part.dense() for part in parts if len(part)]
+    def __init__(self, *rows: Rows, own_rows: torch.Tensor | None = None) -> None:
+        self.rows = [each.dense() for each in rows if len(each)]
         self.own_rows = own_rows
         # By k and the operands' layout. The first layer plans, and the others reuse.
         self.plans: dict[Hashable, list[Plan]] = {}
-        ends = [0, *(part.start + len(part) for part in self.parts)]
+        ends = [0, *(each.start + len(each) for each in self.rows)]
         self.end = ends[-1]
         self.gaps = [
-            slice(end, part.start) for end, part in zip(ends, self.parts, strict=False) if end < part.start
+            slice(end, each.start) for end, each in zip(ends, self.rows, strict=False) if end < each.start
         ]
 
 
-class Steps:
-    """Translates each piece of an engine's metadata once a forward.
+def shared_step(owner: object, layer: Hashable, translate: Callable[[], Step], which: Hashable = None) -> Step:
+    """Translates once a forward. The step is kept on `owner`, and goes with it. `which` tells several apart.
 
     Engines refill their metadata in place, and run one batch eagerly before they capture it. So
     a layer that comes a second time begins another forward, and gets a new step.
     """
-
-    def __init__(self) -> None:
-        self._known: dict[Hashable, tuple[object, Step, set[Hashable]]] = {}
-
-    def get(
-        self, metadata: object, layer: Hashable, translate: Callable[[], Step], part: Hashable = None
-    ) -> Step:
-        """`part` tells apart several steps that are made from one piece of metadata."""
-        known = self._known.get((id(metadata), part))
-        if known is None or layer in known[2]:
-            # Kept here, the metadata cannot pass its id on.
-            known = self._known[id(metadata), part] = (metadata, translate(), set())
-        known[2].add(layer)
-        return known[1]
+    known, key = vars(owner).setdefault("indexfuse_steps", {}), (id(owner), which)
+    if key not in known or layer in known[key][1]:
+        known[key] = (translate(), set())
+    step: Step = known[key][0]
+    known[key][1].add(layer)
+    return step

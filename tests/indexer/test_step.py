@@ -1,4 +1,6 @@
+import weakref
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -7,7 +9,7 @@ from indexfuse import IndexerSpec
 from indexfuse.indexer import layer as layer_module
 from indexfuse.indexer.layer import LayerIndexer
 from indexfuse.indexer.mode import Mode
-from indexfuse.indexer.step import Step, Steps
+from indexfuse.indexer.step import Step, shared_step
 from indexfuse.kernels.common.rows import Rows
 from indexfuse.kernels.select.reference import topk_paged
 from tests.indexer.support import SMALL
@@ -17,11 +19,24 @@ LAYER = LayerIndexer(replace(IndexerSpec.from_config(SMALL), top_k=8), Mode(targ
 
 
 def test_layers_share_a_step_until_one_of_them_comes_again():
-    steps, metadata = Steps(), object()
-    first, second, again, next_one = (steps.get(metadata, layer, Step) for layer in "abab")
-    assert (second is first, again is first, next_one is again) == (True, False, True)
-    assert steps.get(object(), "c", Step) is not again
-    assert steps.get(metadata, "c", Step, part="prefill") is not again
+    owner, other = SimpleNamespace(), SimpleNamespace()
+    first, elsewhere, second = (shared_step(*each, Step) for each in [(owner, "a"), (other, "a"), (owner, "b")])
+    again, next_one = (shared_step(owner, layer, Step) for layer in "ab")
+    assert (second is first, elsewhere is first, again is first, next_one is again) == (
+        True,
+        False,
+        False,
+        True,
+    )
+    assert shared_step(owner, "c", Step, "prefill") is not again
+
+
+def test_a_step_goes_with_its_owner():
+    owner = ints([3])
+    step = weakref.ref(shared_step(owner, "a", lambda lengths=owner: Step(Rows(ints([[0]]), lengths.detach()))))
+    assert step() is not None
+    del owner
+    assert step() is None
 
 
 def test_the_first_layer_plans_and_the_others_select_from_their_own_tensors(monkeypatch):
@@ -37,7 +52,7 @@ def test_the_first_layer_plans_and_the_others_select_from_their_own_tensors(monk
 
 
 @pytest.mark.parametrize(("fill", "left"), [(True, -1), (False, 7)])
-def test_rows_in_no_part_are_padding(fill, left):
+def test_rows_that_the_step_lacks_are_padding(fill, left):
     cache, table = filled_cache([2])
     step = Step(*(Rows(table, ints([2]), start=start) for start in (1, 3)))
     out = LAYER.select(step, *queries(5, 4), cache, ints([[7] * 8] * 5), fill)

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from indexfuse.indexer.checks import INTEGERS, check_cache, check_rows, check_tensor
+from indexfuse.indexer.checks import FLOATS, INTEGERS, check_cache, check_rows, check_tensor
 from indexfuse.indexer.families.dsa_layer import Destination, DSALayer, Queries, Weights, linear_fp32
 from indexfuse.indexer.families.module import IndexerModule
 from indexfuse.indexer.spec import Family
@@ -87,9 +87,15 @@ class DSAIndexer(IndexerModule):
         intercepted = module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module)
         return getattr(self, name) is module and not intercepted
 
+    def _project_queries(self, q_latent: torch.Tensor) -> torch.Tensor:
+        shape = (len(q_latent), self.spec.heads * HEAD_DIM)
+        return check_tensor("The output of wq_b", self.wq_b(q_latent), shape, FLOATS, q_latent.device)
+
     def _weights(self) -> Weights:
         matrix = Matrix(self.wq_b.weight) if self._is_plain("wq_b") else None
-        return Weights(self._key_gates, self.wq_b, matrix, self.k_norm.weight, self.k_norm.bias, self.cos_sin)
+        return Weights(
+            self._key_gates, self._project_queries, matrix, self.k_norm.weight, self.k_norm.bias, self.cos_sin
+        )
 
     @property
     def runs_fused(self) -> bool:
@@ -138,13 +144,17 @@ class DSAIndexer(IndexerModule):
         check_tensor("q_latent", q_latent, (len(hidden), self.spec.q_lora_rank), (dtype,), hidden.device)
         if self.runs_fused:
             return layer.prepare(hidden, q_latent, to)
-        return layer.encode(self.wq_b(q_latent), self.wk(hidden), self.weights_proj(hidden), to)
+        return layer.encode(self._project_queries(q_latent), self.wk(hidden), self.weights_proj(hidden), to)
 
     def _checked(
         self, hidden: torch.Tensor, positions: torch.Tensor, slots: torch.Tensor, cache: torch.Tensor
     ) -> tuple[DSALayer, Destination]:
         self._loader.require_complete()
         dtype, device = self._key_gates.dtype, self._key_gates.device
+        check_tensor("wk.weight", self._key_gates, ("outputs", self.spec.hidden_size), FLOATS, device)
+        for name in ("weight", "bias"):
+            check_tensor(f"k_norm.{name}", getattr(self.k_norm, name), (HEAD_DIM,), FLOATS, device)
+        check_tensor("cos_sin", self.cos_sin, ("positions", self.spec.encoding.rope_dim), FLOATS, device)
         check_tensor("hidden", hidden, ("tokens", self.spec.hidden_size), (dtype,), device)
         check_tensor("positions", positions, (len(hidden),), INTEGERS, device)
         check_tensor("slots", slots, (len(hidden),), INTEGERS, device)
@@ -152,6 +162,5 @@ class DSAIndexer(IndexerModule):
         if not self.runs_fused:
             # The kernel's rule for a position outside the table. Indexing by one would kill a CUDA context.
             positions = positions.where((positions >= 0) & (positions < len(self.cos_sin)), 0)
-        return DSALayer(self.spec, self.mode, self._weights, settled=False), Destination(
-            positions, slots, cache
-        )
+        layer = DSALayer(self.spec, self.mode, self._weights, settled=False)
+        return layer, Destination(positions, slots, cache)

@@ -80,9 +80,9 @@ class DSALayer(LayerIndexer):
         if self.mode.front is Front.SPLIT:
             key, gates = (self._linear(hidden, part) for part in weights.key_gates.tensor_split([HEAD_DIM]))
             return self.encode(weights.wq_b(latent), key, gates, to)
+        # Any copy is made now: the encoder reads these while the kernel before it still runs.
+        tensors = _tensors(weights, to)
         if self._projector and weights.query_matrix and self._projector.accepts(hidden, latent):
-            # Any copy is made now: no kernel may come between these two.
-            tensors = _tensors(weights, to)
             q, key, gates = self._projector(hidden, latent, weights.key_gates, weights.query_matrix)
             if live < hidden.shape[0]:
                 q, key, gates = q[:, :live], key[:, :live], gates[:, :live]
@@ -100,16 +100,16 @@ class DSALayer(LayerIndexer):
             both.record_stream(main_stream)
         else:
             both, q = self._linear(hidden, weights.key_gates), weights.wq_b(latent)
-        return self._encode(weights, q, both[:, :HEAD_DIM], both[:, HEAD_DIM:], to)
+        return self._encode(q, both[:, :HEAD_DIM], both[:, HEAD_DIM:], tensors)
 
     def encode(self, q: torch.Tensor, key: torch.Tensor, gates: torch.Tensor, to: Destination) -> Queries:
         """The second half of `prepare`, for an owner that has made the projections."""
-        return self._encode(self.weights(), q, key, gates, to)
+        return self._encode(q, key, gates, _tensors(self.weights(), to))
 
     def _encode(
-        self, weights: Weights, q: torch.Tensor, key: torch.Tensor, gates: torch.Tensor, to: Destination
+        self, q: torch.Tensor, key: torch.Tensor, gates: torch.Tensor, tensors: dict[str, torch.Tensor]
     ) -> Queries:
-        live, tensors = len(to.slots), _tensors(weights, to)
+        live = tensors["slots"].shape[0]
         q, key, gates = dense(q[:live].reshape(live, gates.shape[1], HEAD_DIM)), key[:live], gates[:live]
         if self.mode.front is Front.SPLIT:
             return reference.prepare(self.spec.encoding, q, key, gates, **tensors)

@@ -1,11 +1,11 @@
 """What the modules of V4 and QSA share: one key for each four tokens, and a state for open groups."""
 
-from typing import Any, ClassVar, Self, TypedDict
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import nn
 
-from indexfuse.indexer.checks import INTEGERS, check_input, check_integer, check_table, check_tensor
+from indexfuse.indexer.checks import FLOATS, INTEGERS, check_input, check_integer, check_table, check_tensor
 from indexfuse.indexer.families.module import IndexerModule
 from indexfuse.indexer.layer import LayerIndexer
 from indexfuse.indexer.step import Step
@@ -13,16 +13,6 @@ from indexfuse.kernels.common.addressing import dense
 from indexfuse.kernels.common.layout import GROUP_SIZE, MAX_KEYS
 from indexfuse.kernels.common.rows import Rows
 from indexfuse.kernels.grouped.groups import TAGS, GroupState, Tokens
-
-
-class StepKeywords(TypedDict):
-    """What every call takes: `positions` and `requests` [tokens], and `block_table` [requests, pages]."""
-
-    positions: torch.Tensor
-    requests: torch.Tensor
-    state: GroupState
-    cache: torch.Tensor
-    block_table: torch.Tensor
 
 
 def zeros(*shape: int, dtype: torch.dtype, device: torch.device) -> nn.Parameter:
@@ -51,14 +41,16 @@ class GroupedModule(IndexerModule):
 
     def _check_hidden(self, hidden: torch.Tensor, weight: torch.Tensor) -> None:
         self._loader.require_complete()
+        check_tensor("The module's matrix", weight, ("outputs", "inputs"), FLOATS, weight.device)
+        check_tensor("cos_sin", self.cos_sin, ("positions", self.spec.encoding.rope_dim), FLOATS, weight.device)
         check_tensor("hidden", hidden, ("tokens", self.spec.hidden_size), (weight.dtype,), weight.device)
 
     def _check_cache(self, cache: object, device: torch.device) -> torch.Tensor:
         raise NotImplementedError
 
     def _tokens(
-        self, rows: torch.Tensor, rope_positions: torch.Tensor | None, /, *, positions: torch.Tensor,
-        requests: torch.Tensor, state: GroupState, cache: torch.Tensor, block_table: torch.Tensor,
+        self, rows: torch.Tensor, cache: torch.Tensor, positions: torch.Tensor, requests: torch.Tensor,
+        state: GroupState, block_table: torch.Tensor, rope_positions: torch.Tensor | None = None,
     ) -> Tokens:  # fmt: skip
         device, (tokens, width) = rows.device, rows.shape
         block_table = dense(check_table(block_table, self._check_cache(cache, device)))

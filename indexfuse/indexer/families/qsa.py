@@ -1,22 +1,17 @@
 """The indexer of Qwen's QSA, as a module that needs no engine."""
 
-from typing import NotRequired, Unpack
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 
 from indexfuse.indexer.checks import check_plain_cache
 from indexfuse.indexer.families.dsa_layer import Queries
-from indexfuse.indexer.families.grouped import GroupedModule, StepKeywords, zeros
+from indexfuse.indexer.families.grouped import GroupedModule, zeros
 from indexfuse.indexer.spec import Family
 from indexfuse.kernels.common.layout import GROUP_SIZE, HEAD_DIM
 from indexfuse.kernels.grouped import qsa, reference
-from indexfuse.kernels.grouped.groups import Tokens
-
-
-class QSAKeywords(StepKeywords):
-    # [3, tokens]: MRoPE's time, height and width. By default all three are `positions`.
-    rope_positions: NotRequired[torch.Tensor | None]
+from indexfuse.kernels.grouped.groups import GroupState, Tokens
 
 
 def qsa_weights(queries: torch.Tensor) -> torch.Tensor:
@@ -40,23 +35,35 @@ class QSAIndexer(GroupedModule):
         return {f"{name}.weight": parameter for name, parameter in self.named_parameters()}
 
     @torch.no_grad()
-    def forward(self, hidden: torch.Tensor, **step: Unpack[QSAKeywords]) -> torch.Tensor:
-        """Write the keys of the groups that end here, then return int32 [tokens, 4 * top_k + 3] positions."""
-        tokens, queries = self._prepare(hidden, self.spec.heads, **step)
-        return self.expand(
-            self._select(tokens, queries, qsa_weights(queries), step["cache"]), tokens.visible_tokens()
-        )
+    def forward(
+        self, hidden: torch.Tensor, *, positions: torch.Tensor, requests: torch.Tensor, state: GroupState,
+        cache: torch.Tensor, block_table: torch.Tensor, rope_positions: torch.Tensor | None = None,
+    ) -> torch.Tensor:  # fmt: skip
+        """Write the keys of the groups that end here, then return int32 [tokens, 4 * top_k + 3] positions.
+
+        `rope_positions` [3, tokens] are MRoPE's time, height and width. By default all are `positions`.
+        """
+        places = (positions, requests, state, block_table, rope_positions)
+        tokens, queries = self._prepare(hidden, self.spec.heads, cache, *places)
+        return self.expand(self._select(tokens, queries, qsa_weights(queries), cache), tokens.visible_tokens())
 
     @torch.no_grad()
-    def prepare(self, hidden: torch.Tensor, **step: Unpack[QSAKeywords]) -> Queries:
+    def prepare(
+        self, hidden: torch.Tensor, *, positions: torch.Tensor, requests: torch.Tensor, state: GroupState,
+        cache: torch.Tensor, block_table: torch.Tensor, rope_positions: torch.Tensor | None = None,
+    ) -> Queries:  # fmt: skip
         """Write the keys, and return the queries and head weights that `topk_paged` takes."""
-        _, queries = self._prepare(hidden, self.spec.heads, **step)
+        places = (positions, requests, state, block_table, rope_positions)
+        _, queries = self._prepare(hidden, self.spec.heads, cache, *places)
         return queries, qsa_weights(queries)
 
     @torch.no_grad()
-    def write_keys(self, hidden: torch.Tensor, **step: Unpack[QSAKeywords]) -> None:
+    def write_keys(
+        self, hidden: torch.Tensor, *, positions: torch.Tensor, requests: torch.Tensor, state: GroupState,
+        cache: torch.Tensor, block_table: torch.Tensor, rope_positions: torch.Tensor | None = None,
+    ) -> None:  # fmt: skip
         """The key-only form, for steps that need no selection."""
-        self._prepare(hidden, 0, **step)
+        self._prepare(hidden, 0, cache, positions, requests, state, block_table, rope_positions)
 
     def expand(self, groups: torch.Tensor, lengths: torch.Tensor) -> torch.Tensor:
         if self.runs_fused:
@@ -64,19 +71,14 @@ class QSAIndexer(GroupedModule):
         return reference.expand_groups(groups, lengths)
 
     def _prepare(
-        self,
-        hidden: torch.Tensor,
-        heads: int,
-        /,
-        rope_positions: torch.Tensor | None = None,
-        **step: Unpack[StepKeywords],
+        self, hidden: torch.Tensor, heads: int, cache: torch.Tensor, *places: Any
     ) -> tuple[Tokens, torch.Tensor]:
         self._check_hidden(hidden, self.index_qk_proj)
         q, rows = F.linear(hidden, self.index_qk_proj).tensor_split([-HEAD_DIM], dim=1)
-        tokens = self._tokens(rows, rope_positions, **step)
+        tokens = self._tokens(rows, cache, *places)
         encoding, q = self.spec.encoding, q.unflatten(1, (-1, HEAD_DIM))[:, :heads]
         norms = {"q_norm_weight": self.q_layernorm, "k_norm_weight": self.k_layernorm}
-        tensors = {**norms, "cos_sin": self.cos_sin, "cache": step["cache"]}
+        tensors = {**norms, "cos_sin": self.cos_sin, "cache": cache}
         if self.runs_fused:
             return tokens, qsa.prepare_qsa(encoding, q, tokens, self.mode.target, **tensors)
         return tokens, reference.prepare_qsa(encoding, q, tokens, **tensors)

@@ -1,17 +1,17 @@
 """The indexer of DeepSeek-V4, as a module that needs no engine."""
 
-from typing import Unpack
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 
 from indexfuse.indexer.checks import check_cache, check_tensor
 from indexfuse.indexer.families.dsa_layer import Queries, linear_fp32
-from indexfuse.indexer.families.grouped import GroupedModule, StepKeywords, zeros
+from indexfuse.indexer.families.grouped import GroupedModule, zeros
 from indexfuse.indexer.spec import Family
 from indexfuse.kernels.common.layout import GROUP_SIZE, HEAD_DIM
 from indexfuse.kernels.grouped import reference, v4
-from indexfuse.kernels.grouped.groups import Tokens
+from indexfuse.kernels.grouped.groups import GroupState, Tokens
 
 
 class V4Indexer(GroupedModule):
@@ -43,33 +43,46 @@ class V4Indexer(GroupedModule):
 
     @torch.no_grad()
     def forward(
-        self, hidden: torch.Tensor, q_latent: torch.Tensor, **step: Unpack[StepKeywords]
-    ) -> torch.Tensor:
+        self, hidden: torch.Tensor, q_latent: torch.Tensor, *, positions: torch.Tensor, requests: torch.Tensor,
+        state: GroupState, cache: torch.Tensor, block_table: torch.Tensor,
+    ) -> torch.Tensor:  # fmt: skip
         """Write the keys of the groups that end here, then return int32 [tokens, top_k] groups."""
-        tokens, queries = self._prepare(hidden, self._project_queries(hidden, q_latent), step)
-        return self._select(tokens, *queries, step["cache"])
+        q = self._project_queries(hidden, q_latent)
+        tokens, queries = self._prepare(hidden, q, cache, positions, requests, state, block_table)
+        return self._select(tokens, *queries, cache)
 
     @torch.no_grad()
-    def prepare(self, hidden: torch.Tensor, q_latent: torch.Tensor, **step: Unpack[StepKeywords]) -> Queries:
+    def prepare(
+        self, hidden: torch.Tensor, q_latent: torch.Tensor, *, positions: torch.Tensor, requests: torch.Tensor,
+        state: GroupState, cache: torch.Tensor, block_table: torch.Tensor,
+    ) -> Queries:  # fmt: skip
         """Write the keys, and return the queries and head weights that `topk_paged` takes."""
-        return self._prepare(hidden, self._project_queries(hidden, q_latent), step)[1]
+        q = self._project_queries(hidden, q_latent)
+        return self._prepare(hidden, q, cache, positions, requests, state, block_table)[1]
 
     @torch.no_grad()
-    def write_keys(self, hidden: torch.Tensor, **step: Unpack[StepKeywords]) -> None:
+    def write_keys(
+        self, hidden: torch.Tensor, *, positions: torch.Tensor, requests: torch.Tensor,
+        state: GroupState, cache: torch.Tensor, block_table: torch.Tensor,
+    ) -> None:  # fmt: skip
         """The key-only form, for steps that need no selection."""
         self._check_hidden(hidden, self.wq_b)
-        self._prepare(hidden, hidden.new_empty(len(hidden), 0, HEAD_DIM), step)
+        self._prepare(
+            hidden, hidden.new_empty(len(hidden), 0, HEAD_DIM), cache, positions, requests, state, block_table
+        )
 
     def _project_queries(self, hidden: torch.Tensor, q_latent: torch.Tensor) -> torch.Tensor:
         self._check_hidden(hidden, self.wq_b)
         check_tensor("q_latent", q_latent, (len(hidden), self.spec.q_lora_rank), (hidden.dtype,), hidden.device)
         return F.linear(q_latent, self.wq_b).view(len(hidden), self.spec.heads, HEAD_DIM)
 
-    def _prepare(self, hidden: torch.Tensor, q: torch.Tensor, step: StepKeywords) -> tuple[Tokens, Queries]:
+    def _prepare(
+        self, hidden: torch.Tensor, q: torch.Tensor, cache: torch.Tensor, *places: Any
+    ) -> tuple[Tokens, Queries]:
         rows, gates = linear_fp32(hidden, self.rows_and_gates).tensor_split([self.ROW_WIDTH], dim=1)
-        tokens = self._tokens(rows, None, **step)
+        tokens = self._tokens(rows, cache, *places)
         encoding, gates = self.spec.encoding, gates[:, : q.shape[1]]
-        tensors = {"bias": self.ape, "norm_weight": self.norm, "cos_sin": self.cos_sin, "cache": step["cache"]}
+        tensors = {"bias": self.ape, "norm_weight": self.norm, "cos_sin": self.cos_sin, "cache": cache}
         if self.runs_fused:
             return tokens, v4.prepare_v4(encoding, q, gates, tokens, self.mode.target, **tensors)
         return tokens, reference.prepare_v4(encoding, q, gates, tokens, **tensors)

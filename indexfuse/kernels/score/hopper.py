@@ -1,6 +1,6 @@
-"""The scorer for groups of rows on Hopper, in Gluon. It gives the Triton kernel's bytes.
+"""The scorer for bundles of rows on Hopper, in Gluon. It gives the Triton kernel's bytes.
 
-With several rows to a page, adding up the heads costs about as much as the MMA. So a group is cut
+With several rows to a page, adding up the heads costs about as much as the MMA. So a bundle is cut
 in two, and one half is added up while the tensor cores work on the other, which Triton cannot say.
 """
 
@@ -44,7 +44,7 @@ def _load_half(
     inputs, queries, first_row, last_row, MMA: tl.constexpr,
     HEADS: tl.constexpr, PADDED_HEADS: tl.constexpr, OFFSET: tl.constexpr,
 ):  # fmt: skip
-    """Start copying half a group's queries, and return half of each head's weight."""
+    """Start copying half a bundle's queries, and return half of each head's weight."""
     WIDTH: tl.constexpr = queries.shape[0]
     row, head, _ = _columns(first_row, last_row, WIDTH, gl.SliceLayout(1, _COPY), HEADS, PADDED_HEADS, OFFSET)
     dims = gl.arange(0, HEAD_DIM, layout=gl.SliceLayout(0, _COPY))
@@ -190,22 +190,22 @@ def _score_pages(
 
 
 @kernel(aligned=ALIGNED, jit=gluon.jit)
-def _score_groups_kernel(
+def _score_bundles_kernel(
     q_fp8, q_row_stride, q_head_stride, weights, weights_stride,
     cache, page_stride, pool_pages, block_table, table_stride, PAGE_KEYS: tl.constexpr,
     lengths, capacity, requests, first_row, rows_per_request, table_rows, row_count, skip_up_to, settled,
     scores, scores_stride, scratch_pages, row_starts, counters,
-    HEADS: tl.constexpr, PADDED_HEADS: tl.constexpr, GROUP_ROWS: tl.constexpr,
-    MAX_GROUPS: tl.constexpr, STAGES: tl.constexpr, OFFSET: tl.constexpr, ARCH: tl.constexpr,
+    HEADS: tl.constexpr, PADDED_HEADS: tl.constexpr, BUNDLE_ROWS: tl.constexpr,
+    MAX_BUNDLES: tl.constexpr, STAGES: tl.constexpr, OFFSET: tl.constexpr, ARCH: tl.constexpr,
 ):  # fmt: skip
-    groups = gl.arange(0, MAX_GROUPS, layout=gl.BlockedLayout([1], [32], [4], [0]))
-    members = gl.arange(0, GROUP_ROWS, layout=gl.BlockedLayout([1], [32], [4], [0]))
+    bundles = gl.arange(0, MAX_BUNDLES, layout=gl.BlockedLayout([1], [32], [4], [0]))
+    members = gl.arange(0, BUNDLE_ROWS, layout=gl.BlockedLayout([1], [32], [4], [0]))
     inputs = ScoringInputs(
         q_fp8, q_row_stride, q_head_stride, weights, weights_stride,
         cache, page_stride, pool_pages, block_table, table_stride, PAGE_KEYS,
     )  # fmt: skip
     score_share(
-        groups, members, inputs, lengths, capacity, requests, first_row, rows_per_request, table_rows,
+        bundles, members, inputs, lengths, capacity, requests, first_row, rows_per_request, table_rows,
         row_count, skip_up_to, settled, scores, scores_stride, scratch_pages, row_starts, counters,
         _score_pages, HEADS, PADDED_HEADS, STAGES, OFFSET, ARCH,
     )  # fmt: skip

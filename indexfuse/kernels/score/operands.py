@@ -60,13 +60,13 @@ class Operands(NamedTuple):
     def has_few_heads(self) -> bool:
         return self.is_plain and self.heads <= FEW_HEADS
 
-    def padded_heads(self, group_rows: int) -> int:
+    def padded_heads(self, bundle_rows: int) -> int:
         """Tiles have power-of-two sides, and `tl.dot` needs at least 16 columns."""
-        if self.has_few_heads and group_rows * FEW_HEADS >= MIN_COLUMNS:
+        if self.has_few_heads and bundle_rows * FEW_HEADS >= MIN_COLUMNS:
             return FEW_HEADS
         return max(MIN_COLUMNS, int(triton.next_power_of_2(self.heads)))
 
-    def layout_arguments(self, rows: Rows, group_rows: int) -> dict[str, Any]:
+    def layout_arguments(self, rows: Rows, bundle_rows: int) -> dict[str, Any]:
         """With `pointers`, these make a kernel's `ScoringInputs`."""
         return {
             "q_row_stride": self.queries.stride(0),
@@ -78,7 +78,7 @@ class Operands(NamedTuple):
             "table_stride": rows.block_table.stride(0),
             "PAGE_KEYS": self.cache.shape[1] if self.is_plain else None,
             "HEADS": self.heads,
-            "PADDED_HEADS": self.padded_heads(group_rows),
+            "PADDED_HEADS": self.padded_heads(bundle_rows),
             "OFFSET": offset_type(*self, rows.block_table),
         }
 

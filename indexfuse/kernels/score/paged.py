@@ -47,41 +47,41 @@ FEW_ROWS = Tiling(stages=4, programs_per_multiprocessor=2, registers=112)
 # Five fill a multiprocessor, so none gets more than its share: 4% at 64 x 128K, 14% on an H200.
 MANY_ROWS = Tiling(stages=3, programs_per_multiprocessor=5, registers=96)
 MANY_NARROW_ROWS = Tiling(stages=3, programs_per_multiprocessor=7, registers=72)
-# Wide groups need over 200 registers a thread.
-WIDE_GROUPS = Tiling(stages=6, programs_per_multiprocessor=2, registers=None)
+# Wide bundles need over 200 registers a thread.
+WIDE_BUNDLES = Tiling(stages=6, programs_per_multiprocessor=2, registers=None)
 
 # Four programs are 7% faster than three at 16 x 8K on an H200, and as fast on long rows.
 PLAIN_KEYS = Tiling(stages=3, programs_per_multiprocessor=4, registers=128)
 # With registers for three programs, these take 40% longer.
-WIDE_PLAIN_GROUPS = Tiling(stages=3, programs_per_multiprocessor=2, registers=None)
+WIDE_PLAIN_BUNDLES = Tiling(stages=3, programs_per_multiprocessor=2, registers=None)
 
 MAX_FEW_ROWS = 2
-MAX_GROUP_ROWS = 8
-# In MMA columns: a group's rows times their padded heads.
+MAX_BUNDLE_ROWS = 8
+# In MMA columns: a bundle's rows times their padded heads.
 MIN_WIDE_COLUMNS = 128
 MAX_HOPPER_COLUMNS = 256
 
 
-def group_rows_of(rows: Rows, operands: Operands, target: Target) -> int:
-    """Decode groups never straddle requests. In prefill, few do."""
+def bundle_rows_of(rows: Rows, operands: Operands, target: Target) -> int:
+    """Decode bundles never straddle requests. In prefill, few do."""
     columns = MAX_HOPPER_COLUMNS if target.arch in (0, 90) else MIN_WIDE_COLUMNS
-    most = min(MAX_GROUP_ROWS, columns // operands.padded_heads(1))
+    most = min(MAX_BUNDLE_ROWS, columns // operands.padded_heads(1))
     if operands.has_few_heads:
         most = MIN_WIDE_COLUMNS // FEW_HEADS
     return math.gcd(most, rows.rows_per_request) if rows.requests is None else most
 
 
-def rows_per_launch(rows: Rows, group_rows: int) -> int:
+def rows_per_launch(rows: Rows, bundle_rows: int) -> int:
     """Every program reads all of a launch's lengths, and each launch costs about 10 µs of ramp."""
-    return 256 if rows.requests is None else 1024 * min(group_rows, 4)
+    return 256 if rows.requests is None else 1024 * min(bundle_rows, 4)
 
 
-def _tiling_for(row_count: int, operands: Operands, group_rows: int) -> Tiling:
-    columns = group_rows * operands.padded_heads(group_rows)
+def _tiling_for(row_count: int, operands: Operands, bundle_rows: int) -> Tiling:
+    columns = bundle_rows * operands.padded_heads(bundle_rows)
     if operands.is_plain:
-        return WIDE_PLAIN_GROUPS if columns >= MIN_WIDE_COLUMNS else PLAIN_KEYS
+        return WIDE_PLAIN_BUNDLES if columns >= MIN_WIDE_COLUMNS else PLAIN_KEYS
     if columns >= MIN_WIDE_COLUMNS:
-        return WIDE_GROUPS
+        return WIDE_BUNDLES
     if row_count <= MAX_FEW_ROWS:
         return FEW_ROWS
     return MANY_ROWS if columns > 32 else MANY_NARROW_ROWS
@@ -120,7 +120,7 @@ def score_pages(
     counters, HEADS: tl.constexpr, PADDED_HEADS: tl.constexpr, STAGES: tl.constexpr, WHOLE_PAGES: tl.constexpr,
     OFFSET: tl.constexpr, ARCH: tl.constexpr,
 ):  # fmt: skip
-    """Score one request's pages for a group. Row i writes its first `limits[i]` scores.
+    """Score one request's pages for a bundle. Row i writes its first `limits[i]` scores.
 
     With WHOLE_PAGES, each row whose limit is not zero may write to the end of `end_page`.
     """
@@ -168,21 +168,21 @@ def _score_kernel(
     cache, page_stride, pool_pages, block_table, table_stride, PAGE_KEYS: tl.constexpr,
     lengths, capacity, requests, first_row, rows_per_request, table_rows, row_count, skip_up_to, settled,
     scores, scores_stride, scratch_pages, row_starts, counters,
-    HEADS: tl.constexpr, PADDED_HEADS: tl.constexpr, GROUP_ROWS: tl.constexpr,
-    MAX_GROUPS: tl.constexpr, STAGES: tl.constexpr, OFFSET: tl.constexpr, ARCH: tl.constexpr,
+    HEADS: tl.constexpr, PADDED_HEADS: tl.constexpr, BUNDLE_ROWS: tl.constexpr,
+    MAX_BUNDLES: tl.constexpr, STAGES: tl.constexpr, OFFSET: tl.constexpr, ARCH: tl.constexpr,
 ):  # fmt: skip
     inputs = ScoringInputs(
         q_fp8, q_row_stride, q_head_stride, weights, weights_stride,
         cache, page_stride, pool_pages, block_table, table_stride, PAGE_KEYS,
     )  # fmt: skip
     score_share(
-        tl.arange(0, MAX_GROUPS), tl.arange(0, GROUP_ROWS), inputs, lengths, capacity, requests, first_row,
+        tl.arange(0, MAX_BUNDLES), tl.arange(0, BUNDLE_ROWS), inputs, lengths, capacity, requests, first_row,
         rows_per_request, table_rows, row_count, skip_up_to, settled, scores, scores_stride, scratch_pages,
         row_starts, counters, score_pages, HEADS, PADDED_HEADS, STAGES, OFFSET, ARCH,
     )  # fmt: skip
 
 
-def _suits_hopper_scorer(operands: Operands, group_rows: int, target: Target) -> bool:
+def _suits_hopper_scorer(operands: Operands, bundle_rows: int, target: Target) -> bool:
     """Its asynchronous copies need 16-byte alignment, and its language changes between releases."""
     queries, _, cache = operands
     addresses = (queries.data_ptr(), *queries.stride()[:2], cache.data_ptr(), cache.stride(0))
@@ -190,8 +190,8 @@ def _suits_hopper_scorer(operands: Operands, group_rows: int, target: Target) ->
         target.arch == 90
         and KNOWN_GLUON
         and not operands.is_plain
-        and group_rows > 1
-        and group_rows * operands.padded_heads(group_rows) >= MIN_WIDE_COLUMNS
+        and bundle_rows > 1
+        and bundle_rows * operands.padded_heads(bundle_rows) >= MIN_WIDE_COLUMNS
         and not any(address % 16 for address in addresses)
     )
 
@@ -207,32 +207,32 @@ def bind_scorer(
     with 64 scores to a page. int32 `row_starts` [2 * rows] then receives each row's first page,
     or NO_ROOM, and after those a zero for each row: the selection's tickets.
     """
-    group_rows, row_count = group_rows_of(rows, operands, target), chunk.stop - chunk.start
-    tiling, capacity = _tiling_for(row_count, operands, group_rows), rows.capacity(operands.cache)
+    bundle_rows, row_count = bundle_rows_of(rows, operands, target), chunk.stop - chunk.start
+    tiling, capacity = _tiling_for(row_count, operands, bundle_rows), rows.capacity(operands.cache)
     function = _score_kernel
-    if scratch_pages and _suits_hopper_scorer(operands, group_rows, target):
-        from indexfuse.kernels.score.hopper import _score_groups_kernel as function
+    if scratch_pages and _suits_hopper_scorer(operands, bundle_rows, target):
+        from indexfuse.kernels.score.hopper import _score_bundles_kernel as function
     bound = BoundKernel(
         function,
         target,
-        **operands.layout_arguments(rows, group_rows),
+        **operands.layout_arguments(rows, bundle_rows),
         **rows.arguments(chunk, capacity if scratch_pages else min(capacity, columns)),
         skip_up_to=skip_up_to,
         settled=int(rows.settled),
         scratch_pages=scratch_pages,
-        GROUP_ROWS=group_rows,
-        MAX_GROUPS=rows_per_launch(rows, group_rows) // group_rows,
+        BUNDLE_ROWS=bundle_rows,
+        MAX_BUNDLES=rows_per_launch(rows, bundle_rows) // bundle_rows,
         STAGES=tiling.stages,
         num_warps=WARPS,
         maxnreg=tiling.registers if target.arch == 90 else None,
     )
-    most_work = triton.cdiv(row_count, group_rows) * layout.pages_for(capacity)
+    most_work = triton.cdiv(row_count, bundle_rows) * layout.pages_for(capacity)
     programs = max(1, min(most_work, target.multiprocessors * tiling.programs_per_multiprocessor))
     return functools.partial(bound, programs, operands.cache.device)
 
 
 def score_rows(rows: Rows, operands: Operands, out: torch.Tensor, target: Target) -> None:
     """Write each row's scores to fp32 `out` [rows, columns], and leave the columns past its length alone."""
-    for chunk in rows.chunks(rows_per_launch(rows, group_rows_of(rows, operands, target))):
+    for chunk in rows.chunks(rows_per_launch(rows, bundle_rows_of(rows, operands, target))):
         score = bind_scorer(rows, chunk, operands, target, columns=out.shape[1])
         score(**operands.pointers(chunk.start), scores=out[chunk], scores_stride=out.stride(0), row_starts=None)

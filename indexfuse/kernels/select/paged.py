@@ -134,7 +134,7 @@ def _bind_overflow(
     bound = BoundKernel(
         _overflow_kernel,
         target,
-        **operands.layout_arguments(rows, group_rows=1),
+        **operands.layout_arguments(rows, bundle_rows=1),
         **_selection_arguments(rows, chunk, rows.capacity(operands.cache), k),
         STAGES=(scoring.PLAIN_KEYS if operands.is_plain else scoring.FEW_ROWS).stages,
         num_warps=scoring.WARPS,
@@ -152,23 +152,23 @@ class PagedTopK:
     """
 
     def __init__(self, rows: Rows, operands: Operands, k: int, target: Target, scratch_bytes: int) -> None:
-        capacity, group_rows = rows.capacity(operands.cache), scoring.group_rows_of(rows, operands, target)
+        capacity, bundle_rows = rows.capacity(operands.cache), scoring.bundle_rows_of(rows, operands, target)
         row_bytes = row_bytes_of(capacity)
-        all_groups = max(triton.cdiv(len(rows), group_rows), 1)
-        groups = min(all_groups, scoring.rows_per_launch(rows, group_rows) // group_rows)
-        if groups * group_rows * row_bytes <= SMALL_SCRATCH_BYTES:
+        all_bundles = max(triton.cdiv(len(rows), bundle_rows), 1)
+        bundles = min(all_bundles, scoring.rows_per_launch(rows, bundle_rows) // bundle_rows)
+        if bundles * bundle_rows * row_bytes <= SMALL_SCRATCH_BYTES:
             scratch_bytes = min(scratch_bytes, SMALL_SCRATCH_BYTES)
         self._scratch_pages = max(scratch_bytes, row_bytes) // SCRATCH_PAGE_BYTES
         rows_that_fit = max(scratch_bytes // row_bytes, 1)
         if rows.requests is not None:
-            groups = max(min(groups, rows_that_fit // group_rows), 1)
-        self._chunk_rows = triton.cdiv(all_groups, triton.cdiv(all_groups, groups)) * group_rows
+            bundles = max(min(bundles, rows_that_fit // bundle_rows), 1)
+        self._chunk_rows = triton.cdiv(all_bundles, triton.cdiv(all_bundles, bundles)) * bundle_rows
         self._launches = []
         for chunk in rows.chunks(self._chunk_rows):
             score = scoring.bind_scorer(
                 rows, chunk, operands, target, scratch_pages=self._scratch_pages, skip_up_to=k
             )
-            fits = chunk.stop - chunk.start <= rows_that_fit // group_rows * group_rows
+            fits = chunk.stop - chunk.start <= rows_that_fit // bundle_rows * bundle_rows
             overflow = None if fits else _bind_overflow(rows, chunk, operands, k, target, rows_that_fit)
             select = bind_selector(rows, chunk, capacity, k, target)
             self._launches.append((rows.start + chunk.start, score, select, overflow))

@@ -1,5 +1,6 @@
 """QSA's scoring and selection. SGLang's own code then expands the groups to tokens."""
 
+import functools
 from typing import Any, NamedTuple
 
 import torch
@@ -11,7 +12,7 @@ from indexfuse.hooks import Call, PatchContext
 from indexfuse.indexer.layer import LayerIndexer
 from indexfuse.indexer.mode import Mode
 from indexfuse.indexer.spec import IndexerSpec
-from indexfuse.indexer.step import Step
+from indexfuse.indexer.step import Step, shared_step
 from indexfuse.kernels.common.layout import GROUP_SIZE
 from indexfuse.kernels.common.rows import Rows
 from indexfuse.patches.common.choice import Setup
@@ -41,7 +42,7 @@ def translate_prefill(metadata: Any, positions: torch.Tensor, requests: torch.Te
         token_slot_table=metadata.token_slot_table,
     )
     starts, ends, _ = build_qsa_row_ranges(lengths, positions[: len(requests)], requests, GROUP_SIZE)
-    return Step(Rows(table, ends - starts, requests.int()))
+    return Step(Rows(table, ends - starts, requests.detach().int()))
 
 
 def setup_of(context: PatchContext) -> Setup:
@@ -67,8 +68,8 @@ def _tokens(indexer: Any, groups: torch.Tensor, positions: torch.Tensor, lengths
 
 
 def _replace_scoring(context: PatchContext, layer: LayerIndexer) -> None:
-    steps = start.ForwardSteps()
-
+    # SGLang's structs take no attributes, so a step stays on one of their tensors. It holds detached
+    # aliases of those, or neither could be freed.
     @context.replace(f"{QSA_INDEXER}.select_decode_tokens", ignores=["max_model_len"])
     def select_decode(
         call: Call, self: Any, q: torch.Tensor, compressed_cache: torch.Tensor,
@@ -79,9 +80,9 @@ def _replace_scoring(context: PatchContext, layer: LayerIndexer) -> None:
         def translate() -> Step:
             # The table has a row for each draft token.
             table = compressed_page_table[rows_per_request - 1 :: rows_per_request]
-            return Step(Rows(table.int(), compressed_lengths.int(), rows_per_request=rows_per_request))
+            return Step(Rows(table.int(), compressed_lengths.detach().int(), rows_per_request=rows_per_request))
 
-        step = steps.get(compressed_lengths, self.layer_id, translate)
+        step = shared_step(compressed_lengths, self.layer_id, translate)
         # The queries come padded with heads of zeros.
         groups = layer.select(step, q[:, : self.index_n_heads], None, compressed_cache.squeeze(2))
         return groups if defer_expansion else _tokens(self, groups, query_positions, sequence_lengths)
@@ -95,9 +96,8 @@ def _replace_scoring(context: PatchContext, layer: LayerIndexer) -> None:
         query_sequence_ids: torch.Tensor | None = None,
     ) -> tuple[PagedKeys, None, None, torch.Tensor]:
         requests = self.token_to_batch_idx if query_sequence_ids is None else query_sequence_ids
-        step = steps.get(
-            self, layer_id, lambda: translate_prefill(self, positions, requests), part=len(requests)
-        )
+        translate = functools.partial(translate_prefill, self, positions, requests)
+        step = shared_step(self.token_to_batch_idx, layer_id, translate, len(requests))
         return PagedKeys(cache_of(self.token_to_kv_pool, layer_id), step), None, None, self.get_seqlens_int32()
 
     @context.replace(f"{QSA_INDEXER}.select_prefill_tokens", ignores=["row_starts", "row_ends", "max_row_keys"])

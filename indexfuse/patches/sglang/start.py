@@ -1,16 +1,14 @@
-"""What SGLang's indexer patches share: their set-up, warm-up, cache and steps."""
+"""What SGLang's indexer patches share: their set-up, warm-up, and cache."""
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from sglang.srt.layers import deep_gemm_wrapper
-from sglang.srt.model_executor.forward_context import get_forward_context, has_forward_context
 from sglang.srt.runtime_context import get_exec, get_memory, get_parallel, get_spec
 
 from indexfuse.hooks import Call, PatchContext
 from indexfuse.hooks.seams import resolve
-from indexfuse.indexer.step import Step, Steps
 from indexfuse.kernels.common.layout import PAGE_SIZE
 from indexfuse.kernels.front.reference import quantize
 from indexfuse.patches.common.choice import Setup
@@ -45,22 +43,6 @@ def deep_gemm_scores(*arguments: Any) -> torch.Tensor:
 
     scores: torch.Tensor = deep_gemm.fp8_mqa_logits(*arguments, clean_logits=False)
     return scores
-
-
-class ForwardSteps:
-    """The steps of the forward that is running. SGLang's context cannot carry them itself."""
-
-    def __init__(self) -> None:
-        self._forward, self._steps = None, Steps()
-
-    def get(
-        self, metadata: object, layer: Hashable, translate: Callable[[], Step], part: Hashable = None
-    ) -> Step:
-        if not has_forward_context():
-            return translate()
-        if (forward := get_forward_context()) is not self._forward:
-            self._forward, self._steps = forward, Steps()
-        return self._steps.get(metadata, layer, translate, part)
 
 
 def tokens_per_decode_request() -> set[int]:

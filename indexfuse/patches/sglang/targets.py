@@ -1,4 +1,4 @@
-"""Every function of SGLang that a patch replaces or wraps. Those that have moved are in `releases`."""
+"""Where SGLang keeps the modules and classes that patches touch. Those that have moved are in `releases`."""
 
 _LAYERS = "sglang.srt.layers"
 _ATTENTION = f"{_LAYERS}.attention"

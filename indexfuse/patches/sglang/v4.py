@@ -14,7 +14,7 @@ from indexfuse.hooks import Call, PatchContext
 from indexfuse.indexer.layer import LayerIndexer
 from indexfuse.indexer.mode import Mode
 from indexfuse.indexer.spec import IndexerSpec
-from indexfuse.indexer.step import Step
+from indexfuse.indexer.step import Step, shared_step
 from indexfuse.kernels.common.layout import GROUP_SIZE, pages_for
 from indexfuse.kernels.common.rows import Rows
 from indexfuse.patches.common.choice import Setup
@@ -97,7 +97,6 @@ def _put_off_scoring(context: PatchContext) -> None:
 def declare(context: PatchContext, spec: IndexerSpec, mode: Mode) -> None:
     # It has no weights of its own, so one serves every layer.
     layer = LayerIndexer(spec, mode, start.deep_gemm_scores)
-    steps = start.ForwardSteps()
 
     def select(
         call: Call, scores: torch.Tensor | Unscored, seq_lens: torch.Tensor, page_tables: torch.Tensor,
@@ -107,11 +106,11 @@ def declare(context: PatchContext, spec: IndexerSpec, mode: Mode) -> None:
         to_slots = out_raw_indices is None and isinstance(scores, Unscored)
         if isinstance(scores, Unscored):
             route = scores.route
-            step = steps.get(
+            step = shared_step(
                 route.metadata,
                 route.layer_id,
                 lambda: translate(route, page_tables, lengths, to_slots),
-                part=to_slots,
+                to_slots,
             )
             layer.select(step, scores.q_fp8, scores.weights, scores.cache, out)
         else:

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from vllm import envs
+from vllm.forward_context import get_forward_context
 
 # Its own module and this one import each other, which works only from this side.
 from vllm.models.qwen4_exp.nvidia.model import Qwen4ExpQSAAttention
@@ -16,14 +17,13 @@ from indexfuse.hooks import Call, PatchContext
 from indexfuse.indexer.layer import LayerIndexer
 from indexfuse.indexer.mode import Mode
 from indexfuse.indexer.spec import IndexerSpec
-from indexfuse.indexer.step import Step
+from indexfuse.indexer.step import Step, shared_step
 from indexfuse.kernels.common.layout import GROUP_SIZE
 from indexfuse.kernels.common.rows import Rows
 from indexfuse.kernels.select.paged import SMALL_SCRATCH_BYTES
 from indexfuse.patches.common.choice import Setup
 from indexfuse.patches.common.warm_up import warm_up
 from indexfuse.patches.vllm.start import before_capture, shared_setup
-from indexfuse.patches.vllm.steps import forward_steps
 from indexfuse.patches.vllm.targets import QSA_DECODE, QSA_OPS, QSA_PACKAGE
 
 # The width of `block_indices` is k, and the others only tune stock's kernels.
@@ -45,8 +45,8 @@ def _replace_scoring(context: PatchContext, layer: LayerIndexer) -> None:
         rows: Callable[[], Rows],
     ) -> None:
         # These functions get only slices of the metadata, new ones in each layer, and a layer's cache.
-        part = tuple(tensor.data_ptr() for tensor in metadata)
-        step = forward_steps().get(None, k_cache.data_ptr(), lambda: Step(rows()), part)
+        which = tuple(tensor.data_ptr() for tensor in metadata)
+        step = shared_step(get_forward_context(), k_cache.data_ptr(), lambda: Step(rows()), which)
         layer.select(step, q, None, k_cache.squeeze(2), out)
 
     @context.replace(QSA_DECODE, ignores=_UNUSED_PARAMETERS)

@@ -6,7 +6,7 @@ import torch
 from vllm.forward_context import get_forward_context
 
 from indexfuse.indexer.mode import Front, Mode
-from indexfuse.indexer.step import Step, Steps
+from indexfuse.indexer.step import Step, shared_step
 from indexfuse.kernels.common.layout import PAGE_BYTES, pages_for
 from indexfuse.kernels.common.rows import Rows
 from indexfuse.patches.vllm import releases
@@ -62,12 +62,8 @@ def translate(metadata: Any, mode: Mode) -> Step:
     return Step(*decode, *prefill_rows(prefill), own_rows=releases.shard_q_rows(prefill))
 
 
-def forward_steps() -> Steps:
-    """They stay on the forward's context, and so go with it."""
-    steps: Steps = vars(get_forward_context()).setdefault("indexfuse_steps", Steps())
-    return steps
-
-
 def step_of(cache_name: str, mode: Mode) -> Step:
-    metadata = get_forward_context().attn_metadata[cache_name]
-    return forward_steps().get(metadata, cache_name, lambda: translate(metadata, mode))
+    """Speculation can run other layers on one refilled metadata, so it is the context that marks a forward."""
+    forward = get_forward_context()
+    metadata = forward.attn_metadata[cache_name]
+    return shared_step(forward, cache_name, lambda: translate(metadata, mode), id(metadata))

@@ -1,4 +1,4 @@
-"""Every function of vLLM that a patch replaces or wraps. Those that have moved are in `releases`."""
+"""Where vLLM keeps the modules and classes that patches touch. Those that have moved are in `releases`."""
 
 ARGUMENTS = "vllm.engine.arg_utils:EngineArgs"
 WORKER = "vllm.v1.worker.gpu_worker:Worker"

@@ -8,7 +8,7 @@ from indexfuse.indexer.config import Family
 K = 1024
 
 
-class Part(enum.Enum):
+class Scope(enum.Enum):
     ENCODE = "the query and key kernels"
     FRONT = "both projections and those kernels"
     WHOLE = "hidden states to indices"
@@ -18,7 +18,7 @@ class Part(enum.Enum):
 
 @dataclass(frozen=True)
 class Case:
-    part: Part
+    scope: Scope
     requests: int
     rows_per_request: int
     keys: int
@@ -38,8 +38,8 @@ class Case:
 
     @property
     def name(self) -> str:
-        if self.part in (Part.ENCODE, Part.FRONT):
-            weights = ", block-FP8" if self.fp8 else ", bf16" if self.part is Part.FRONT else ""
+        if self.scope in (Scope.ENCODE, Scope.FRONT):
+            weights = ", block-FP8" if self.fp8 else ", bf16" if self.scope is Scope.FRONT else ""
             return f"{self.rows} token{'s' * (self.rows > 1)}{weights}"
         name = f"{self.rows if self.is_prefill else self.requests}x{_size(self.keys)}"
         name += f" in a {_size(self.capacity)} graph" if self.capacity else ""
@@ -54,18 +54,18 @@ def _size(keys: int) -> str:
 
 
 def _decode(requests: int, keys: int, rows_per_request: int = 1) -> Case:
-    return Case(Part.WHOLE, requests, rows_per_request, keys)
+    return Case(Scope.WHOLE, requests, rows_per_request, keys)
 
 
 def _prefill(keys: int, rows: int = 4096) -> Case:
-    return Case(Part.WHOLE, 1, rows, keys, is_prefill=True)
+    return Case(Scope.WHOLE, 1, rows, keys, is_prefill=True)
 
 
 def _groups(*decode_shapes: tuple[int, int]) -> list[Case]:
     # From 8192 queries on, SGLang's V4 gathers its keys, as the baseline does.
     prefills = [_prefill(keys * K, 8192) for keys in (2, 16, 64)]
     decodes = [_decode(rows, keys * K) for rows, keys in decode_shapes]
-    return [replace(case, part=Part.SELECT) for case in decodes + prefills]
+    return [replace(case, scope=Scope.SELECT) for case in decodes + prefills]
 
 
 _GROUP_DECODES = ((1, 2), (1, 32), (16, 8), (64, 2), (64, 32))
@@ -73,8 +73,8 @@ _GROUP_DECODES = ((1, 2), (1, 32), (16, 8), (64, 2), (64, 32))
 SERVING = "serving"
 ATTENTION = "attention"
 SUITES: dict[str, list[Case]] = {
-    "encode": [Case(Part.ENCODE, 1, tokens, 16 * K) for tokens in (1, 16, 128, 8192)],
-    "front": [Case(Part.FRONT, tokens, 1, 2 * K, fp8=fp8) for fp8 in (False, True) for tokens in (1, 16, 64)],
+    "encode": [Case(Scope.ENCODE, 1, tokens, 16 * K) for tokens in (1, 16, 128, 8192)],
+    "front": [Case(Scope.FRONT, tokens, 1, 2 * K, fp8=fp8) for fp8 in (False, True) for tokens in (1, 16, 64)],
     "decode": [
         _decode(rows, keys * K) for rows, keys in ((16, 2), (1, 8), (1, 128), (16, 32), (64, 8), (64, 128))
     ],
@@ -91,7 +91,7 @@ SUITES: dict[str, list[Case]] = {
         replace(_prefill(K**2, 1024), against=_prefill(100 * K, 1024)),
     ],
     ATTENTION: [
-        replace(case, part=Part.ATTEND, heads=heads)
+        replace(case, scope=Scope.ATTEND, heads=heads)
         for heads in (16, 64)
         for case in (*(_decode(rows, 8 * K) for rows in (1, 16, 64)), _prefill(8 * K))
     ],

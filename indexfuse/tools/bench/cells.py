@@ -16,7 +16,7 @@ from indexfuse.kernels.score.reference import read_keys
 from indexfuse.kernels.select.gathered import EngineScorer
 from indexfuse.kernels.select.reference import select_topk
 from indexfuse.patches.common.harness.baseline import Indexer, Keys, Layer
-from indexfuse.tools.bench.cases import Case, Part
+from indexfuse.tools.bench.cases import Case, Scope
 from indexfuse.tools.bench.inputs import make_layers, moved_bytes
 from indexfuse.tools.bench.timing import Calls, median_microseconds, peak_bytes
 
@@ -49,12 +49,12 @@ def _projections(layer: Layer, linear: Callable[..., torch.Tensor]) -> tuple[tor
 
 def our_front(layer: Layer, case: Case, baseline: Indexer) -> Callable[[], Queries]:
     shared_work = baseline.shared_work(layer)
-    if case.part is Part.ENCODE:
+    if case.scope is Scope.ENCODE:
         q, both = _projections(layer, linear_fp32)
 
     def run() -> Queries:
         shared_work()
-        if case.part is Part.ENCODE:
+        if case.scope is Scope.ENCODE:
             return layer.indexer.encode(q, both[:, :HEAD_DIM], both[:, HEAD_DIM:], layer.destination)
         # Prefill runs outside graphs, where the patch uses one stream.
         return layer.indexer.prepare(layer.hidden, layer.latent, layer.destination, overlap=not case.is_prefill)
@@ -64,14 +64,14 @@ def our_front(layer: Layer, case: Case, baseline: Indexer) -> Callable[[], Queri
 
 def ours(layer: Layer, case: Case, baseline: Indexer) -> Callable[[], Any]:
     front, step = our_front(layer, case, baseline), layer.step(to_slots=baseline.selects_slots, settled=True)
-    return front if case.part is not Part.WHOLE else lambda: layer.indexer.select(step, *front(), layer.cache)
+    return front if case.scope is not Scope.WHOLE else lambda: layer.indexer.select(step, *front(), layer.cache)
 
 
 def stock(layer: Layer, case: Case, baseline: Indexer) -> Callable[[], Any]:
-    if case.part is Part.ENCODE:
+    if case.scope is Scope.ENCODE:
         return baseline.encode(layer, *_projections(layer, F.linear))
     front = baseline.front(layer)
-    if case.part is Part.FRONT:
+    if case.scope is Scope.FRONT:
         return front
     select = baseline.select(layer)
     return lambda: select(*front())
@@ -89,8 +89,8 @@ def engine_parts(case: Case, call: Callable[[], Any]) -> list[str]:
     call()
     launches = read_counters().since(before)
     borrowed = {
-        "GEMMs": case.part in (Part.FRONT, Part.WHOLE) and not launches.project_launches,
-        "scorer": case.part in (Part.WHOLE, Part.SELECT) and not launches.score_launches,
+        "GEMMs": case.scope in (Scope.FRONT, Scope.WHOLE) and not launches.project_launches,
+        "scorer": case.scope in (Scope.WHOLE, Scope.SELECT) and not launches.score_launches,
     }
     return [part for part, is_borrowed in borrowed.items() if is_borrowed]
 
@@ -125,11 +125,11 @@ def check_selection(
 def _floor(spec: IndexerSpec, case: Case, bandwidth: float) -> float:
     """Each stage at the memory's or the tensor cores' full speed, whichever binds it."""
     query_elements = spec.heads * HEAD_DIM
-    if case.part is Part.ENCODE:
+    if case.scope is Scope.ENCODE:
         return case.rows * query_elements * 3 / bandwidth
     flops = 2 * case.rows * (query_elements * spec.q_lora_rank + (HEAD_DIM + spec.heads) * spec.hidden_size)
     floor = max(moved_bytes(spec, case) / bandwidth, 2 * flops / FP8_FLOPS_PER_MICROSECOND)
-    if case.part is Part.WHOLE and case.keys > spec.top_k:
+    if case.scope is Scope.WHOLE and case.keys > spec.top_k:
         pairs = case.rows * (case.keys - case.rows_per_request / 2)
         cache_bytes = case.requests * case.keys / PAGE_SIZE * PAGE_BYTES
         floor += max(cache_bytes / bandwidth, 2 * pairs * query_elements / FP8_FLOPS_PER_MICROSECOND)
@@ -145,7 +145,7 @@ def measure(spec: IndexerSpec, case: Case, baseline: Indexer, bandwidth: float) 
         theirs = [ours(layer, case.against, baseline) for layer in make_layers(spec, case.against, baseline)]
         scale = case.keys / case.against.keys
     borrowed = engine_parts(case, mine[0])
-    if case.part is Part.WHOLE:
+    if case.scope is Scope.WHOLE:
         scorer = baseline.engine_scorer if "scorer" in borrowed else None
         queries, stock_picks = our_front(layers[0], case, baseline)(), None if case.against else theirs[0]()
         check_selection(layers[0], queries, mine[0](), stock_picks, baseline.selects_slots, scorer)

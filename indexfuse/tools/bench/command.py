@@ -100,9 +100,9 @@ def _run_kernels(engine: str, chosen: Mapping[str, Mapping[str, IndexerSpec]]) -
                     timing = measure(spec, case, baseline, bandwidth)
                 except cells.WrongResultError as error:
                     raise cells.WrongResultError(f"{suite}, {model}, {case.name}: {error}.") from error
-                yield _cell(
-                    suite, model, case.name, "indexfuse" if case.against else _name_of(engine), asdict(timing)
-                )
+                is_ours = case.against or (engine, suite) == ("none", ATTENTION)
+                name = "indexfuse" if is_ours else _name_of(engine)
+                yield _cell(suite, model, case.name, name, asdict(timing))
 
 
 def _run_serving(

@@ -44,7 +44,7 @@ def _ours(layer: LayerIndexer, keys: Keys, queries: Queries, selects_slots: bool
     def run() -> torch.Tensor:
         picked = layer.select(step, *queries, keys.cache)
         return (
-            layer.to_slots(picked, keys.block_table, torch.empty_like(picked), step.parts[0].requests)
+            layer.to_slots(picked, keys.block_table, torch.empty_like(picked), step.rows[0].requests)
             if wants_both
             else picked
         )

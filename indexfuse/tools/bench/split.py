@@ -35,7 +35,7 @@ class SplitBaseline(Indexer):
         )
 
     def select(self, layer: Keys) -> Select:
-        (rows,) = layer.step().parts
+        (rows,) = layer.step().rows
 
         def run(q_fp8: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
             scores = weights.new_empty(len(weights), layer.keys)

@@ -235,3 +235,20 @@ def test_common_mistakes_are_explained():
     request = Request.random(SPEC, 4)
     with pytest.raises(ValueError, match=r"block_table has 1 rows.*Pass requests"):
         loaded_indexer()(**request.arguments(slice(4), request.new_cache()) | {"requests": None})
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        (lambda indexer: setattr(indexer, "k_norm", nn.LayerNorm(64, device=DEVICE)), "k_norm.weight"),
+        (lambda indexer: setattr(indexer, "cos_sin", indexer.cos_sin[:, :8]), "cos_sin"),
+        (lambda indexer: indexer.wq_b.register_forward_hook(lambda *call: call[2].int()), "output of wq_b"),
+        (lambda indexer: indexer.wq_b.register_forward_hook(lambda *call: call[2][1:]), "output of wq_b"),
+        (nn.Module.double, "wk.weight"),
+    ],
+)
+def test_a_replaced_tensor_that_the_kernels_would_misread_is_named(change, named):
+    indexer = loaded_indexer(SPEC, random_weights(SPEC))
+    change(indexer)
+    with pytest.raises((TypeError, ValueError), match=named):
+        Request.random(SPEC, 8).run(indexer)

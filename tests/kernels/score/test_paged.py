@@ -49,7 +49,7 @@ def test_a_row_has_the_same_bytes_as_decode_draft_and_prefill(heads, drafts):
 
 
 @pytest.mark.parametrize("heads", [20, 32, 64, 128])
-def test_packed_groups_have_the_bytes_of_single_rows(heads):
+def test_packed_bundles_have_the_bytes_of_single_rows(heads):
     """On Hopper this compares the Gluon kernel with the Triton one."""
     scale = 40 if DEVICE.type == "cuda" else 1
     cache, table = filled_cache([70 * scale, 130 * scale, 200 * scale])

@@ -33,7 +33,7 @@ from indexfuse.patches.sglang.harness import probe, qsa_baseline, qsa_probe, v4_
 from indexfuse.patches.sglang.v4 import first_equal_rows
 from indexfuse.settings import Settings
 from indexfuse.tools.bench import cells, groups, inputs
-from indexfuse.tools.bench.cases import Case, Part
+from indexfuse.tools.bench.cases import Case, Scope
 from indexfuse.tools.verify.truth import indexer_tensors
 from tests.indexer.grouped_support import SMALL_QSA
 from tests.support import counting, ints
@@ -257,7 +257,9 @@ def test_an_fp4_v4_cache_runs_stock(start):
     assert (outcome("v4-indexer").state, "FP4" in outcome("v4-indexer").detail) == (State.FAILED, True)
 
 
-@pytest.mark.parametrize("case", [Case(Part.SELECT, 2, 1, 100), Case(Part.SELECT, 1, 5, 100, is_prefill=True)])
+@pytest.mark.parametrize(
+    "case", [Case(Scope.SELECT, 2, 1, 100), Case(Scope.SELECT, 1, 5, 100, is_prefill=True)]
+)
 def test_the_qsa_baseline_selects_what_we_do_and_insists_on_tilelang(monkeypatch, case):
     with pytest.raises(RuntimeError, match="needs TileLang"):
         qsa_baseline.Baseline()

@@ -268,7 +268,7 @@ def test_the_qsa_baseline_selects_groups(monkeypatch, is_prefill):
     # It is the one part that needs a GPU.
     monkeypatch.setattr(qsa_ops, "_topk", top_k)
     baseline = qsa_baseline.Baseline()
-    cache = torch.randn(2, baseline.page_keys, 128).to(torch.float8_e4m3fn)
+    cache = torch.randn(2, baseline.qsa_page_keys, 128).to(torch.float8_e4m3fn)
     q, table, lengths = torch.randn(2, 4, 128).to(cache.dtype), ints([[1, 0]]), ints([199, 200])
     keys = Keys(cache=cache, block_table=table, lengths=lengths, keys=200, top_k=GROUPS, is_prefill=is_prefill)
     expected = select_reference.topk_paged(

@@ -5,7 +5,7 @@ import pytest
 from indexfuse import IndexerSpec
 from indexfuse.indexer.layer import LayerIndexer
 from indexfuse.tools.bench import attention, cells, command, groups, inputs
-from indexfuse.tools.bench.cases import SUITES, Case, Part
+from indexfuse.tools.bench.cases import SUITES, Case, Scope
 from indexfuse.tools.bench.split import SplitBaseline
 from tests.indexer.grouped_support import SMALL_QSA, SMALL_V4
 from tests.indexer.support import SMALL
@@ -13,8 +13,8 @@ from tests.support import DEVICE
 
 SPEC = IndexerSpec.from_config(SMALL | {"hidden_size": 256, "q_lora_rank": 128})
 KEYS = 8 * SPEC.top_k
-DECODE = Case(Part.WHOLE, 2, 1, KEYS)
-FRONT = Case(Part.FRONT, 2, 1, KEYS, fp8=True)
+DECODE = Case(Scope.WHOLE, 2, 1, KEYS)
+FRONT = Case(Scope.FRONT, 2, 1, KEYS, fp8=True)
 
 
 @pytest.fixture
@@ -29,12 +29,12 @@ def measure(monkeypatch):
 @pytest.mark.parametrize(
     ("case", "engine_parts"),
     [
-        (Case(Part.ENCODE, 1, 2, KEYS), []),
+        (Case(Scope.ENCODE, 1, 2, KEYS), []),
         (FRONT, []),
         (DECODE, []),
-        (Case(Part.WHOLE, 1, 2, KEYS, scores="rising"), []),
-        (Case(Part.FRONT, 1, 65, KEYS), ["GEMMs"]),
-        (Case(Part.WHOLE, 1, 3, KEYS, is_prefill=True), []),
+        (Case(Scope.WHOLE, 1, 2, KEYS, scores="rising"), []),
+        (Case(Scope.FRONT, 1, 65, KEYS), ["GEMMs"]),
+        (Case(Scope.WHOLE, 1, 3, KEYS, is_prefill=True), []),
     ],
 )
 def test_a_right_result_is_timed_and_names_the_engines_parts(measure, case, engine_parts):
@@ -44,7 +44,7 @@ def test_a_right_result_is_timed_and_names_the_engines_parts(measure, case, engi
 
 
 def test_a_longer_case_is_compared_per_key(measure):
-    assert measure(Case(Part.WHOLE, 2, 1, 2 * KEYS, against=DECODE)).stock_us == 6.0
+    assert measure(Case(Scope.WHOLE, 2, 1, 2 * KEYS, against=DECODE)).stock_us == 6.0
 
 
 def test_an_unordered_selection_is_not_timed(measure, monkeypatch):
@@ -75,9 +75,9 @@ def test_a_suites_cases_have_distinct_names(suite):
 @pytest.mark.parametrize(
     ("config", "case"),
     [
-        (SMALL_V4, Case(Part.SELECT, 2, 1, 100)),
-        (SMALL_QSA, Case(Part.SELECT, 2, 1, 100, fp8=True)),
-        (SMALL_QSA, Case(Part.SELECT, 1, 5, 100, is_prefill=True)),
+        (SMALL_V4, Case(Scope.SELECT, 2, 1, 100)),
+        (SMALL_QSA, Case(Scope.SELECT, 2, 1, 100, fp8=True)),
+        (SMALL_QSA, Case(Scope.SELECT, 1, 5, 100, is_prefill=True)),
     ],
 )
 def test_a_case_of_groups_is_checked_and_timed(measure, monkeypatch, config, case):
@@ -105,7 +105,7 @@ def test_suites_and_models_pair_up_by_family():
 
 @pytest.mark.parametrize("scaled", [False, True])
 def test_attention_is_checked_on_both_sides_before_it_is_timed(measure, scaled):
-    case, baseline = Case(Part.ATTEND, 2, 1, KEYS, heads=2), attention.WholeRows()
+    case, baseline = Case(Scope.ATTEND, 2, 1, KEYS, heads=2), attention.WholeRows()
     baseline.scaled = scaled
     assert attention.measure(SPEC, case, baseline, bandwidth=1e3).stock_us == 3.0
     baseline.attend = lambda step: lambda: step.q_latent

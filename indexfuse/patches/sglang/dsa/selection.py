@@ -9,13 +9,12 @@ from sglang.srt.runtime_context import get_parallel
 
 from indexfuse.hooks import Call, PatchContext
 from indexfuse.indexer.mode import Front
-from indexfuse.indexer.step import Step
+from indexfuse.indexer.step import Step, shared_step
 from indexfuse.kernels.common.layout import pages_for
 from indexfuse.kernels.common.rows import Rows
 from indexfuse.patches.common.layers import Layers
 from indexfuse.patches.sglang import releases
 from indexfuse.patches.sglang.dsa.front import cache_of, destination_of
-from indexfuse.patches.sglang.start import ForwardSteps
 from indexfuse.patches.sglang.targets import DSA_INDEXER, DSA_METADATA
 
 _METADATA_NAMES = (
@@ -57,15 +56,15 @@ def translate(forward_batch: Any, metadata: Any, fused: bool) -> Step:
     return Step(rows)
 
 
+def step_of(layer: Any, batch: Any, metadata: Any) -> Step:
+    # SGLang wraps the one `attn_metadata` anew for each layer.
+    return shared_step(
+        metadata.attn_metadata, layer, lambda: translate(batch, metadata, layer.mode.front is Front.FUSED)
+    )
+
+
 def declare(context: PatchContext, layers: Layers[Any]) -> None:
     context.require(*(f"{DSA_METADATA}.{name}" for name in _METADATA_NAMES))
-    steps = ForwardSteps()
-
-    def step_of(layer: Any, batch: Any, metadata: Any) -> Step:
-        # SGLang wraps the one `attn_metadata` anew for each layer.
-        return steps.get(
-            metadata.attn_metadata, layer, lambda: translate(batch, metadata, layer.mode.front is Front.FUSED)
-        )
 
     @context.replace(f"{DSA_INDEXER}._get_topk_paged")
     @context.replace(f"{DSA_INDEXER}._get_topk_ragged", ignores=["x", "enable_dual_stream"])

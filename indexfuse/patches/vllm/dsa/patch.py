@@ -15,7 +15,7 @@ from indexfuse.patches.common.layers import Layers
 from indexfuse.patches.common.linear import weights_reader
 from indexfuse.patches.common.warm_up import warm_up
 from indexfuse.patches.vllm import selection_alone
-from indexfuse.patches.vllm.dsa import front, portable, selection
+from indexfuse.patches.vllm.dsa import front, selection
 from indexfuse.patches.vllm.dsa.choice import setup_of
 from indexfuse.patches.vllm.start import before_capture
 from indexfuse.patches.vllm.steps import pages_of
@@ -46,4 +46,7 @@ def declare(context: PatchContext, spec: IndexerSpec, mode: Mode) -> None:
     # vLLM scores and selects in functions that are not told their layer.
     (selection if mode.scores else selection_alone).declare(context, LayerIndexer(spec, mode))
     if mode.portable:
+        # Older releases lack what it imports.
+        from indexfuse.patches.vllm.dsa import portable
+
         portable.declare(context, mode, layers)
