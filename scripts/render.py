@@ -102,6 +102,7 @@ def _verified(records: Sequence[Record]) -> str:
         options += ["returned top-k"] * bool(arguments.get("enable_return_indexer_topk"))
         return [
             f"{record['engine']} {record['version']}",
+            record["gpu"].split()[1],
             record["model"],
             ", ".join(options),
             ", ".join(
@@ -113,6 +114,7 @@ def _verified(records: Sequence[Record]) -> str:
 
     headings = [
         "Engine",
+        "GPU",
         "Model",
         "Options",
         "KV cache, backend",
@@ -121,7 +123,7 @@ def _verified(records: Sequence[Record]) -> str:
         "Recall at 4K",
         "Recall at 32K",
     ]
-    return _table(headings, (row(record) for record in records if record["engine"] != "none"), labels=5)
+    return _table(headings, (row(record) for record in records if record["engine"] != "none"), labels=6)
 
 
 def _soak(records: Sequence[Record]) -> str:
