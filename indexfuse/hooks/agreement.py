@@ -3,12 +3,16 @@
 import collections
 import datetime
 import itertools
+from typing import Any
 
 import torch.distributed as dist
 
 TIMEOUT_SECONDS = 300.0
 
+_JOB_KEY = "indexfuse/job"
+
 _rounds = itertools.count()
+_agreed: list[str] = []
 
 
 class DisagreementError(RuntimeError):
@@ -53,3 +57,17 @@ def agree_across_ranks(summary: str, timeout_seconds: float = TIMEOUT_SECONDS) -
     if len(ranks_by_summary) > 1:
         views = "; ".join(f"rank {', '.join(group)}: {view}" for view, group in ranks_by_summary.items())
         raise DisagreementError(f"indexfuse: the ranks disagree. {views}.")
+
+
+def match_earlier_ranks(store: Any, summary: str) -> None:
+    """For jobs that grow. The first rank's summary stays in the store, and a rank that differs raises."""
+    first = store.compare_set(_JOB_KEY, "", summary).decode()
+    if first != summary:
+        raise DisagreementError(f"indexfuse: this rank has {summary}, but the job runs {first}.")
+    _agreed[:] = [summary]
+
+
+def hand_on(store: Any) -> None:
+    """Leave this job's summary in a new store, for the ranks that will join through it."""
+    for summary in _agreed:
+        store.set(_JOB_KEY, summary)

@@ -14,8 +14,10 @@ class Worker:
     host: Host
     # Settings given through the engine's own arguments.
     options: object = None
-    # False where ranks come and go while the job runs.
+    # False for a rank that joins a running job, and so cannot meet the others as they start.
     fixed_ranks: bool = True
+    # Set where ranks can join later: a key-value store that they share with the first ones.
+    job_store: Any = None
 
 
 @dataclass(frozen=True, kw_only=True)

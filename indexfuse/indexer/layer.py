@@ -1,6 +1,7 @@
 """One layer's indexer. Engines, modules, warm-up, the self-check and the benchmark all run this."""
 
 import functools
+from dataclasses import replace
 
 import torch
 
@@ -68,7 +69,7 @@ class LayerIndexer:
                 raise RuntimeError(
                     f"indexfuse: the step's metadata has {step.end} rows, but its layer has {rows}."
                 )
-            step.plans[key] = [self._plan(each, operands, out.shape[1]) for each in step.rows]
+            step.plans[key] = [self._plan(step, each, operands, out.shape[1]) for each in step.rows]
         for plan in step.plans[key]:
             plan(operands, out)
         if fill and (step.gaps or step.end < out.shape[0]):
@@ -76,10 +77,13 @@ class LayerIndexer:
                 out[gap].fill_(-1)
         return out
 
-    def _plan(self, rows: Rows, operands: Operands, k: int) -> Plan:
+    def _plan(self, step: Step, rows: Rows, operands: Operands, k: int) -> Plan:
         if not has_kernels(operands.cache.device):
             return functools.partial(_select_in_torch, rows)
-        arguments = (rows, operands, k, self.mode.target, self.mode.scratch_bytes)
+        target = self.mode.target
+        if step.multiprocessors is not None:
+            target = replace(target, multiprocessors=step.multiprocessors)
+        arguments = (rows, operands, k, target, self.mode.scratch_bytes)
         if self._engine_scorer is not None and engine_is_faster(*arguments, self.spec.tokens_per_key):
             return GatheredTopK(*arguments, self._engine_scorer)
         return PagedTopK(*arguments)

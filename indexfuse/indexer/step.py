@@ -14,11 +14,14 @@ class Step:
     """`rows` come in order. A query row in none of them is padding, or another rank's.
 
     Where a layer has queries for other ranks' rows too, `own_rows` picks this rank's out of them.
+    `multiprocessors` is set where the engine keeps the others for communication.
     """
 
-    def __init__(self, *rows: Rows, own_rows: torch.Tensor | None = None) -> None:
+    def __init__(
+        self, *rows: Rows, own_rows: torch.Tensor | None = None, multiprocessors: int | None = None
+    ) -> None:
         self.rows = [each.dense() for each in rows if len(each)]
-        self.own_rows = own_rows
+        self.own_rows, self.multiprocessors = own_rows, multiprocessors
         # By k and the operands' layout. The first layer plans, and the others reuse.
         self.plans: dict[Hashable, list[Plan]] = {}
         ends = [0, *(each.start + len(each) for each in self.rows)]

@@ -10,7 +10,6 @@ import json
 import logging
 import os
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import replace
 from typing import Any
 
 import pluggy
@@ -24,7 +23,18 @@ from indexfuse.hooks.patcher import Outcome, Patcher, State
 from indexfuse.hooks.seams import SeamError, make_seam
 from indexfuse.hooks.specs import check_skipped_names, collect_patches, plugin_manager
 from indexfuse.plugin.report import Report
-from indexfuse.settings import Settings, SettingsError
+from indexfuse.settings import (
+    VARIABLES,
+    Settings,
+    SettingsError,
+    as_options,
+    asks_for_the_plugin,
+    read_options,
+    read_variables,
+    unknown_variables,
+)
+
+OPTIONS = "--additional-config indexfuse"
 
 
 class StartupError(RuntimeError):
@@ -93,26 +103,32 @@ class Startup:
                 raise SystemExit(f"indexfuse: {str(error).removeprefix('indexfuse: ')}") from error
             raise
 
-    def _settings(self, options: object = None) -> Settings:
-        """A bad setting stops a start that asked for the plugin, and leaves any other start alone."""
+    def _given(self, options: object) -> dict[str, Any]:
+        """What is set. A bad setting stops a start that asked for the plugin, and leaves any other alone."""
         try:
-            settings = Settings.from_environment(self._environment)
+            given = read_variables(self._environment)
             if options is not None:
-                settings = replace(settings, enable=True).with_options(options, "--additional-config indexfuse")
-            if settings.enable and settings.skip:
-                check_skipped_names(settings, self._manager, {self.engine.name, *built_in.ENGINES})
+                chosen = {"enable": True, **read_options(options, OPTIONS)}
+                for name in sorted(
+                    name for name in given.keys() & chosen.keys() if given[name] != chosen[name]
+                ):
+                    self._warn_once(
+                        f"{VARIABLES[name]} differs from {name} in the engine's config, which holds."
+                    )
+                given |= chosen
+            if given.get("enable") and given.get("skip"):
+                check_skipped_names(Settings(**given), self._manager, {self.engine.name, *built_in.ENGINES})
         except SettingsError as error:
-            if options is not None or self._is_on("INDEXFUSE_ENABLE") or self._is_on("INDEXFUSE_STRICT"):
+            if options is not None or asks_for_the_plugin(self._environment):
                 raise
             self._warn_once(f"{error} The plugin stays off.")
-            return Settings()
-        return settings
+            return {}
+        for variable in unknown_variables(self._environment) if given.get("enable") else ():
+            self._warn_once(f"{variable} is not a setting, and is ignored.")
+        return given
 
-    def _is_on(self, variable: str) -> bool:
-        try:
-            return Settings.from_environment({variable: self._environment.get(variable, "")}) != Settings()
-        except SettingsError:
-            return False
+    def _settings(self, options: object = None) -> Settings:
+        return Settings(**self._given(options))
 
     def _hook(self, target: str, handler: Callable[..., Any], *, essential: bool) -> None:
         def install(module: object) -> None:
@@ -162,8 +178,9 @@ class Startup:
     def _share_settings(self, arguments: Any) -> None:
         """In the engine's config, settings reach workers on other nodes and its compile cache key."""
         config = arguments.additional_config
-        if isinstance(config, dict) and (settings := self._settings(config.get("indexfuse"))).enable:
-            ours = {"indexfuse": settings.as_options(), "indexfuse_version": indexfuse.__version__}
+        # Only what is set travels, so that a variable which is set on the workers alone still holds.
+        if isinstance(config, dict) and (given := self._given(config.get("indexfuse"))).get("enable"):
+            ours = {"indexfuse": as_options(given), "indexfuse_version": indexfuse.__version__}
             arguments.additional_config = {**config, **ours}
 
     def _schedule_import_patches(self) -> None:
@@ -177,8 +194,15 @@ class Startup:
     def _apply_on_import(self, patch: Patch, module: object) -> None:
         # A worker's own options may have switched this patch off since it was scheduled.
         settings = self._applied_with or self._settings()
-        if settings.enable:
-            self.patcher.apply(patch, Host(importlib.metadata.version(self.engine.name)), settings)
+        if not settings.enable:
+            return
+        outcome = self.patcher.apply(patch, Host(importlib.metadata.version(self.engine.name)), settings)
+        # This process may never have a worker to report it.
+        if outcome.state is State.FAILED and settings.strict:
+            with self._errors_stop_the_engine():
+                raise StartupError(f"indexfuse: cannot start in strict mode: {outcome}.")
+        if outcome.state is State.FAILED:
+            self._warn_once(f"{outcome}. Stock code runs in its place.")
 
     def _before_model_load(self, engine_object: Any) -> None:
         try:
@@ -200,8 +224,7 @@ class Startup:
             if worker.fixed_ranks:
                 outcomes = self._share_failed_checks(outcomes, worker.host, settings)
             self.report = Report(self.engine.name, worker.host.version, tuple(outcomes))
-            if worker.fixed_ranks:
-                self._agree(self.report)
+            self._agree(self.report, worker)
             self._announce(self.report, settings, worker.host)
         for observer in self.observers:
             outcome = self.patcher.apply(observer, worker.host, Settings())
@@ -238,12 +261,15 @@ class Startup:
         known.update(failed)
         return [known.get(patch.name) or self.patcher.apply(patch, host, settings) for patch in self.patches]
 
-    def _agree(self, report: Report) -> None:
-        from indexfuse.hooks.agreement import DisagreementError, agree_across_ranks
+    def _agree(self, report: Report, worker: Worker) -> None:
+        from indexfuse.hooks import agreement
 
         try:
-            agree_across_ranks(report.choices())
-        except DisagreementError:
+            if worker.fixed_ranks:
+                agreement.agree_across_ranks(report.choices())
+            if worker.job_store is not None:
+                agreement.match_earlier_ranks(worker.job_store, report.choices())
+        except agreement.DisagreementError:
             self._log.error("indexfuse %s.", report)
             raise
 

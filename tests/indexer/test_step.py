@@ -10,6 +10,7 @@ from indexfuse.indexer import layer as layer_module
 from indexfuse.indexer.layer import LayerIndexer
 from indexfuse.indexer.mode import Mode
 from indexfuse.indexer.step import Step, shared_step
+from indexfuse.kernels.common.launch import BoundKernel
 from indexfuse.kernels.common.rows import Rows
 from indexfuse.kernels.select.reference import topk_paged
 from tests.indexer.support import SMALL
@@ -63,3 +64,16 @@ def test_metadata_with_more_rows_than_its_layer_is_refused():
     cache, table = filled_cache([2, 2])
     with pytest.raises(RuntimeError, match="has 2 rows, but its layer has 1"):
         LAYER.select(Step(Rows(table, ints([2, 2]))), *queries(1, 4), cache)
+
+
+def test_a_step_gets_only_the_multiprocessors_that_the_engine_leaves(monkeypatch):
+    grids, launch = [], BoundKernel.__call__
+    monkeypatch.setattr(
+        BoundKernel, "__call__", lambda *fixed, **rest: grids.append(fixed[1]) or launch(*fixed, **rest)
+    )
+    cache, table = filled_cache([2000])
+    inputs, picks = (*queries(1, 4), cache), []
+    for count in (2, 1):
+        picks.append(LAYER.select(Step(Rows(table, ints([2000])), multiprocessors=count), *inputs))
+    assert grids[0] == 2 * grids[2]
+    assert torch.equal(*picks)

@@ -13,12 +13,15 @@ from indexfuse.kernels.attention.sparse import attend
 from indexfuse.kernels.common.layout import PAGE_BYTES
 from indexfuse.kernels.common.rows import Rows
 from indexfuse.kernels.front.project import Matrix
+from indexfuse.patches.common import warm_up as warm_up_module
 from indexfuse.patches.common.choice import Gpu, Setup, choose_mode
 from indexfuse.patches.common.warm_up import POSITIONS, SLOTS, warm_up, warm_up_attention
 from indexfuse.settings import Settings
 from tests.indexer.grouped_support import QSA, SMALL_QSA, SMALL_V4
 from tests.indexer.support import GLM5, V32
 from tests.support import TARGET
+
+warm_up_module.worker_device = lambda: torch.device("cpu")
 
 HIDDEN, LATENT = 2048, 512
 # Rows, the table's width, and how far the integer tensors are from their alignment.
@@ -44,6 +47,11 @@ def dsa_layer(spec, mode):
         norm_bias=torch.zeros(128),
         cos_sin=torch.zeros(40, 64),
     )
+    if spec.heads != 64:
+        keys = Matrix(weight.new_zeros(128, HIDDEN).to(torch.float8_e4m3fn), torch.ones(1, HIDDEN // 128))
+        weights = weights._replace(
+            key_gates=weights.key_gates[128:], wk=lambda hidden: hidden[:, :128], key_matrix=keys
+        )
     spec = replace(spec, q_lora_rank=LATENT, encoding=mode.encoding(spec.encoding))
     return DSALayer(spec, mode, lambda: weights, engine_scorer=zero_scores)
 
@@ -55,7 +63,7 @@ class DSAWorker:
         self.latents = torch.zeros(4, 64, 576, dtype=torch.bfloat16)
 
     def warm_up(self):
-        warm_up(self.layer, self.cache, forms=[SLOTS])
+        warm_up(self.layer, lambda: self.cache, forms=[SLOTS])
         if self.mode.portable or self.mode.invariant:
             warm_up_attention(16, 2048, self.latents, TARGET, paged=False)
 
@@ -83,8 +91,8 @@ class DSAWorker:
     def select_alone(self, rows, table_width, misalign):
         lengths, table = integers(rows, misalign=misalign), integers(rows, table_width, misalign=misalign)
         scores = torch.empty(rows, table_width * 64 + misalign)[:, misalign:]
-        for per_row in (None, lengths):
-            picked = self.layer.select_from_scores(scores, lengths, 2048, per_row)
+        for per_row, each in ((None, scores), (lengths, scores), (lengths, scores.bfloat16())):
+            picked = self.layer.select_from_scores(each, lengths, 2048, per_row)
             self.layer.to_slots(picked, table, picked, per_row)
 
 
@@ -94,7 +102,7 @@ class QSAWorker:
         self.cache = torch.zeros(3, 196, 128, dtype=torch.bfloat16)
 
     def warm_up(self):
-        warm_up(self.layer, self.cache, [1, 4], [POSITIONS])
+        warm_up(self.layer, lambda: self.cache, [1, 4], [POSITIONS])
 
     def serve(self):
         for rows, options in [(1, {}), (68, {"rows_per_request": 4}), (33, {"requests": integers(33)})]:

@@ -39,6 +39,7 @@ def allow_missing_torchvision():
 
     if not transformers.utils.is_torchvision_available():
         sys.meta_path.append(_AbsentPackage("torchvision"))
+        sys.modules.setdefault("sglang.srt.multimodal.exact_gpu_image_preprocess", MagicMock())
 
 
 def allow_missing_flash_attention():

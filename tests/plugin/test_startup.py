@@ -6,8 +6,10 @@ import json
 import logging
 import sys
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
+import torch
 
 from indexfuse import __version__
 from indexfuse import patches as built_in
@@ -205,7 +207,7 @@ def test_a_broken_extension_stops_a_strict_start_unless_it_is_skipped(toy, insta
             "names 'dsa-indxer', which is no patch. Did you mean 'dsa-indexer'",
         ),
         (ON | {"INDEXFUSE_HADAMARD": "maybe"}, "INDEXFUSE_HADAMARD is 'maybe'"),
-        ({"INDEXFUSE_STRICT": "1", "INDEXFUSE_ENABLED": "1"}, "Did you mean INDEXFUSE_ENABLE"),
+        ({"INDEXFUSE_ENABLED": "1"}, "Did you mean INDEXFUSE_ENABLE"),
     ],
 )
 def test_a_bad_setting_stops_a_start_that_asked_for_the_plugin(toy, swallows, error, environment, message):
@@ -215,10 +217,43 @@ def test_a_bad_setting_stops_a_start_that_asked_for_the_plugin(toy, swallows, er
 
 
 def test_a_bad_setting_only_warns_in_any_other_start(toy, caplog):
-    toy.register({"INDEXFUSE_ENABLED": "1"})
+    toy.register({"INDEXFUSE_HADAMART": "1"})
     assert toy.load() == []
     [line] = caplog.messages
-    assert "Did you mean INDEXFUSE_ENABLE? The plugin stays off" in line
+    assert "Did you mean INDEXFUSE_HADAMARD? The plugin stays off" in line
+
+
+def test_a_stranger_among_the_variables_is_named_and_a_service_is_not(toy, caplog):
+    toy.register(ON | {"INDEXFUSE_DEBUG": "1", "INDEXFUSE_SERVICE_HOST": "10.0.0.1"})
+    assert toy.load() == ["a"]
+    assert caplog.messages[:-1] == ["indexfuse: INDEXFUSE_DEBUG is not a setting, and is ignored."]
+
+
+def test_a_workers_variable_holds_unless_the_launcher_set_another_value(toy, caplog):
+    arguments, seen = SimpleNamespace(additional_config={}), []
+    toy.register(ON | {"INDEXFUSE_SCRATCH_MIB": "64"})._share_settings(arguments)
+    toy.patches = [toy.patch("a", then=lambda context: seen.append(context.settings))]
+    worker = toy.register({"INDEXFUSE_SELECTION_ONLY": "1", "INDEXFUSE_SCRATCH_MIB": "32"})
+    worker.start_worker(Worker(HOST, arguments.additional_config["indexfuse"]))
+    assert (seen[0].selection_only, seen[0].scratch_mib) == (True, 64)
+    assert "INDEXFUSE_SCRATCH_MIB differs from scratch_mib" in caplog.text
+
+
+def test_a_rank_that_joins_must_match_the_job_in_any_later_store(toy):
+    first, later = torch.distributed.HashStore(), torch.distributed.HashStore()
+    toy.register(ON)
+    toy.load(job_store=first)
+    agreement.hand_on(later)
+    assert toy.load(fixed_ranks=False, job_store=first) == ["a"]
+    with pytest.raises(agreement.DisagreementError, match=r"a left out, but the job runs .* a applied"):
+        toy.load(fixed_ranks=False, job_store=later, options={"skip": "a"})
+
+
+def test_an_import_patch_that_fails_stops_a_strict_launcher(toy):
+    toy.patches = [toy.patch("early", moment=Moment.IMPORT, then=raising(Unsupported("no seam")))]
+    toy.register(STRICT)
+    with pytest.raises(StartupError, match="early could not apply"):
+        toy.module("model")
 
 
 def test_no_error_in_registration_can_be_swallowed(toy):

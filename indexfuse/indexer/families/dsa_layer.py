@@ -21,7 +21,7 @@ Queries = tuple[torch.Tensor, torch.Tensor]
 
 
 class Weights(NamedTuple):
-    # wk's rows, then weights_proj's.
+    # wk's rows, then weights_proj's. Only the latter where `wk` is set.
     key_gates: torch.Tensor
     # The owner's query projection, and its matrix if our own GEMM may stand in for that call.
     wq_b: Callable[[torch.Tensor], torch.Tensor]
@@ -29,6 +29,12 @@ class Weights(NamedTuple):
     norm_weight: torch.Tensor
     norm_bias: torch.Tensor
     cos_sin: torch.Tensor
+    # The same two for a key projection that the owner keeps apart, such as a quantised one.
+    wk: Callable[[torch.Tensor], torch.Tensor] | None = None
+    key_matrix: Matrix | None = None
+
+    def formats(self) -> tuple[bool, ...]:
+        return self.wk is None, self.key_matrix is None, self.query_matrix is None
 
 
 class Destination(NamedTuple):
@@ -65,11 +71,19 @@ class DSALayer(LayerIndexer):
         super().__init__(spec, mode, engine_scorer)
         self.weights, self._settled, self._side_stream = weights, settled, side_stream
         self._encoder, self._projector = Encoder(spec.encoding, mode.target), None
-        if mode.front is Front.FUSED and not mode.invariant and (matrix := weights().query_matrix):
+        first = weights()
+        self._formats = first.formats()
+        if (
+            mode.front is Front.FUSED
+            and not mode.invariant
+            and first.query_matrix
+            and (first.key_matrix or not first.wk)
+        ):
             # With FP8 weights, an owner that overlaps its two GEMMs wins by 1 µs at 64 tokens.
-            overlapped = side_stream is not None and matrix.scales is not None
+            overlapped = side_stream is not None and first.query_matrix.scales is not None and not first.wk
+            most_tokens = TOKEN_TILES[-2 if overlapped else -1]
             self._projector = Projector(
-                weights().key_gates, matrix, mode.target, TOKEN_TILES[-2 if overlapped else -1]
+                first.key_gates, first.query_matrix, mode.target, most_tokens, first.key_matrix
             )
 
     def prepare(
@@ -82,8 +96,11 @@ class DSALayer(LayerIndexer):
             return self.encode(weights.wq_b(latent), key, gates, to)
         # Any copy is made now: the encoder reads these while the kernel before it still runs.
         tensors = _tensors(weights, to)
-        if self._projector and weights.query_matrix and self._projector.accepts(hidden, latent):
-            q, key, gates = self._projector(hidden, latent, weights.key_gates, weights.query_matrix)
+        if self._projector and weights.formats() == self._formats and self._projector.accepts(hidden, latent):
+            assert weights.query_matrix
+            q, key, gates = self._projector(
+                hidden, latent, weights.key_gates, weights.query_matrix, weights.key_matrix
+            )
             if live < hidden.shape[0]:
                 q, key, gates = q[:, :live], key[:, :live], gates[:, :live]
             return self._encoder.prepare(q, key, gates, True, **tensors)
@@ -94,13 +111,19 @@ class DSALayer(LayerIndexer):
             # The main stream's work goes first. The other order makes a graph fan out over new streams.
             q = weights.wq_b(latent)
             with torch.cuda.stream(self._side_stream):
-                both = self._linear(hidden, weights.key_gates)
+                key, gates = self.project(hidden, weights)
             main_stream.wait_stream(self._side_stream)
             # SGLang goes on with the side stream at once, and must not get this memory while we read it.
-            both.record_stream(main_stream)
+            key.record_stream(main_stream)
+            gates.record_stream(main_stream)
         else:
-            both, q = self._linear(hidden, weights.key_gates), weights.wq_b(latent)
-        return self._encode(q, both[:, :HEAD_DIM], both[:, HEAD_DIM:], tensors)
+            (key, gates), q = self.project(hidden, weights), weights.wq_b(latent)
+        return self._encode(q, key, gates, tensors)
+
+    def project(self, hidden: torch.Tensor, weights: Weights) -> tuple[torch.Tensor, torch.Tensor]:
+        """The key and the gates, by GEMMs that suit any number of tokens."""
+        both = self._linear(hidden, weights.key_gates)
+        return (both[:, :HEAD_DIM], both[:, HEAD_DIM:]) if weights.wk is None else (weights.wk(hidden), both)
 
     def encode(self, q: torch.Tensor, key: torch.Tensor, gates: torch.Tensor, to: Destination) -> Queries:
         """The second half of `prepare`, for an owner that has made the projections."""
@@ -121,7 +144,7 @@ class DSALayer(LayerIndexer):
         """For steps in which every row selects all of its keys. An owner may bring `key`, projected."""
         weights = self.weights()
         if key is None:
-            key = self._linear(hidden[: len(to.slots)], weights.key_gates)[:, :HEAD_DIM]
+            key = self.project(hidden[: len(to.slots)], weights)[0]
         if self.mode.front is Front.SPLIT:
             reference.prepare_keys(self.spec.encoding, key, **_tensors(weights, to))
         else:

@@ -67,7 +67,7 @@ def tiling_for(scaled: bool, token_tile: int) -> Tiling:
 
 @triton.jit
 def multiply(
-    program, inputs, inputs_stride, tokens, weight, scales, out, output_count, input_count, slabs,
+    program, inputs, inputs_stride, tokens, weight, scales, out, out_stride, output_count, input_count, slabs,
     OUTPUT_TILE: tl.constexpr, SLAB: tl.constexpr, TOKEN_TILE: tl.constexpr, ARCH: tl.constexpr,
 ):  # fmt: skip
     tiles = tl.cdiv(output_count, OUTPUT_TILE)
@@ -90,20 +90,20 @@ def multiply(
             # Straight from fp16 to bf16, Triton 3.9 picks an instruction that costs 2 µs.
             block = load_fp8(weight, offsets, ARCH).to(tl.float32).to(tl.bfloat16)
             total += dot(block, tl.trans(values)) * scale
-    destination = out + (part * tokens + token)[None, :] * output_count + outputs[:, None]
+    destination = out + (part * tokens + token)[None, :] * out_stride + outputs[:, None]
     tl.store(destination, total, mask=(outputs < output_count)[:, None] & (token < tokens)[None, :])
 
 
 @kernel(
     aligned=(
-        *("hidden", "hidden_stride", "key_weight", "key_out"),
+        *("hidden", "hidden_stride", "key_weight", "key_codes", "key_out"),
         *("latent", "latent_stride", "query_weight", "query_out"),
     )
 )
 def _project_kernel(
-    hidden, hidden_stride, key_weight, key_out, latent, latent_stride, query_weight, query_scales, query_out,
-    tokens, key_programs, counters,
-    HIDDEN: tl.constexpr, KEY_OUTPUTS: tl.constexpr, KEY_SLABS: tl.constexpr,
+    hidden, hidden_stride, key_weight, key_codes, key_scales, key_out,
+    latent, latent_stride, query_weight, query_scales, query_out, tokens, key_programs, code_programs, counters,
+    HIDDEN: tl.constexpr, KEY_OUTPUTS: tl.constexpr, KEY_SLABS: tl.constexpr, CODE_OUTPUTS: tl.constexpr,
     LATENT: tl.constexpr, QUERY_OUTPUTS: tl.constexpr, QUERY_SLABS: tl.constexpr,
     OUTPUT_TILE: tl.constexpr, SLAB: tl.constexpr, TOKEN_TILE: tl.constexpr, ARCH: tl.constexpr,
 ):  # fmt: skip
@@ -113,22 +113,33 @@ def _project_kernel(
     is_key = program < key_programs
     if query_scales is None:
         # One loop serves both. Two alike would each get their own shared memory.
+        outputs = tl.where(is_key, KEY_OUTPUTS, QUERY_OUTPUTS)
         multiply(
             program - tl.where(is_key, 0, key_programs), tl.where(is_key, hidden, latent),
             tl.where(is_key, hidden_stride, latent_stride), tokens, tl.where(is_key, key_weight, query_weight),
-            None, tl.where(is_key, key_out, query_out), tl.where(is_key, KEY_OUTPUTS, QUERY_OUTPUTS),
+            None, tl.where(is_key, key_out, query_out), outputs, outputs,
             tl.where(is_key, HIDDEN, LATENT), tl.where(is_key, KEY_SLABS, QUERY_SLABS),
             OUTPUT_TILE, SLAB, TOKEN_TILE, ARCH,
         )  # fmt: skip
     elif is_key:
         multiply(
-            program, hidden, hidden_stride, tokens, key_weight, None, key_out, KEY_OUTPUTS, HIDDEN, KEY_SLABS,
-            OUTPUT_TILE, SLAB, TOKEN_TILE, ARCH,
+            program, hidden, hidden_stride, tokens, key_weight, None, key_out + CODE_OUTPUTS, KEY_OUTPUTS,
+            KEY_OUTPUTS - CODE_OUTPUTS, HIDDEN, KEY_SLABS, OUTPUT_TILE, SLAB, TOKEN_TILE, ARCH,
         )  # fmt: skip
-    else:
+    elif key_codes is None:
         multiply(
             program - key_programs, latent, latent_stride, tokens, query_weight, query_scales, query_out,
-            QUERY_OUTPUTS, LATENT, QUERY_SLABS, OUTPUT_TILE, SCALE_BLOCK, TOKEN_TILE, ARCH,
+            QUERY_OUTPUTS, QUERY_OUTPUTS, LATENT, QUERY_SLABS, OUTPUT_TILE, SCALE_BLOCK, TOKEN_TILE, ARCH,
+        )  # fmt: skip
+    else:
+        is_key = program < key_programs + code_programs
+        multiply(
+            program - key_programs - tl.where(is_key, 0, code_programs), tl.where(is_key, hidden, latent),
+            tl.where(is_key, hidden_stride, latent_stride), tokens, tl.where(is_key, key_codes, query_weight),
+            tl.where(is_key, key_scales, query_scales), tl.where(is_key, key_out, query_out),
+            tl.where(is_key, KEY_OUTPUTS, QUERY_OUTPUTS), tl.where(is_key, CODE_OUTPUTS, QUERY_OUTPUTS),
+            tl.where(is_key, HIDDEN, LATENT), tl.where(is_key, KEY_SLABS * SLAB // SCALE_BLOCK, QUERY_SLABS),
+            OUTPUT_TILE, SCALE_BLOCK, TOKEN_TILE, ARCH,
         )  # fmt: skip
     count_launch(counters, PROJECT_LAUNCHES)
 
@@ -141,22 +152,26 @@ def _cut(slabs: int, wanted_parts: int) -> tuple[int, int]:
 
 @functools.cache
 def _bind(
-    key_shape: torch.Size, query_shape: torch.Size, scaled: bool, token_tile: int, target: Target
+    key_shape: torch.Size, codes: int, query_shape: torch.Size, scaled: bool, token_tile: int, target: Target
 ) -> tuple[BoundKernel, int, int, int]:
-    """The kernel, its programs, and the parts of the keys and of the queries."""
+    """The kernel, its programs, and the parts of the keys and of the queries. `codes` counts FP8 key rows."""
     tiling = tiling_for(scaled, token_tile)
     (key_outputs, hidden_size), (query_outputs, latent_size) = key_shape, query_shape
     slab = math.gcd(tiling.slab, hidden_size, latent_size)
-    key_parts, key_slabs = _cut(hidden_size // slab, hidden_size // tiling.key_inputs_per_part)
+    # The keys' parts must be the gates' too, and hold whole blocks.
+    unit = max(slab, SCALE_BLOCK.value) if codes else slab
+    key_parts, key_units = _cut(hidden_size // unit, hidden_size // tiling.key_inputs_per_part)
     query_parts, query_slabs = _cut(latent_size // (SCALE_BLOCK.value if scaled else slab), tiling.query_parts)
-    key_programs = key_parts * triton.cdiv(key_outputs, tiling.outputs)
+    key_programs, code_programs = (
+        key_parts * triton.cdiv(each, tiling.outputs) for each in (key_outputs, codes)
+    )
     bound = BoundKernel(
-        _project_kernel, target, key_programs=key_programs,
-        HIDDEN=hidden_size, KEY_OUTPUTS=key_outputs, KEY_SLABS=key_slabs,
-        LATENT=latent_size, QUERY_OUTPUTS=query_outputs, QUERY_SLABS=query_slabs,
+        _project_kernel, target, key_programs=key_programs, code_programs=code_programs,
+        HIDDEN=hidden_size, KEY_OUTPUTS=codes + key_outputs, KEY_SLABS=key_units * unit // slab,
+        CODE_OUTPUTS=codes, LATENT=latent_size, QUERY_OUTPUTS=query_outputs, QUERY_SLABS=query_slabs,
         OUTPUT_TILE=tiling.outputs, SLAB=slab, TOKEN_TILE=token_tile, num_warps=4, num_stages=tiling.stages,
     )  # fmt: skip
-    programs = key_programs + query_parts * triton.cdiv(query_outputs, tiling.outputs)
+    programs = key_programs + code_programs + query_parts * triton.cdiv(query_outputs, tiling.outputs)
     return bound, programs, key_parts, query_parts
 
 
@@ -164,8 +179,9 @@ class Projector:
     """The launch for any weights with these shapes and formats, and for up to `most_tokens`."""
 
     def __init__(
-        self, key_gates: torch.Tensor, queries: Matrix, target: Target, most_tokens: int = TOKEN_TILES[-1]
-    ) -> None:
+        self, key_gates: torch.Tensor, queries: Matrix, target: Target,
+        most_tokens: int = TOKEN_TILES[-1], keys: Matrix | None = None,
+    ) -> None:  # fmt: skip
         suits = (
             (INTERPRETED or target.arch == 90)
             and key_gates.dtype == torch.bfloat16
@@ -174,9 +190,12 @@ class Projector:
             # Offsets are int32.
             and max(key_gates.numel(), queries.weight.numel()) < 2**31
             and queries.is_readable()
+            and (
+                keys is None or (keys.is_readable() and keys.scales is not None and queries.scales is not None)
+            )
         )
         self._most_tokens = most_tokens if suits else 0
-        shapes = (key_gates.shape, queries.weight.shape, queries.scales is not None)
+        shapes = (key_gates.shape, HEAD_DIM if keys else 0, queries.weight.shape, queries.scales is not None)
         self._launches = [_bind(*shapes, tile, target) for tile in TOKEN_TILES if suits]
 
     def accepts(self, hidden: torch.Tensor, latent: torch.Tensor) -> bool:
@@ -188,20 +207,29 @@ class Projector:
         )
 
     def __call__(
-        self, hidden: torch.Tensor, latent: torch.Tensor, key_gates: torch.Tensor, queries: Matrix
+        self,
+        hidden: torch.Tensor,
+        latent: torch.Tensor,
+        key_gates: torch.Tensor,
+        queries: Matrix,
+        keys: Matrix | None = None,
     ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
         """fp32 partial sums [parts, tokens, ...] of q [heads, 128], key [128] and gates [heads].
 
         `hidden` [tokens, hidden] meets `key_gates` [128 + heads, hidden], and `latent` [tokens, rank]
-        meets `queries` [128 * heads, rank]. Ask `accepts` first.
+        meets `queries` [128 * heads, rank]. With block-FP8 `keys` [128, hidden], `key_gates` has only
+        the gates' rows. Ask `accepts` first.
         """
         tokens = hidden.shape[0]
         bound, programs, key_parts, query_parts = self._launches[bisect.bisect_left(TOKEN_TILES, tokens)]
-        key_out = hidden.new_empty(key_parts, tokens, key_gates.shape[0], dtype=torch.float32)
+        key_out = hidden.new_empty(
+            key_parts, tokens, key_gates.shape[0] + HEAD_DIM * bool(keys), dtype=torch.float32
+        )
         query_out = key_out.new_empty(query_parts, tokens, queries.weight.shape[0] // HEAD_DIM, HEAD_DIM)
         bound(
             programs, hidden.device, tokens=tokens,
             hidden=hidden, hidden_stride=hidden.stride(0), key_weight=key_gates, key_out=key_out,
+            key_codes=keys and operand_view(keys.weight), key_scales=keys and keys.scales,
             latent=latent, latent_stride=latent.stride(0), query_weight=operand_view(queries.weight),
             query_scales=queries.scales, query_out=query_out,
         )  # fmt: skip

@@ -29,7 +29,7 @@ def _project_keys_kernel(
     first = tl.program_id(0) // output_tiles * TOKEN_TILE
     multiply(
         tl.program_id(0) % output_tiles, hidden + first.to(tl.int64) * HIDDEN, HIDDEN, tokens - first,
-        weight, None, out + first.to(tl.int64) * OUTPUTS, OUTPUTS, HIDDEN, HIDDEN // SLAB,
+        weight, None, out + first.to(tl.int64) * OUTPUTS, OUTPUTS, OUTPUTS, HIDDEN, HIDDEN // SLAB,
         OUTPUT_TILE, SLAB, TOKEN_TILE, ARCH,
     )  # fmt: skip
     count_launch(counters, PROJECT_LAUNCHES)

@@ -40,6 +40,10 @@ class Setup:
     deterministic: bool = False
     # Stock serves with these.
     unhandled: str = ""
+    # The operator asked for one of the engine's top-k kernels by name.
+    chosen_top_k: str = ""
+    # These only tune kernels that we replace.
+    without_effect: str = ""
     # These rule out the portable path.
     not_portable: str = ""
     why_selection_alone: str = ""
@@ -53,7 +57,7 @@ class Setup:
     pow2_scales: bool = False
     # Whether the engine's scorer could stand in for ours.
     offers_scorer: bool = False
-    # Set where the engine's memory profiling leaves room for a fixed amount of scratch.
+    # Set where the engine or its operator limits the memory for scores.
     reserved_bytes: int | None = None
 
 
@@ -61,6 +65,10 @@ def choose_mode(spec: IndexerSpec, gpu: Gpu, setup: Setup, settings: Settings) -
     """Raises `Unsupported` where stock must serve. It reads nothing but its arguments."""
     if setup.unhandled:
         raise Unsupported(f"not handled with {setup.unhandled}")
+    if setup.chosen_top_k:
+        raise Unsupported(
+            f"{setup.chosen_top_k} keeps the engine's top-k, so answers may not repeat and are no faster"
+        )
     if settings.portable and gpu.generation not in (AMPERE, HOPPER):
         # The engines keep other cache layouts there.
         raise Unsupported("INDEXFUSE_PORTABLE needs an Ampere, Ada or Hopper GPU")

@@ -30,9 +30,12 @@ def indexer_patch(engine: Engine, tested: str, family: Family, target: str, *, w
         device, patch = choice.worker_device(), importlib.import_module(f"{package}.{module}")
         # vLLM's memory profiling captures graphs before any warm-up, and its eager pass may skip our kernels.
         counter_storage(device)
-        mode = choice.choose_mode(spec, choice.gpu_of(device), patch.setup_of(context), context.settings)
+        setup = patch.setup_of(context)
+        mode = choice.choose_mode(spec, choice.gpu_of(device), setup, context.settings)
         spec = replace(spec, encoding=mode.encoding(spec.encoding))
         context.note(str(mode))
+        if setup.without_effect:
+            context.note(f"no effect: {setup.without_effect}")
         patch.declare(context, spec, mode)
         self_check.declare(context, spec, mode, resolve(f"{package}.start:write_keys"))
         return mode

@@ -1,12 +1,15 @@
 """Each of an engine's indexer modules, with the layer's indexer that serves it."""
 
+import functools
+import logging
 import weakref
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
-from indexfuse.indexer.layer import LayerIndexer
+from indexfuse.hooks import PatchContext, Unsupported
+from indexfuse.hooks.engine import Engine
 
-Layer = TypeVar("Layer", bound=LayerIndexer)
+Layer = TypeVar("Layer")
 
 
 class Layers(Generic[Layer]):
@@ -17,5 +20,21 @@ class Layers(Generic[Layer]):
         self._built: weakref.WeakKeyDictionary[Any, Layer] = weakref.WeakKeyDictionary()
 
     def __getitem__(self, module: Any) -> Layer:
-        layer = self._built.get(module)
-        return self._built.setdefault(module, self._build(module)) if layer is None else layer
+        try:
+            return self._built[module]
+        except KeyError:
+            pass
+        return self._built.setdefault(module, self._build(module))
+
+
+@functools.cache
+def _warn_once(logger: str, message: str) -> None:
+    logging.getLogger(logger).warning(message)
+
+
+def leave_to_stock(context: PatchContext, engine: Engine, reason: str) -> None:
+    """For a draft model's indexer that is unlike the target's. The worker has reported by then."""
+    message = f"indexfuse: the draft model's indexer cannot be replaced ({reason})."
+    if context.settings.strict or context.host.deterministic:
+        raise Unsupported(f"{message} This mode does not fall back to stock.")
+    _warn_once(engine.logger, f"{message} Stock code runs in its place.")

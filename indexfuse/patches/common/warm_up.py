@@ -1,7 +1,7 @@
 """Calls that compile every kernel variant a server can reach. They leave the cache as it is."""
 
 import itertools
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import replace
 
 import torch
@@ -19,6 +19,7 @@ from indexfuse.kernels.front.project import TOKEN_TILES
 from indexfuse.kernels.score.paged import MAX_FEW_ROWS
 from indexfuse.kernels.select.gathered import ROWS_PER_MULTIPROCESSOR
 from indexfuse.kernels.select.short_rows import SHORT_ROW
+from indexfuse.patches.common.choice import worker_device
 
 # The forms in which an engine's attention takes a selection. Offsets occur only in prefill.
 POSITIONS, SLOTS, OFFSETS = "positions", "slots", "offsets"
@@ -30,20 +31,19 @@ def nowhere(tokens: int, cache: torch.Tensor) -> Destination:
 
 
 def warm_up(
-    layer: LayerIndexer,
-    cache: torch.Tensor,
-    rows_per_request: Collection[int] = (1,),
-    forms: Collection[str] = (POSITIONS,),
-) -> None:
-    zero = cache.new_zeros(1, dtype=torch.int32)
+    layer: LayerIndexer, cache_of: Callable[[], torch.Tensor],
+    rows_per_request: Collection[int] = (1,), forms: Collection[str] = (POSITIONS,),
+) -> None:  # fmt: skip
+    """The selection alone never asks for the cache, which may then have any format."""
+    zero = torch.zeros(1, dtype=torch.int32, device=worker_device())
     if isinstance(layer, DSALayer):
-        _warm_up_front(layer, cache)
+        _warm_up_front(layer, cache_of())
     if layer.mode.scores:
         for form in forms:
-            _warm_up_scoring(layer, cache, rows_per_request, form)
+            _warm_up_scoring(layer, cache_of(), rows_per_request, form)
     else:
-        for starts in (None, zero):
-            layer.select_from_scores(zero[None].float(), zero, layer.spec.top_k, starts)
+        for dtype, starts in itertools.product((torch.float32, torch.bfloat16), (None, zero)):
+            layer.select_from_scores(zero[None].to(dtype), zero, layer.spec.top_k, starts)
     # These engines map positions to slots in a launch of its own.
     if SLOTS in forms and (POSITIONS in forms or not layer.mode.scores):
         for requests in (None, zero):

@@ -7,7 +7,7 @@ from indexfuse.patches.common.fault_log import fault_log_patch
 from indexfuse.patches.common.indexer_patch import UNORDERED, indexer_patch
 from indexfuse.patches.sglang.dsa import invariant
 from indexfuse.patches.sglang.engine import ENGINE, TESTED
-from indexfuse.patches.sglang.fixes import offset_width, qsa_gather_clamp, qsa_steady_mix
+from indexfuse.patches.sglang.fixes import offset_width, qsa_gather_clamp, qsa_steady_mix, ray_actors
 from indexfuse.patches.sglang.targets import DSA_INDEXER, QSA_INDEXER, RUNNER, V4_FORWARD
 
 _indexer = functools.partial(indexer_patch, ENGINE, TESTED)
@@ -32,6 +32,7 @@ PATCHES = (
     invariant.ATTENTION,
     offset_width.GATHER,
     offset_width.TRITON_ATTENTION,
+    ray_actors.PATCH,
     fault_log_patch(ENGINE, f"{RUNNER}.init_cuda_graphs", f"{RUNNER}.forward", TESTED),
 )
 

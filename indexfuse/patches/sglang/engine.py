@@ -14,7 +14,7 @@ TESTED = "==1.0.1"
 def _describe_worker(runner: Any) -> Worker | None:
     if runner.is_draft_worker:
         return None
-    from sglang.srt.runtime_context import get_exec
+    from sglang.srt.runtime_context import get_exec, get_resources
 
     host = Host(
         version=importlib.metadata.version("sglang"),
@@ -22,7 +22,9 @@ def _describe_worker(runner: Any) -> Worker | None:
         engine_config=runner,
         deterministic=get_exec().deterministic.enable_deterministic_inference,
     )
-    return Worker(host, fixed_ranks=not get_exec().moe.elastic_ep_backend)
+    moe = get_exec().moe
+    store = get_resources().tcp_store if moe.elastic_ep_backend else None
+    return Worker(host, fixed_ranks=not moe.is_ep_joiner, job_store=store)
 
 
 ENGINE = Engine(

@@ -1,6 +1,7 @@
 """QSA's scoring and selection. SGLang's own code then expands the groups to tokens."""
 
 import functools
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -42,7 +43,9 @@ def translate_prefill(metadata: Any, positions: torch.Tensor, requests: torch.Te
         token_slot_table=metadata.token_slot_table,
     )
     starts, ends, _ = build_qsa_row_ranges(lengths, positions[: len(requests)], requests, GROUP_SIZE)
-    return Step(Rows(table, ends - starts, requests.detach().int()))
+    return Step(
+        Rows(table, ends - starts, requests.detach().int()), multiprocessors=start.free_multiprocessors()
+    )
 
 
 def setup_of(context: PatchContext) -> Setup:
@@ -61,6 +64,10 @@ def _replace_selection(context: PatchContext, layer: LayerIndexer) -> None:
         call: Call, score: torch.Tensor, lengths: torch.Tensor, topk: int, row_starts: torch.Tensor | None
     ) -> torch.Tensor:
         return layer.select_from_scores(score, lengths, topk, row_starts)
+
+
+def _output(indexer: Any, q: torch.Tensor) -> torch.Tensor:
+    return q.new_empty(q.shape[0], indexer.block_topk, dtype=torch.int32)
 
 
 def _tokens(indexer: Any, groups: torch.Tensor, positions: torch.Tensor, lengths: torch.Tensor) -> Any:
@@ -84,7 +91,9 @@ def _replace_scoring(context: PatchContext, layer: LayerIndexer) -> None:
 
         step = shared_step(compressed_lengths, self.layer_id, translate)
         # The queries come padded with heads of zeros.
-        groups = layer.select(step, q[:, : self.index_n_heads], None, compressed_cache.squeeze(2))
+        groups = layer.select(
+            step, q[:, : self.index_n_heads], None, compressed_cache.squeeze(2), _output(self, q)
+        )
         return groups if defer_expansion else _tokens(self, groups, query_positions, sequence_lengths)
 
     @context.replace(f"{QSA_METADATA}.get_prefill_mqa_inputs")
@@ -105,7 +114,7 @@ def _replace_scoring(context: PatchContext, layer: LayerIndexer) -> None:
         call: Call, self: Any, q: torch.Tensor, compressed_keys: PagedKeys, query_positions: torch.Tensor,
         sequence_lengths_for_rows: torch.Tensor, defer_expansion: bool = False,
     ) -> Any:  # fmt: skip
-        groups = layer.select(compressed_keys.step, q, None, compressed_keys.cache)
+        groups = layer.select(compressed_keys.step, q, None, compressed_keys.cache, _output(self, q))
         return groups if defer_expansion else _tokens(self, groups, query_positions, sequence_lengths_for_rows)
 
 
@@ -114,7 +123,10 @@ def declare(context: PatchContext, spec: IndexerSpec, mode: Mode) -> None:
     layer = LayerIndexer(spec, mode)
 
     def warm_up_layer(runner: Any, indexer: Any) -> None:
-        warm_up(layer, cache_of(runner.token_to_kv_pool, indexer.layer_id), start.tokens_per_decode_request())
+        own = LayerIndexer(replace(spec, heads=indexer.index_n_heads, top_k=indexer.block_topk), mode)
+        warm_up(
+            own, lambda: cache_of(runner.token_to_kv_pool, indexer.layer_id), start.tokens_per_decode_request()
+        )
 
     (_replace_scoring if mode.scores else _replace_selection)(context, layer)
     start.before_capture(context, QSAIndexer, warm_up_layer)

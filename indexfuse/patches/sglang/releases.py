@@ -2,6 +2,7 @@
 
 import functools
 import importlib.metadata
+import inspect
 from types import SimpleNamespace
 from typing import Any
 
@@ -11,11 +12,12 @@ _VERSION = importlib.metadata.version("sglang")
 _OPS = "sglang.kernels.ops"
 _FIRST_WITH = {
     "enable_kv_cache_sharding": "0.5.22",
+    "enable_dsa_fused_indexer": "0.5.22",
+    "enable_amd_monokernel": "0.5.23",
     "enable_nvidia_megakernel": "0.5.23",
     "enable_fp4_indexer": "1",
     "enable_flashindexer": "1",
     "shard_q_bounds": "1",
-    "SGLANG_OPT_USE_PREFILL_LITE_TOPK": "1",
 }
 
 
@@ -53,5 +55,8 @@ def stock_front(config: Any) -> tuple[bool, bool]:
     if not CAN_CHOOSE_FRONT:
         fuses = not half_split and not envs.SGLANG_DISABLE_DSA_INDEXER_FUSION.get()
         return fuses, not fuses
-    fuses = Indexer._can_use_dsa_indexer_fusion(SimpleNamespace(skip_rope=False), config, half_split)
+    # Our own seam may be on it by now.
+    fuses = inspect.unwrap(Indexer._can_use_dsa_indexer_fusion)(
+        SimpleNamespace(skip_rope=False), config, half_split
+    )
     return fuses, half_split if fuses else getattr(config, "index_apply_hadamard", True)

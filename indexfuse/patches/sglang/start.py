@@ -1,9 +1,11 @@
 """What SGLang's indexer patches share: their set-up, warm-up, and cache."""
 
+import os
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
+from sglang.srt.environ import envs
 from sglang.srt.layers import deep_gemm_wrapper
 from sglang.srt.runtime_context import get_exec, get_memory, get_parallel, get_spec
 
@@ -17,19 +19,53 @@ from indexfuse.patches.sglang import releases
 from indexfuse.patches.sglang.targets import RUNNER
 
 
-def shared_setup(context: PatchContext, unhandled: Mapping[str, object], **of_the_family: Any) -> Setup:
+def is_on(variable: str) -> bool:
+    """As SGLang reads it. A release that does not know the variable ignores it."""
+    setting = getattr(envs, variable, None)
+    return setting is not None and setting.is_set() and bool(setting.get())
+
+
+def chosen_top_k() -> dict[str, object]:
+    """For DSA and V4."""
+    target, draft = get_exec().kernel.dsa_topk_backend, get_spec().speculative_dsa_topk_backend
+    return {
+        f"--dsa-topk-backend {target}": target != "sgl-kernel",
+        f"--speculative-dsa-topk-backend {draft}": get_spec().speculative_algorithm and draft != "sgl-kernel",
+    }
+
+
+def tunes_top_k() -> str:
+    return in_use({name: name in os.environ for name in ("SGLANG_TOPK_V2_MODE", "SGLANG_OPT_USE_TOPK_V2")})
+
+
+def shared_setup(
+    context: PatchContext, keeps_its_scorer: Mapping[str, object], unhandled: str = "", **of_the_family: Any
+) -> Setup:
     parallel, dtype = get_parallel(), context.host.engine_config.model_config.dtype
-    features = {
+    stock = {
+        unhandled: unhandled,
         "context parallelism": parallel.attn_cp_size > 1 or parallel.dcp_size > 1,
         "--enable-kv-cache-sharding": releases.field(parallel, "enable_kv_cache_sharding"),
-        "--enable-hisparse": get_memory().enable_hisparse,
         "--enable-torch-compile": get_exec().graph.enable_torch_compile,
         "--enable-nvidia-megakernel": releases.field(get_exec().kernel, "enable_nvidia_megakernel"),
-        f"{dtype} activations": dtype != torch.bfloat16,
+        "--enable-amd-monokernel": releases.field(get_exec().kernel, "enable_amd_monokernel"),
     }
+    alone = {"--enable-hisparse": get_memory().enable_hisparse, f"{dtype} activations": dtype != torch.bfloat16}
     return Setup(
-        deterministic=context.host.deterministic, unhandled=in_use({**features, **unhandled}), **of_the_family
+        deterministic=context.host.deterministic,
+        unhandled=in_use(stock),
+        why_selection_alone=in_use({**alone, **keeps_its_scorer}),
+        **of_the_family,
     )
+
+
+def free_multiprocessors(reserved: int = 0) -> int | None:
+    """As many as stock's scorer would get now. Two-batch overlap keeps some for communication."""
+    if not deep_gemm_wrapper.ENABLE_JIT_DEEPGEMM:
+        return None
+    import deep_gemm
+
+    return int(deep_gemm.get_num_sms()) - reserved
 
 
 def offers_deep_gemm() -> bool:

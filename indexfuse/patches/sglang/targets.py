@@ -5,6 +5,9 @@ _ATTENTION = f"{_LAYERS}.attention"
 
 PARSER = "sglang.srt.server_args:ServerArgs.add_cli_args"
 RUNNER = "sglang.srt.model_executor.model_runner:ModelRunner"
+ATTACH_STORAGE = "sglang.srt.managers.scheduler:Scheduler.attach_hicache_storage_wrapped"
+RAY_MODULE = "sglang.srt.ray.engine"
+RAY_ACTOR = f"{RAY_MODULE}:_create_scheduler_actor"
 DETERMINISTIC_ARGUMENTS = "sglang.srt.arg_groups.attention_hook:handle_deterministic_inference"
 
 DSA_MODULE = f"{_ATTENTION}.dsa.dsa_indexer"

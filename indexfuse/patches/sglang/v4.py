@@ -4,6 +4,7 @@ SGLang scores and selects inside one long method. Only its route for long prefil
 each stage, so every step takes that route, and the scoring is put off until the selection.
 """
 
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -18,6 +19,7 @@ from indexfuse.indexer.step import Step, shared_step
 from indexfuse.kernels.common.layout import GROUP_SIZE, pages_for
 from indexfuse.kernels.common.rows import Rows
 from indexfuse.patches.common.choice import Setup
+from indexfuse.patches.common.conditions import in_use
 from indexfuse.patches.common.warm_up import POSITIONS, SLOTS, warm_up
 from indexfuse.patches.sglang import releases, start
 from indexfuse.patches.sglang.targets import V4_BACKEND, V4_MODULE
@@ -63,14 +65,22 @@ def translate(route: Route, table: torch.Tensor, lengths: torch.Tensor, to_slots
                 table.new_zeros(len(table)),
                 table[:1, : max(pages_for(int(tokens[0]) // GROUP_SIZE), 1)],
             )
-    return Step(Rows(table, lengths, requests, slot_table=table if to_slots else None))
+    rows = Rows(table, lengths, requests, slot_table=table if to_slots else None)
+    return Step(rows, multiprocessors=start.free_multiprocessors())
 
 
 def setup_of(context: PatchContext) -> Setup:
+    scorers = ("SGLANG_FP8_PAGED_MQA_LOGITS_TORCH", "SGLANG_OPT_USE_TILELANG_INDEXER")
+    keeps_its_scorer = {
+        "an FP4 index cache": get_exec().kernel.enable_deepseek_v4_fp4_indexer,
+        "this release scores in one call": not releases.SCORES_V4_IN_STAGES,
+        **{name: start.is_on(name) for name in scorers},
+    }
     return start.shared_setup(
         context,
-        {"an FP4 index cache": get_exec().kernel.enable_deepseek_v4_fp4_indexer},
-        why_selection_alone="" if releases.SCORES_V4_IN_STAGES else "this release scores in one call",
+        keeps_its_scorer,
+        chosen_top_k=in_use(start.chosen_top_k()),
+        without_effect=start.tunes_top_k(),
         stock_hadamard=True,
         offers_scorer=start.offers_deep_gemm(),
     )
@@ -119,7 +129,10 @@ def declare(context: PatchContext, spec: IndexerSpec, mode: Mode) -> None:
             layer.to_slots(out, page_tables, out_page_indices)
 
     def warm_up_layer(runner: Any, indexer: Any) -> None:
-        warm_up(layer, start.index_cache(runner.token_to_kv_pool, indexer), forms=(SLOTS, POSITIONS))
+        own = LayerIndexer(
+            replace(spec, heads=indexer.n_heads, top_k=indexer.index_topk), mode, start.deep_gemm_scores
+        )
+        warm_up(own, lambda: start.index_cache(runner.token_to_kv_pool, indexer), forms=(SLOTS, POSITIONS))
 
     if mode.scores:
         _put_off_scoring(context)

@@ -7,7 +7,7 @@ from indexfuse.patches.common.fault_log import fault_log_patch
 from indexfuse.patches.common.indexer_patch import UNORDERED, indexer_patch
 from indexfuse.patches.vllm.dsa import invariant
 from indexfuse.patches.vllm.engine import ENGINE, TESTED
-from indexfuse.patches.vllm.fixes import capture_bounds, compressor_boundary
+from indexfuse.patches.vllm.fixes import capture_bounds, compressor_boundary, elastic_ranks, shared_selections
 from indexfuse.patches.vllm.targets import DSA_ATTENTION, QSA_DECODE, V4_SCORING_OP, WORKER
 
 _indexer = functools.partial(indexer_patch, ENGINE, TESTED)
@@ -21,6 +21,8 @@ PATCHES = (
     invariant.PATCH,
     capture_bounds.PATCH,
     compressor_boundary.PATCH,
+    shared_selections.PATCH,
+    elastic_ranks.PATCH,
     fault_log_patch(ENGINE, f"{WORKER}.compile_or_warm_up_model", f"{WORKER}.execute_model", TESTED),
 )
 

@@ -11,6 +11,12 @@ from indexfuse.patches.vllm.targets import ARGUMENTS, WORKER
 TESTED = ">=0.35.0,<=0.36.0"
 
 
+def job_store(address: str, port: int) -> Any:
+    from vllm.distributed.utils import get_cached_tcp_store_client
+
+    return get_cached_tcp_store_client(address, port)
+
+
 def _describe_worker(worker: Any) -> Worker:
     from vllm import envs
 
@@ -22,7 +28,14 @@ def _describe_worker(worker: Any) -> Worker:
         deterministic=envs.VLLM_BATCH_INVARIANT,
     )
     options = config.additional_config.get("indexfuse") if isinstance(config.additional_config, dict) else None
-    return Worker(host, options, fixed_ranks=not config.parallel_config.enable_elastic_ep)
+    parallel = config.parallel_config
+    # Under elastic expert parallelism, torch's own group holds one engine's ranks, which start together.
+    store = (
+        job_store(parallel.data_parallel_master_ip, parallel._coord_store_port)
+        if parallel.enable_elastic_ep
+        else None
+    )
+    return Worker(host, options, job_store=store)
 
 
 ENGINE = Engine(

@@ -4,6 +4,7 @@ vLLM turns the selected groups into tokens, from 0.36 on inside its attention.
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -33,7 +34,7 @@ _UNUSED_PARAMETERS = ("token_topk", "compress_ratio", "topk_backend", "max_query
 def setup_of(context: PatchContext) -> Setup:
     # vLLM's memory profiling stays, and reserves at least its own prefill budget.
     reserved = max(envs.VLLM_SPARSE_INDEXER_MAX_LOGITS_MB << 20, SMALL_SCRATCH_BYTES)
-    return shared_setup(context, QSA_PACKAGE, reserved_bytes=reserved)
+    return shared_setup(context, QSA_PACKAGE, {}, reserved_bytes=reserved)
 
 
 def _replace_scoring(context: PatchContext, layer: LayerIndexer) -> None:
@@ -86,7 +87,11 @@ def declare(context: PatchContext, spec: IndexerSpec, mode: Mode) -> None:
         layer.select_from_scores(logits, visible_blocks, block_indices)
 
     def warm_up_layer(attention: Any, rows_per_request: range) -> None:
-        warm_up(layer, attention.indexer.compressed_key_cache.kv_cache.squeeze(2), rows_per_request)
+        indexer = attention.indexer
+        own = LayerIndexer(
+            replace(spec, heads=indexer.index_n_heads, top_k=indexer.token_topk // GROUP_SIZE), mode
+        )
+        warm_up(own, lambda: indexer.compressed_key_cache.kv_cache.squeeze(2), rows_per_request)
 
     if mode.scores:
         _replace_scoring(context, layer)

@@ -51,9 +51,8 @@ def _attends_densely(mla_metadata: Any, graph_mode: CUDAGraphMode) -> bool:
 skips_scoring = _attends_densely if _before("0.35") else sparse_attn_indexer.should_skip_indexer_scoring
 
 
-def why_selection_alone(config: Any) -> str:
-    shares_rows = in_range(_VERSION, ">=0.32,<0.34") and config.parallel_config.tensor_parallel_size > 1
-    return "this release shares a prefill's scoring between its ranks" if shares_rows else ""
+def shares_scoring(config: Any) -> bool:
+    return in_range(_VERSION, ">=0.32,<0.34") and config.parallel_config.tensor_parallel_size > 1
 
 
 def most_keys(chunk: Any) -> int:

@@ -1,35 +1,67 @@
 """What vLLM's indexer patches share at start-up: their set-up, warm-up and self-check."""
 
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
-from vllm import _custom_ops
+from vllm import _custom_ops, envs
+from vllm.v1.attention.backends.mla.indexer import dsa_indexer_uses_fp4
 
 from indexfuse.hooks import Call, PatchContext
 from indexfuse.kernels.common.layout import HEAD_DIM, PAGE_SIZE
+from indexfuse.kernels.select.paged import SMALL_SCRATCH_BYTES
 from indexfuse.patches.common.choice import Setup
 from indexfuse.patches.common.conditions import in_use
 from indexfuse.patches.vllm import releases
 from indexfuse.patches.vllm.targets import WORKER
 
+_SCORE_CAPS = ("VLLM_SPARSE_INDEXER_MAX_LOGITS_MB", "VLLM_SPARSE_INDEXER_MAX_DECODE_LOGITS_MB")
+_TUNE_TOP_K = ("VLLM_USE_FUSED_MQA_TOPK", "VLLM_ROCM_PARALLEL_INDEX_TOPK")
+
 
 def shared_setup(
-    context: PatchContext, package: str, *, fp4_cache: bool = False, **of_the_family: Any
+    context: PatchContext, package: str, keeps_its_scorer: Mapping[str, object], **of_the_family: Any
 ) -> Setup:
-    parallel, model = context.host.engine_config.parallel_config, context.host.engine_config.model_config
+    config = context.host.engine_config
+    parallel, model, top_k = (
+        config.parallel_config,
+        config.model_config,
+        config.kernel_config.sparse_indexer_topk_backend,
+    )
     model_class, _ = model.registry.resolve_model_cls(model.architectures, model_config=model)
-    features = {
+    stock = {
         "context parallelism": parallel.decode_context_parallel_size * parallel.prefill_context_parallel_size
         > 1,
-        "an FP4 index cache": fp4_cache,
-        f"{model.dtype} activations": model.dtype != torch.bfloat16,
         # Any other class would never reach the seams, while the log said "applied".
         "another model implementation": not any(
             base.__module__.startswith(f"{package}.") for base in model_class.__mro__
         ),
     }
-    return Setup(deterministic=context.host.deterministic, unhandled=in_use(features), **of_the_family)
+    # An operator's cap on stock's scores holds for ours.
+    caps = [
+        max(getattr(envs, name, 0) << 20, SMALL_SCRATCH_BYTES) for name in _SCORE_CAPS if name in os.environ
+    ]
+    return Setup(
+        deterministic=context.host.deterministic,
+        unhandled=in_use(stock),
+        chosen_top_k=in_use({f"sparse_indexer_topk_backend={top_k}": top_k != "auto"}),
+        without_effect=in_use({name: name in os.environ for name in _TUNE_TOP_K}),
+        why_selection_alone=in_use(
+            {f"{model.dtype} activations": model.dtype != torch.bfloat16, **keeps_its_scorer}
+        ),
+        **{"reserved_bytes": min(caps, default=None), **of_the_family},
+    )
+
+
+def other_scorers(config: Any) -> dict[str, object]:
+    """For DSA and V4."""
+    return {
+        "an FP4 index cache": dsa_indexer_uses_fp4(config),
+        "indexer_logits_dtype=bfloat16": getattr(config.attention_config, "indexer_logits_dtype", "")
+        == "bfloat16",
+        "this release shares a prefill's scoring between its ranks": releases.shares_scoring(config),
+    }
 
 
 def before_capture(context: PatchContext, kind: type, warm_up: Callable[[Any, range], None]) -> None:

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from vllm.forward_context import get_forward_context
+from vllm.utils import deep_gemm
 
 from indexfuse.indexer.mode import Front, Mode
 from indexfuse.indexer.step import Step, shared_step
@@ -56,10 +57,18 @@ def prefill_rows(prefill: Any) -> list[Rows]:
 def translate(metadata: Any, mode: Mode) -> Step:
     settled, prefill = mode.front is Front.FUSED, metadata.prefill
     decode = [decode_rows(metadata.decode, metadata.num_decode_tokens, settled)] if metadata.num_decodes else []
+    # Micro-batches keep some multiprocessors for communication, and tell DeepGEMM.
+    shares_the_gpu = get_forward_context().ubatch_slices is not None and not mode.portable
+    multiprocessors = deep_gemm.get_num_sms() if shares_the_gpu else None
     if prefill is None:
-        return Step(*decode)
+        return Step(*decode, multiprocessors=multiprocessors)
     # Under ShardQ the rows are the decode tokens, then this rank's share of the others.
-    return Step(*decode, *prefill_rows(prefill), own_rows=releases.shard_q_rows(prefill))
+    return Step(
+        *decode,
+        *prefill_rows(prefill),
+        own_rows=releases.shard_q_rows(prefill),
+        multiprocessors=multiprocessors,
+    )
 
 
 def step_of(cache_name: str, mode: Mode) -> Step:

@@ -2,6 +2,7 @@
 
 ARGUMENTS = "vllm.engine.arg_utils:EngineArgs"
 WORKER = "vllm.v1.worker.gpu_worker:Worker"
+RESCALE = "vllm.distributed.elastic_ep.elastic_execute:ElasticEPScalingExecutor.prepare_reconfiguration"
 # The model, its speculators and DeepSeek-V4.1's replay layers all capture through this method.
 CAPTURE = "vllm.v1.worker.gpu.cudagraph_utils:CudaGraphManager.capture"
 # Where a batch's metadata is first made. What backends derive from it (local, cross and pooled

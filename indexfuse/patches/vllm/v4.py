@@ -3,12 +3,12 @@
 Its shortcut for short eager steps stays too: it gives the same order.
 """
 
+from dataclasses import replace
 from typing import Any
 
 import torch
 from vllm.forward_context import get_forward_context
 from vllm.models.deepseek_v4.attention import DeepseekV4Attention
-from vllm.v1.attention.backends.mla.indexer import dsa_indexer_uses_fp4
 
 from indexfuse.hooks import Call, PatchContext
 from indexfuse.indexer.layer import LayerIndexer
@@ -17,21 +17,14 @@ from indexfuse.indexer.spec import IndexerSpec
 from indexfuse.kernels.common.layout import GROUP_SIZE
 from indexfuse.patches.common.choice import Setup
 from indexfuse.patches.common.warm_up import warm_up
-from indexfuse.patches.vllm import releases, selection_alone
-from indexfuse.patches.vllm.start import before_capture, shared_setup
+from indexfuse.patches.vllm import selection_alone
+from indexfuse.patches.vllm.start import before_capture, other_scorers, shared_setup
 from indexfuse.patches.vllm.steps import pages_of, reserve_scratch, step_of
 from indexfuse.patches.vllm.targets import V4_PACKAGE, V4_SCORING_OP
 
 
 def setup_of(context: PatchContext) -> Setup:
-    config = context.host.engine_config
-    return shared_setup(
-        context,
-        V4_PACKAGE,
-        fp4_cache=dsa_indexer_uses_fp4(config),
-        why_selection_alone=releases.why_selection_alone(config),
-        stock_hadamard=False,
-    )
+    return shared_setup(context, V4_PACKAGE, other_scorers(context.host.engine_config), stock_hadamard=False)
 
 
 def declare(context: PatchContext, spec: IndexerSpec, mode: Mode) -> None:
@@ -39,7 +32,9 @@ def declare(context: PatchContext, spec: IndexerSpec, mode: Mode) -> None:
     layer = LayerIndexer(spec, mode)
 
     def warm_up_layer(attention: Any, rows_per_request: range) -> None:
-        warm_up(layer, pages_of(attention.indexer.k_cache.kv_cache), rows_per_request)
+        indexer = attention.indexer
+        own = LayerIndexer(replace(spec, heads=indexer.n_head, top_k=indexer.topk_tokens), mode)
+        warm_up(own, lambda: pages_of(indexer.k_cache.kv_cache), rows_per_request)
 
     def score_and_select(
         call: Call, self: Any, hidden_states: torch.Tensor, q_quant: torch.Tensor, weights: torch.Tensor

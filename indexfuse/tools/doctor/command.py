@@ -1,6 +1,5 @@
 """Collects the findings, and prints them."""
 
-import difflib
 import importlib.metadata
 import json
 import os
@@ -9,7 +8,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -30,15 +29,11 @@ from indexfuse.patches.common.conditions import check_model
 from indexfuse.patches.common.harness.driver import LOOPBACK
 from indexfuse.patches.common.indexer_patch import INDEXER_PATCHES
 from indexfuse.plugin.report import Report
-from indexfuse.settings import PREFIX, SPLIT_VARIABLE, Settings, SettingsError
+from indexfuse.settings import Settings, SettingsError
 from indexfuse.tools.doctor.preview import FAMILY_MODELS
 from indexfuse.tools.models.small import find_config
 
 TIMEOUT_SECONDS = 300
-_VARIABLES = [
-    SPLIT_VARIABLE,
-    *(PREFIX + each.name.upper() for each in fields(Settings) if each.name != "split"),
-]
 
 
 @dataclass
@@ -60,14 +55,6 @@ class Findings:
     engines: list[EngineFindings] = field(default_factory=list)
     # The plugin would work if there are none.
     problems: list[str] = field(default_factory=list)
-
-
-def _near_misses(environment: Mapping[str, str]) -> Iterator[str]:
-    """Names that lack our exact prefix, and that the plugin therefore never sees."""
-    for name in environment:
-        is_read = name.startswith(PREFIX) or name.removeprefix("SGLANG_") == SPLIT_VARIABLE
-        if not is_read and (close := difflib.get_close_matches(name.upper(), _VARIABLES, n=1, cutoff=0.85)):
-            yield f"{name} is not a setting. Did you mean {close[0]}?"
 
 
 def _why_not_loaded(engine: Engine, environment: Mapping[str, str]) -> Iterator[str]:
@@ -162,7 +149,6 @@ def examine(model: str | None) -> Findings:
     except Unsupported as error:
         findings.problems.append(f"This model runs stock: {error}.")
     can_preview = not findings.problems
-    findings.problems += _near_misses(os.environ)
     for engine in patches.ENGINES.values():
         try:
             findings.engines.append(EngineFindings(engine.name, importlib.metadata.version(engine.name)))

@@ -7,8 +7,10 @@ from indexfuse import IndexerSpec
 from indexfuse.indexer.families import dsa_layer
 from indexfuse.indexer.families.dsa_layer import Destination, DSALayer, Weights, linear_fp32
 from indexfuse.indexer.mode import Front, Mode
+from indexfuse.indexer.weights import dequantize_blocks
 from indexfuse.kernels.front import reference
 from indexfuse.kernels.front.project import Matrix
+from indexfuse.tools.models.small import quantize_blocks
 from tests.indexer.support import SMALL
 from tests.kernels.front.test_prepare import assert_same_codes_but_for_rounding, key_arguments
 from tests.kernels.front.test_project import operands, pytestmark  # noqa: F401
@@ -66,3 +68,30 @@ def test_the_front_equals_its_split_path_and_ignores_padding():
     assert_same_codes_but_for_rounding(*(reference.cache_views(cache)[0] for cache in (to.cache, split_cache)))
     torch.testing.assert_close(weights, expected[1], rtol=1e-3, atol=1e-8)
     assert all(map(same_bytes, layer.prepare(hidden[:5], latent[:5], to), (q_fp8, weights)))
+
+
+@pytest.mark.parametrize("tokens", [3, 33, 65])
+def test_a_block_fp8_key_projection_is_read_where_its_owner_keeps_it(tokens):
+    merged, inputs = random_layer(tokens, tokens)
+    plain = merged.weights()
+    # Blocks of unlike size, so that a wrong scale shows.
+    plain.key_gates[:128, 128:256] *= 8
+    keys, queries = (
+        Matrix(*quantize_blocks(each)) for each in (plain.key_gates[:128], plain.query_matrix.weight)
+    )
+    wk, wq_b = (lambda x, m=m: x.float() @ dequantize_blocks(m.weight, m.scales).T for m in (keys, queries))
+    apart = plain._replace(
+        key_gates=plain.key_gates[128:], wk=wk, key_matrix=keys, wq_b=wq_b, query_matrix=queries
+    )
+    expected_cache = inputs[2].cache.clone()
+    split = DSALayer(SPEC, replace(merged.mode, front=Front.SPLIT), lambda: apart)
+    to = inputs[2]._replace(cache=expected_cache)
+    expected = split.encode(wq_b(inputs[1]), wk(inputs[0]), linear_fp32(inputs[0], apart.key_gates), to)
+    with counting() as counted:
+        q_fp8, weights = DSALayer(SPEC, merged.mode, lambda: apart).prepare(*inputs)
+    assert (counted.project_launches, counted.prepare_launches) == (tokens <= 64, 1)
+    assert_same_codes_but_for_rounding(q_fp8, expected[0])
+    assert_same_codes_but_for_rounding(
+        *(reference.cache_views(each)[0] for each in (inputs[2].cache, expected_cache))
+    )
+    torch.testing.assert_close(weights, expected[1], rtol=1e-3, atol=1e-7)

@@ -23,6 +23,7 @@ from sglang.srt.mem_cache.memory_pool import DSATokenToKVPool
 from sglang.srt.model_executor.forward_batch_info import ForwardBatch, ForwardMode
 from sglang.srt.model_executor.forward_context import ForwardContext, forward_context
 from sglang.srt.model_executor.model_runner import ModelRunner
+from sglang.srt.model_loader.utils import set_default_torch_dtype
 from sglang.srt.models.deepseek_common import deepseek_weight_loader
 
 from indexfuse.patches.common.harness.driver import Copies
@@ -83,8 +84,9 @@ def is_stock():
     return dict(vars(dsa_indexer.Indexer)) == STOCK
 
 
-def build_indexer(runner):
-    config = runner.model_config.hf_text_config
+@set_default_torch_dtype(torch.bfloat16)
+def build_indexer(runner, config=None, **arguments):
+    config = config or runner.model_config.hf_text_config
     rope = config.rope_parameters
     return dsa_indexer.Indexer(
         hidden_size=config.hidden_size,
@@ -100,6 +102,7 @@ def build_indexer(runner):
         rope_scaling={**rope, "rope_type": "deepseek_yarn"} if "factor" in rope else None,
         is_neox_style=not getattr(config, "indexer_rope_interleave", False),
         config=config,
+        **arguments,
     )
 
 
@@ -107,10 +110,11 @@ def load_fused(indexer, tensors):
     parameters = dict(indexer.named_parameters(prefix="model.layers.0.self_attn.indexer"))
     pending = {}
     for name, tensor in tensors.items():
-        if ".wk." in name or ".weights_proj." in name:
-            assert deepseek_weight_loader._load_fused_indexer_wk(name, tensor, parameters, pending, None)
-        elif name in parameters:
-            parameters[name].data = tensor.to(torch.bfloat16 if tensor.ndim == 2 else torch.float32)
+        is_merged = ".wk." in name or ".weights_proj." in name
+        if is_merged and deepseek_weight_loader._load_fused_indexer_wk(name, tensor, parameters, pending, None):
+            continue
+        if name in parameters:
+            parameters[name].data.copy_(tensor)
 
 
 class Server:
@@ -161,7 +165,7 @@ class Server:
             dsa_extend_seq_lens_list=new,
             dsa_seqlens_expanded=(positions + 1).int(),
             indexer_seq_lens_cpu=ends,
-            token_to_batch_idx=requests.int(),
+            token_to_batch_idx=requests.int() if mode == ForwardMode.EXTEND else None,
             topk_indices_offset=(ends.cumsum(0) - ends)[requests].int(),
         )
         slots = torch.nn.functional.pad(self.slots[requests, positions].long(), (0, padding))

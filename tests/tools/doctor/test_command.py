@@ -74,7 +74,7 @@ def test_a_patch_that_could_not_apply_fails_with_its_reason(doctor):
         ("INDEXFUSE_ENABLED", "1", "Did you mean INDEXFUSE_ENABLE?"),
         ("INDEX_FUSE_ENABLE", "1", "Did you mean INDEXFUSE_ENABLE?"),
         ("indexfuse_strict", "1", "Did you mean INDEXFUSE_STRICT?"),
-        ("DISABLE_DSA_INDEX_FUSION", "1", "Did you mean DISABLE_DSA_INDEXER_FUSION?"),
+        ("DISABLE_DSA_INDEX_FUSION", "1", "set DISABLE_DSA_INDEXER_FUSION to 1"),
         ("SGLANG_DISABLE_DSA_INDEXER_FUSION", "1", None),
         ("INDEXFUSE_SKIP", "dsa_indexer", "Did you mean 'dsa-indexer'?"),
     ],

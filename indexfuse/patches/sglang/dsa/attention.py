@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from sglang.srt.layers.attention.dsa.dsa_indexer import Indexer
-from sglang.srt.runtime_context import get_parallel
+from sglang.srt.runtime_context import get_exec, get_parallel
 
 from indexfuse.hooks import Call, PatchContext
 from indexfuse.indexer.mode import Mode
@@ -84,5 +84,7 @@ def declare_kernels(context: PatchContext, mode: Mode) -> None:
 
 def declare(context: PatchContext, mode: Mode) -> None:
     """For the deterministic mode."""
+    kernel = get_exec().kernel
+    context.note(f"in the place of {kernel.dsa_prefill_backend} and {kernel.dsa_decode_backend}")
     context.wrap(f"{MLA}.q_b_proj_forward")(_keep_one_gemm)
     declare_kernels(context, mode)

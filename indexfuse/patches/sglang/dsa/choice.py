@@ -1,50 +1,74 @@
 """What SGLang's arguments mean for a DSA indexer."""
 
-from sglang.srt.runtime_context import get_disagg, get_exec, get_lora, get_memory, get_model, get_parallel
+from typing import Any
+
+from sglang.srt.runtime_context import (
+    get_disagg,
+    get_exec,
+    get_lora,
+    get_memory,
+    get_model,
+    get_observability,
+    get_parallel,
+)
 
 from indexfuse.hooks import Host, PatchContext
 from indexfuse.patches.common.choice import SPLIT_IS_SET, Setup
-from indexfuse.patches.common.conditions import has_usual_latents, in_use, weight_blocks
-from indexfuse.patches.sglang import releases
+from indexfuse.patches.common.conditions import has_usual_latents, in_use, on_rocm
+from indexfuse.patches.sglang import releases, start
 from indexfuse.patches.sglang.dsa.attention import other_backends
-from indexfuse.patches.sglang.start import offers_deep_gemm, shared_setup
 
-# These load parameters by the names that a stock server gave them.
-_STOCK_LAYOUT_FORMATS = ("sharded_state", "remote", "remote_instance")
-_INDEXER_LORA_NAMES = ("all", "wq_b", "wk", "weights_proj")
+_INDEXER_LORA_NAMES = {"wq_b", "wk", "weights_proj"}
 
 
-def setup_of(context: PatchContext) -> Setup:
-    host = context.host
-    stock_fuses, stock_hadamard = releases.stock_front(host.engine_config.model_config.hf_text_config)
-    why_split = SPLIT_IS_SET if context.settings.split else _why_split(host, stock_fuses)
-    return shared_setup(
+def setup_of(context: PatchContext, config: Any = None) -> Setup:
+    """`config` is a draft model's. By default it is the target's."""
+    host, kernel = context.host, get_exec().kernel
+    stock_fuses, stock_hadamard = releases.stock_front(config or host.engine_config.model_config.hf_text_config)
+    keeps_its_front = in_use(_needs_the_modules(stock_fuses))
+    why_split = SPLIT_IS_SET if context.settings.split else _why_split(stock_fuses, keeps_its_front)
+    top_k = {
+        **start.chosen_top_k(),
+        "SGLANG_OPT_USE_PREFILL_LITE_TOPK": start.is_on("SGLANG_OPT_USE_PREFILL_LITE_TOPK"),
+        "--enable-dsa-fused-indexer": on_rocm() and releases.field(kernel, "enable_dsa_fused_indexer"),
+    }
+    return start.shared_setup(
         context,
-        _other_indexers(),
-        not_portable=in_use(_needs_stock_kernels(host, why_split)),
+        _other_scorers(),
+        in_use({"--enable-dsa-cache-layer-split": get_parallel().enable_dsa_cache_layer_split}),
+        chosen_top_k=in_use(top_k),
+        without_effect=start.tunes_top_k(),
+        not_portable=in_use(_needs_stock_kernels(host, why_split or keeps_its_front)),
+        why_engine_front="" if why_split else keeps_its_front,
         why_split=why_split,
         stock_hadamard=stock_hadamard,
         why_stock_basis="" if releases.CAN_CHOOSE_FRONT else "a release before 1.0",
         shares_pages=in_use(_page_sharing()),
-        offers_scorer=offers_deep_gemm(),
+        offers_scorer=start.offers_deep_gemm(),
     )
 
 
-def _other_indexers() -> dict[str, bool]:
+def _other_scorers() -> dict[str, object]:
+    kernel = get_exec().kernel
+    scorer = kernel.dsa_paged_mqa_logits_backend
     return {
-        "--enable-dsa-cache-layer-split": get_parallel().enable_dsa_cache_layer_split,
-        "--enable-fp4-indexer": releases.field(get_exec().kernel, "enable_fp4_indexer"),
-        "--enable-flashindexer": releases.field(get_exec().kernel, "enable_flashindexer"),
+        "--enable-fp4-indexer": releases.field(kernel, "enable_fp4_indexer"),
+        "--enable-flashindexer": releases.field(kernel, "enable_flashindexer"),
+        f"--dsa-paged-mqa-logits-backend {scorer}": scorer != "auto",
+        **{
+            name: start.is_on(name)
+            for name in ("SGLANG_FP8_PAGED_MQA_LOGITS_TORCH", "SGLANG_DSA_INDEXER_BF16_LOGITS")
+        },
     }
 
 
-def _needs_stock_kernels(host: Host, why_split: str) -> dict[str, bool]:
+def _needs_stock_kernels(host: Host, why_its_front: str) -> dict[str, bool]:
     kernel = get_exec().kernel
     return {
         "a release before 1.0.1": not releases.CAN_BE_PORTABLE,
         "these MLA sizes": not has_usual_latents(host.model_config),
         # SGLang's kernels for these two have FP8 instructions.
-        f"the split path ({why_split})": bool(why_split),
+        f"the engine's front ({why_its_front})": bool(why_its_front),
         "a KV cache other than bf16": get_model().kv_cache_dtype not in ("auto", "bf16", "bfloat16"),
         "an attention backend other than dsa": kernel.attention_backend != "dsa",
         **other_backends(kernel),
@@ -62,24 +86,26 @@ def _page_sharing() -> dict[str, object]:
     }
 
 
-def _why_split(host: Host, stock_fuses: bool) -> str:
-    lora = get_lora()
-    if lora.enable_lora or lora.lora_paths:
+def _needs_the_modules(stock_fuses: bool) -> dict[str, object]:
+    """Our front reads the projections' weights in place, where these need each module to be called."""
+    lora, offload, debug = get_lora(), get_exec().offload, get_observability()
+    has_lora = lora.enable_lora or lora.lora_paths
+    return {
         # Without a list, the adapters decide, and they are read after the model is built.
-        targets = lora.lora_target_modules or ["all"]
-        if any(name.rpartition(".")[2] in _INDEXER_LORA_NAMES for name in targets):
-            return "LoRA may target the indexer"
+        "LoRA may target the indexer": has_lora
+        and not stock_fuses
+        and "all" in (lora.lora_target_modules or ["all"]),
+        "offloaded weights": offload.cpu_offload_gb > 0 or offload.offload_group_size > 0,
+        "forward hooks": debug.forward_hooks or debug.debug_tensor_dump_output_folder,
+    }
+
+
+def _why_split(stock_fuses: bool, keeps_its_front: str) -> str:
+    """Where stock fuses, the split path has other parameter names. So there it serves only if stock cannot."""
+    lora = get_lora()
+    targets = {name.rpartition(".")[2] for name in lora.lora_target_modules or ()}
+    if (lora.enable_lora or lora.lora_paths) and targets & _INDEXER_LORA_NAMES:
+        return "LoRA targets the indexer"
     if stock_fuses:
         return ""
-    if not releases.CAN_CHOOSE_FRONT:
-        return "this release cannot fuse this model"
-    # SGLang's fused loader reads bf16 and block-FP8, and would copy anything else raw.
-    method = host.engine_config.model_config.quantization
-    is_fp8_checkpoint = bool(host.model_config.get("quantization_config"))
-    if method not in (None, "fp8") or (is_fp8_checkpoint and not weight_blocks(host)):
-        return f"wk may be quantised as {method}, without FP8 blocks"
-    if get_model().load_format in _STOCK_LAYOUT_FORMATS or get_model().weight_cache_mode != "off":
-        return "the weights come in stock's split layout"
-    if get_model().remote_instance_weight_loader_start_seed_via_transfer_engine:
-        return "other servers read the weights in stock's split layout"
-    return ""
+    return keeps_its_front if releases.CAN_CHOOSE_FRONT else "this release cannot fuse this model"

@@ -7,18 +7,13 @@ from sglang.srt.model_executor.forward_context import get_token_to_kv_pool
 
 from indexfuse.hooks import Call, PatchContext
 from indexfuse.indexer.families.dsa_layer import Destination, DSALayer
-from indexfuse.indexer.mode import Front, Mode
+from indexfuse.indexer.mode import Mode
 from indexfuse.indexer.weights import SCALE_SUFFIXES, check_block_scales
 from indexfuse.kernels.common.layout import HEAD_DIM
 from indexfuse.patches.common.conditions import has_usual_blocks
 from indexfuse.patches.common.layers import Layers
 from indexfuse.patches.sglang import releases
-from indexfuse.patches.sglang.targets import DSA_INDEXER, DSA_KEY_LOADER
-
-EXPORT_REFUSAL = (
-    "indexfuse has merged this model's indexer weights, so other servers could not load them. "
-    "To save or send weights, start this server with DISABLE_DSA_INDEXER_FUSION=1."
-)
+from indexfuse.patches.sglang.targets import ATTACH_STORAGE, DSA_INDEXER, DSA_KEY_LOADER
 
 
 def cache_of(layer_id: int) -> torch.Tensor:
@@ -34,26 +29,26 @@ def destination_of(
     )
 
 
-def _choose_front(context: PatchContext, mode: Mode) -> None:
-    fused = mode.front is Front.FUSED
-    stock_fuses, _ = releases.stock_front(context.host.engine_config.model_config.hf_text_config)
-    context.wrap(f"{DSA_INDEXER}._can_use_dsa_indexer_fusion")(lambda call: fused)
+def _refuse_late_storage(context: PatchContext) -> None:
+    from sglang.srt.managers.io_struct import AttachHiCacheStorageReqOutput
 
-    @context.wrap(f"{DSA_INDEXER}.__init__")
-    def configure(call: Call, self: Any) -> None:
-        call()
-        self.apply_hadamard = self.fused_indexer_hadamard = mode.hadamard
-        if fused and not stock_fuses:
-            # SGLang's own way to refuse raw exports. A receiver would hang, or take the wrong weights.
-            self._weight_export_error = EXPORT_REFUSAL
+    @context.wrap(ATTACH_STORAGE)
+    def refuse(call: Call) -> Any:
+        message = "INDEXFUSE_HADAMARD writes index pages that stock engines misread. Restart without it."
+        return AttachHiCacheStorageReqOutput(success=False, message=message)
 
 
-def declare(context: PatchContext, mode: Mode, layers: Layers[DSALayer]) -> None:
+def declare(context: PatchContext, mode: Mode, layers: Layers[Any]) -> None:
     context.require(f"{DSA_INDEXER}._maybe_rotate")
-    if releases.CAN_CHOOSE_FRONT:
-        _choose_front(context, mode)
-    if mode.front is not Front.FUSED:
-        return
+    if mode.hadamard != releases.stock_front(context.host.engine_config.model_config.hf_text_config)[1]:
+        _refuse_late_storage(context)
+
+    @context.wrap(f"{DSA_INDEXER}._fused_k_weights")
+    def project_apart(call: Call, self: Any, x: torch.Tensor) -> Any:
+        """SGLang's rarer branches project for themselves, and would look for a merged layer."""
+        if not isinstance(layer := layers[self], DSALayer) or hasattr(self, "wk_weights_proj"):
+            return call()
+        return tuple(each.to(x.dtype) for each in layer.project(x, layer.weights()))
 
     @context.wrap(DSA_KEY_LOADER)
     def refuse_packed_scales(call: Call, name: str, loaded_weight: torch.Tensor) -> Any:
@@ -66,7 +61,9 @@ def declare(context: PatchContext, mode: Mode, layers: Layers[DSALayer]) -> None
     def prepare_queries_and_keys(
         call: Call, self: Any, x: torch.Tensor, q_lora: torch.Tensor, positions: torch.Tensor,
         forward_batch: Any, layer_id: int, num_tokens: int | None, enable_dual_stream: bool,
-    ) -> tuple[torch.Tensor, torch.Tensor]:  # fmt: skip
+    ) -> Any:  # fmt: skip
+        if not isinstance(layer := layers[self], DSALayer):
+            return call()
         destination = destination_of(forward_batch, layer_id, positions, len(x), num_tokens)
-        q_fp8, weights = layers[self].prepare(x, q_lora, destination, overlap=enable_dual_stream)
+        q_fp8, weights = layer.prepare(x, q_lora, destination, overlap=enable_dual_stream)
         return q_fp8, weights.unsqueeze(-1)

@@ -11,6 +11,7 @@ from indexfuse.hooks.patcher import in_range
 from indexfuse.indexer.config import Family, family_of
 from indexfuse.patches.common import invariance
 from indexfuse.patches.common.conditions import check_model, text_config_of
+from indexfuse.patches.sglang.fixes.ray_actors import reaches_every_worker
 from indexfuse.patches.sglang.targets import DETERMINISTIC_ARGUMENTS, DSA_BACKEND
 
 RELEASES, PASSED = ">=1.0.1", "==1.0.1"
@@ -45,7 +46,7 @@ def _admit_arguments(context: PatchContext) -> None:
 
     @context.wrap(DETERMINISTIC_ARGUMENTS)
     def accept_dsa(call: Call, server_args: Any) -> Any:
-        if not _is_ours(server_args):
+        if not (_is_ours(server_args) and reaches_every_worker(server_args)):
             return call()
         for backends in accepted:
             backends.append("dsa")

@@ -15,6 +15,7 @@ from indexfuse.kernels.common.rows import Rows
 from indexfuse.patches.common.layers import Layers
 from indexfuse.patches.sglang import releases
 from indexfuse.patches.sglang.dsa.front import cache_of, destination_of
+from indexfuse.patches.sglang.start import free_multiprocessors
 from indexfuse.patches.sglang.targets import DSA_INDEXER, DSA_METADATA
 
 _METADATA_NAMES = (
@@ -28,7 +29,7 @@ _METADATA_NAMES = (
 )
 
 
-def translate(forward_batch: Any, metadata: Any, fused: bool) -> Step:
+def translate(forward_batch: Any, metadata: Any, fused: bool, receives: bool) -> Step:
     attention, kind = metadata.attn_metadata, forward_batch.forward_mode
     count = sum(metadata.get_dsa_extend_len_cpu())
     span, requests, drafts, columns = slice(0, count), None, 1, slice(None)
@@ -53,14 +54,14 @@ def translate(forward_batch: Any, metadata: Any, fused: bool) -> Step:
         start=span.start,
         settled=fused and requests is None,
     )
-    return Step(rows)
+    # A pipeline's receive holds a multiprocessor.
+    return Step(rows, multiprocessors=free_multiprocessors(reserved=receives))
 
 
-def step_of(layer: Any, batch: Any, metadata: Any) -> Step:
+def step_of(indexer: Any, layer: Any, batch: Any, metadata: Any) -> Step:
+    facts = (layer.mode.front is Front.FUSED, indexer.logits_with_pp_recv)
     # SGLang wraps the one `attn_metadata` anew for each layer.
-    return shared_step(
-        metadata.attn_metadata, layer, lambda: translate(batch, metadata, layer.mode.front is Front.FUSED)
-    )
+    return shared_step(metadata.attn_metadata, layer, lambda: translate(batch, metadata, *facts))
 
 
 def declare(context: PatchContext, layers: Layers[Any]) -> None:
@@ -72,8 +73,9 @@ def declare(context: PatchContext, layers: Layers[Any]) -> None:
         call: Call, self: Any, forward_batch: Any, layer_id: int, q_fp8: torch.Tensor, weights: torch.Tensor,
         metadata: Any, topk_result: torch.Tensor | None = None,
     ) -> Any:  # fmt: skip
-        layer = layers[self]
-        step, cache = step_of(layer, forward_batch, metadata), cache_of(layer_id)
+        if (layer := layers[self]) is None:
+            return call()
+        step, cache = step_of(self, layer, forward_batch, metadata), cache_of(layer_id)
         return layer.select(step, q_fp8, weights.flatten(1), cache, topk_result, fill=topk_result is None)
 
     @context.replace(f"{DSA_INDEXER}._forward_cuda_k_only", ignores=["act_quant"])
@@ -81,13 +83,14 @@ def declare(context: PatchContext, layers: Layers[Any]) -> None:
         call: Call, self: Any, x: torch.Tensor, positions: torch.Tensor, forward_batch: Any, layer_id: int,
         metadata: Any, return_indices: bool, num_tokens: int | None, topk_result: torch.Tensor | None,
     ) -> Any:  # fmt: skip
-        layer = layers[self]
+        if (layer := layers[self]) is None:
+            return call()
         if layer.mode.front is Front.FUSED:
             layer.write_keys(x, destination_of(forward_batch, layer_id, positions, len(x), num_tokens))
         else:
             call(return_indices=False)
         if not return_indices:
             return None
-        step, rows = step_of(layer, forward_batch, metadata), len(metadata.get_seqlens_expanded())
+        step, rows = step_of(self, layer, forward_batch, metadata), len(metadata.get_seqlens_expanded())
         indices = layer.select_all(step, rows, cache_of(layer_id), topk_result)
         return indices if topk_result is None else None

@@ -31,8 +31,6 @@ def _leave_rocm_shortcuts(context: PatchContext) -> None:
 def declare(context: PatchContext, layer: LayerIndexer) -> None:
     if on_rocm():
         _leave_rocm_shortcuts(context)
-    sampled = releases.field(envs, "SGLANG_OPT_USE_PREFILL_LITE_TOPK")
-    refuse({"SGLANG_OPT_USE_PREFILL_LITE_TOPK": sampled is not None and sampled.get()})
 
     @context.replace(DSA_TOP_K, ignores=["self", "cu_seqlens_q_topk", "packed_extend_topk"])
     def select(
@@ -46,8 +44,7 @@ def declare(context: PatchContext, layer: LayerIndexer) -> None:
             return picked
         if topk_transform_method == TopkTransformMethod.RAGGED:
             return torch.where(picked < 0, picked, picked + topk_indices_offset[:rows, None].int())
-        # A prefill's table has a row for each request, and a decode step's one for each query.
-        table, requests = attn_metadata.real_page_table, batch_idx_list
-        if requests is None and len(table) < rows:
-            requests = attn_metadata.token_to_batch_idx[:rows]
-        return layer.to_slots(picked, table, picked, None if requests is None else requests.int())
+        # Only a prefill's metadata has this map. Any other step's table has a row for each query.
+        table = attn_metadata.real_page_table
+        requests = attn_metadata.token_to_batch_idx if batch_idx_list is None else batch_idx_list
+        return layer.to_slots(picked, table, picked, None if requests is None else requests[:rows].int())

@@ -56,6 +56,7 @@ def declare_kernels(context: PatchContext, mode: Mode) -> None:
 
 def declare(context: PatchContext, mode: Mode) -> None:
     """For the batch-invariant mode."""
+    context.note("in the place of the sparse backend's kernels")
     for backend in (FLASH_ATTENTION, FLASH_MLA, f"{MLA_BACKENDS}.indexer:DeepseekV32Indexer"):
         context.replace(f"{backend}Backend.supports_batch_invariance", ignores=["cls"])(accept)
     context.wrap(f"{SPARSE_BUILDER}._prefill_route")(_stay_sparse)

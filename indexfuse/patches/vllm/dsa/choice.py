@@ -1,12 +1,10 @@
 """What vLLM's arguments mean for a DSA indexer."""
 
-from vllm.v1.attention.backends.mla.indexer import dsa_indexer_uses_fp4
-
 from indexfuse.hooks import PatchContext
 from indexfuse.patches.common.choice import Setup
 from indexfuse.patches.common.conditions import has_usual_latents, in_use, on_rocm
 from indexfuse.patches.vllm import releases
-from indexfuse.patches.vllm.start import shared_setup
+from indexfuse.patches.vllm.start import other_scorers, shared_setup
 from indexfuse.patches.vllm.targets import DSA_PACKAGE
 
 
@@ -21,6 +19,7 @@ def setup_of(context: PatchContext) -> Setup:
     }
     keeps_its_front = {
         "LoRA": config.lora_config is not None,
+        "offloaded weights": config.offload_config.uva.cpu_offload_gb > 0,
         # The layer then gathers the projections from the other ranks.
         "sequence parallelism": config.parallel_config.use_sequence_parallel_moe,
     }
@@ -29,9 +28,8 @@ def setup_of(context: PatchContext) -> Setup:
     return shared_setup(
         context,
         f"{DSA_PACKAGE}.{'amd' if on_rocm() else 'nvidia'}",
-        fp4_cache=dsa_indexer_uses_fp4(config),
+        other_scorers(config),
         not_portable=in_use(needs_stock_kernels),
-        why_selection_alone=releases.why_selection_alone(config),
         why_engine_front=in_use(keeps_its_front),
         stock_hadamard=False,
         why_stock_basis=in_use(writes_keys),

@@ -38,7 +38,7 @@ def declare(context: PatchContext, layers: Layers[DSALayer]) -> None:
         call: Call, self: Any, positions: torch.Tensor, hidden_states: torch.Tensor
     ) -> Any:
         # Large tensor-parallel steps shard the hidden states, and vLLM's front gathers its projections.
-        if self.indexer is None or self.skip_topk or len(hidden_states) != len(positions):
+        if self.indexer is None or self.skip_topk or len(hidden_states) != len(positions) or not layers[self]:
             return call()
         pending.hidden, self.skip_topk = hidden_states, True
         try:

@@ -2,26 +2,35 @@
 # ruff: noqa: F811
 
 import argparse
+import copy
+import functools
 import inspect
 import logging
 import os
 import re
+import sys
+from types import SimpleNamespace
 from unittest.mock import MagicMock
 
 import pytest
 import torch
+from safetensors.torch import save_file
 
 from tests.patches.sglang.support import Server, build_indexer, is_stock, load_fused, outcome, start  # noqa: F401
 from tests.patches.support import TOP_K
 
 # isort: split
 from sglang.srt.layers.attention.dsa import dsa_indexer
+from sglang.srt.layers.quantization.fp8 import Fp8Config
 from sglang.srt.model_executor.forward_batch_info import ForwardMode
+from sglang.srt.model_executor.forward_context import ForwardContext, forward_context
 from sglang.srt.model_executor.model_runner import ModelRunner
 from sglang.srt.model_executor.model_runner_components.weight_exporter import WeightExporter
+from sglang.srt.model_loader.loader import ShardedStateLoader
 from sglang.srt.server_args import ServerArgs
 
 from indexfuse import IndexerSpec, patches
+from indexfuse.hooks import Unsupported
 from indexfuse.hooks.patcher import State
 from indexfuse.hooks.specs import collect_patches, plugin_manager
 from indexfuse.indexer.layer import LayerIndexer
@@ -77,13 +86,9 @@ def test_off_changes_nothing(start, monkeypatch):
         ("deepseek-v3.2", {}, {}, True, True),
         ("glm-5", {}, {}, True, False),
         ("deepseek-v3.2", {"INDEXFUSE_HADAMARD": "0"}, {}, True, False),
-        (
-            "deepseek-v3.2",
-            {},
-            {"remote_instance_weight_loader_start_seed_via_transfer_engine": True},
-            False,
-            True,
-        ),
+        ("deepseek-v3.2", {}, {"enable_lora": True}, False, True),
+        ("deepseek-v3.2", {}, {"cpu_offload_gb": 1}, False, True),
+        ("glm-5", {}, {"enable_lora": True}, True, False),
         ("glm-5", {"DISABLE_DSA_INDEXER_FUSION": "1"}, {}, False, False),
         ("glm-5", {"SGLANG_DISABLE_DSA_INDEXER_FUSION": "1"}, {}, False, True),
         ("glm-5", {}, {"enable_lora": True, "lora_target_modules": ["indexer.wk"]}, False, False),
@@ -104,7 +109,8 @@ def test_path_and_basis(start, monkeypatch, caplog, model, variables, arguments,
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        ({"enable_hisparse": True}, "--enable-hisparse"),
+        ({"dsa_topk_backend": "flashinfer"}, "--dsa-topk-backend flashinfer keeps the engine's top-k"),
+        ({"speculative_algorithm": "EAGLE", "speculative_dsa_topk_backend": "torch"}, "backend torch keeps"),
         ({"config": {"index_init_tokens": 4}}, "index_init_tokens"),
     ],
 )
@@ -117,15 +123,25 @@ def test_what_is_not_handled_runs_stock_or_stops_a_strict_start(start, monkeypat
 
 
 @pytest.mark.parametrize(
-    ("quantization", "fused"),
+    ("arguments", "variables", "detail"),
     [
-        ({"quant_method": "fp8", "weight_block_size": [128, 128]}, True),
-        ({"quant_method": "fp8"}, False),
-        ({"quant_method": "blockwise_int8", "weight_block_size": [128, 128]}, False),
+        ({"enable_hisparse": True}, {}, "selection alone: --enable-hisparse"),
+        ({"enable_fp4_indexer": True}, {}, "selection alone: --enable-fp4-indexer"),
+        (
+            {"dsa_paged_mqa_logits_backend": "deepgemm"},
+            {},
+            "selection alone: --dsa-paged-mqa-logits-backend deepgemm",
+        ),
+        ({}, {"SGLANG_DSA_INDEXER_BF16_LOGITS": "1"}, "selection alone: SGLANG_DSA_INDEXER_BF16_LOGITS"),
+        ({}, {"SGLANG_TOPK_V2_MODE": "0"}, "fused, plain basis, no effect: SGLANG_TOPK_V2_MODE"),
+        ({"forward_hooks": [{}]}, {}, "the engine's front: forward hooks, plain basis"),
     ],
 )
-def test_only_formats_that_the_fused_loader_reads_are_fused(start, quantization, fused):
-    assert build_indexer(start(config={"quantization_config": quantization})).use_dsa_indexer_fusion == fused
+def test_an_operators_choice_holds_or_is_named(start, monkeypatch, arguments, variables, detail):
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    start("glm-5", **arguments)
+    assert (outcome().state, outcome().detail) == (State.APPLIED, detail)
 
 
 @pytest.mark.parametrize(
@@ -144,15 +160,93 @@ def test_deep_gemm_scores_only_for_64_heads_and_outside_deterministic_mode(
     assert (outcome().state, "DeepGEMM" in outcome().detail) == (State.APPLIED, borrowed)
 
 
-@pytest.mark.parametrize(
-    ("model", "split", "refused"),
-    [("deepseek-v3.2", "0", True), ("deepseek-v3.2", "1", False), ("glm-5", "0", False)],
-)
-def test_weights_are_not_exported_under_names_that_stock_lacks(start, monkeypatch, model, split, refused):
-    monkeypatch.setenv("DISABLE_DSA_INDEXER_FUSION", split)
-    indexer = build_indexer(start(model))
-    exporter = WeightExporter(tp_rank=0, tp_size=1, gpu_id=0, get_model_path=str, get_model=lambda: indexer)
-    assert ("DISABLE_DSA_INDEXER_FUSION=1" in (exporter._weight_export_unsupported_reason() or "")) == refused
+@pytest.mark.parametrize("arguments", [{}, {"enable_lora": True}])
+@pytest.mark.parametrize("model", ["deepseek-v3.2", "glm-5"])
+def test_parameters_keep_stocks_names_and_can_be_saved(start, tmp_path, model, arguments):
+    runner = start(model, **arguments)
+    ours = build_indexer(runner)
+    startup_of("sglang").patcher.undo()
+    saved = ShardedStateLoader._filter_subtensors(ours.state_dict())
+    save_file(saved, tmp_path / "shard")
+    assert saved.keys() == build_indexer(runner).state_dict().keys()
+    exporter = WeightExporter(tp_rank=0, tp_size=1, gpu_id=0, get_model_path=str, get_model=lambda: ours)
+    assert exporter._weight_export_unsupported_reason() is None
+
+
+def stored_keys(server):
+    batch, positions = server.batch(ForwardMode.DECODE, [range(3, 4), range(5, 6)])
+    torch.manual_seed(1)
+    x, q_lora = (torch.randn(2, size, dtype=torch.bfloat16) for size in (256, 128))
+    with forward_context(ForwardContext(attn_backend=server.backend)), counting() as counted:
+        server.indexer._fused_q_prepare_and_store(x, q_lora, positions, batch, 0, None)
+    assert counted.prepare_launches == 1
+    cache = server.backend.token_to_kv_pool.get_index_k_with_scale_buffer(layer_id=0)
+    return reference.cache_views(cache)[0].flatten(0, 1)[batch.out_cache_loc], counted.project_launches
+
+
+def test_a_direct_update_takes_effect_in_place_or_in_new_memory(start, tmp_path):
+    server = Server(start(), tmp_path, "paged")
+    server.indexer.wk.cpu_linear = torch.nn.functional.linear
+    weight, (before, launches) = server.indexer.wk.weight, stored_keys(server)
+    original = weight.data.clone()
+    weight.data.neg_()
+    assert (launches, (stored_keys(server)[0] == before).float().mean() < 0.2) == (1, True)
+    weight.data = original
+    assert (stored_keys(server)[0] == before).float().mean() > 0.8
+
+
+def test_fp8_codes_sent_without_their_scale_apply_with_the_scale_in_force(start, tmp_path, monkeypatch):
+    monkeypatch.setattr("sglang.srt.layers.quantization.fp8.dispatch_w8a8_block_fp8_linear", lambda **_: None)
+    quantized = functools.partial(build_indexer, quant_config=Fp8Config(True, weight_block_size=[128, 128]))
+    monkeypatch.setattr("tests.patches.sglang.support.build_indexer", quantized)
+    server = Server(start(fp8=True), tmp_path, "paged")
+    (before, launches), name = stored_keys(server), "model.layers.0.self_attn.indexer.wk.weight"
+    codes = indexer_tensors(tmp_path)[0][name]
+    load_fused(server.indexer, {name: codes.flip(0)})
+    assert (launches, (stored_keys(server)[0] == before).float().mean() < 0.2) == (1, True)
+    load_fused(server.indexer, {name: codes})
+    assert torch.equal(stored_keys(server)[0], before)
+
+
+def test_a_draft_model_gets_its_own_mode_or_stock(start, monkeypatch, caplog):
+    runner = start("glm-5")
+    draft = copy.deepcopy(runner.model_config.hf_text_config)
+    draft.indexer_rope_interleave = False
+    assert [build_indexer(runner, config).apply_hadamard for config in (None, draft)] == [False, True]
+    draft.index_k_norm_type = "rms"
+    assert not build_indexer(runner, draft).use_dsa_indexer_fusion
+    assert "the draft model's indexer cannot be replaced" in caplog.text
+    monkeypatch.setenv("INDEXFUSE_STRICT", "1")
+    with pytest.raises(Unsupported, match="index_k_norm_type"):
+        build_indexer(start("glm-5"), draft)
+
+
+def test_storage_cannot_be_attached_later_to_pages_of_another_basis(start, monkeypatch):
+    from sglang.srt.managers.scheduler import Scheduler
+
+    def answer():
+        start()
+        return Scheduler.attach_hicache_storage_wrapped(SimpleNamespace(enable_hierarchical_cache=False), None)
+
+    assert "not enabled" in answer().message
+    monkeypatch.setenv("INDEXFUSE_HADAMARD", "0")
+    assert (answer().success, "INDEXFUSE_HADAMARD" in answer().message) == (False, True)
+
+
+def test_overlap_and_pipelines_keep_their_multiprocessors(start, tmp_path, monkeypatch):
+    server = Server(start("glm-5"), tmp_path, "paged")
+    monkeypatch.setattr("sglang.srt.layers.deep_gemm_wrapper.ENABLE_JIT_DEEPGEMM", True)
+    monkeypatch.setitem(sys.modules, "deep_gemm", SimpleNamespace(get_num_sms=lambda: 112))
+    server.indexer.logits_with_pp_recv, counts = True, []
+    monkeypatch.setattr(
+        LayerIndexer, "select", lambda self, step, *_, **__: counts.append(step.multiprocessors)
+    )
+    batch, _ = server.batch(ForwardMode.DECODE, [range(1), range(1)])
+    with forward_context(ForwardContext(attn_backend=server.backend)):
+        server.indexer._get_topk_paged(
+            batch, 0, None, torch.ones(2, 1, 1), server.backend.get_indexer_metadata(0, batch)
+        )
+    assert counts == [111]
 
 
 def test_a_changed_signature_leaves_stock_whole(start, monkeypatch):
@@ -171,7 +265,7 @@ def test_another_basis_is_refused_when_pages_are_shared(start, monkeypatch):
 
 @pytest.mark.parametrize("order", [1, -1])
 def test_block_fp8_wk_loads_through_the_engine(start, tmp_path, order):
-    indexer = build_indexer(start(fp8=True))
+    indexer = build_indexer(start("glm-5", fp8=True))
     tensors = {name: tensor for name, tensor in sorted(indexer_tensors(tmp_path)[0].items()) if ".wk." in name}
     load_fused(indexer, dict(list(tensors.items())[::order]))
     expected = dequantize_blocks(*tensors.values()).to(torch.bfloat16)
@@ -241,13 +335,15 @@ def test_warm_up_runs_every_kernel_and_leaves_the_cache_alone(start, tmp_path, m
 
 
 @pytest.mark.parametrize("method", ["paged", "ragged", None])
-def test_selection_alone_gives_the_hosts_scores_in_each_form(start, tmp_path, monkeypatch, method):
+def test_selection_alone_gives_the_engines_scores_in_each_form(start, tmp_path, monkeypatch, method):
     server = Server(start(), tmp_path, method)
     monkeypatch.setenv("INDEXFUSE_SELECTION_ONLY", "1")
     start()
     assert (outcome().detail.startswith("selection alone"), is_stock()) == (True, True)
     for mode, spans in [
         (ForwardMode.EXTEND, [range(70, 73), range(2)]),
+        # As a half-batch can be: as many rows as requests, all of them the first one's.
+        (ForwardMode.EXTEND, [range(70, 72), range(0)]),
         (ForwardMode.DECODE, [range(80, 81), range(2, 3)]),
     ]:
         batch, positions = server.batch(mode, spans)

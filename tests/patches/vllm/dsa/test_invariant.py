@@ -173,7 +173,7 @@ def test_without_the_mode_that_prefill_is_dense(start):
 
 def test_keys_and_gates_take_one_gemm_at_every_size(start, under_verify, tmp_path, monkeypatch):
     layer = build_layer(start().vllm_config, tmp_path, monkeypatch)
-    ours = patch._build(IndexerSpec.from_config(tmp_path), outcome().result, layer)
+    ours = patch._build(None, IndexerSpec.from_config(tmp_path), outcome().result, layer)
     monkeypatch.setattr("indexfuse.kernels.front.project.Projector.__call__", None)
     hidden = torch.randn(2, 256).bfloat16()
     with counting() as counted:

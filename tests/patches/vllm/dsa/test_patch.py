@@ -1,6 +1,8 @@
 """The plugin against vLLM's real loader, attention layer and metadata builder, on the CPU."""
 # ruff: noqa: F811
 
+import collections
+import operator
 import os
 from types import SimpleNamespace
 from unittest.mock import MagicMock
@@ -36,11 +38,13 @@ from vllm.utils.argparse_utils import FlexibleArgumentParser
 from vllm.v1.worker import gpu_worker
 
 import indexfuse
+from indexfuse.hooks.agreement import DisagreementError
 from indexfuse.hooks.patcher import State
 from indexfuse.kernels.front import reference
 from indexfuse.kernels.select import reference as select_reference
 from indexfuse.patches.common.fault_log import FaultLog
 from indexfuse.patches.common.harness.driver import CONTEXT_LENGTH, Copies
+from indexfuse.patches.vllm import steps
 from indexfuse.patches.vllm.harness import dsa_probe, probe
 from indexfuse.patches.vllm.harness.default_worker import default_worker
 from indexfuse.plugin.entry import startup_of
@@ -73,7 +77,7 @@ def test_every_patch_binds_and_can_be_undone(start, caplog, monkeypatch):
     ("flags", "expected"),
     [
         ([], None),
-        (["--indexfuse"], {"enable": True, "strict": False}),
+        (["--indexfuse"], {"enable": True}),
         (["--additional-config", '{"indexfuse": {"strict": "yes"}}'], {"enable": True, "strict": True}),
         (["--additional-config", '{"indexfuse": {"enable": false}}'], {"enable": False}),
     ],
@@ -135,6 +139,99 @@ def test_context_parallelism_runs_stock(start):
         True,
         True,
     )
+
+
+def setting(section, name, value):
+    return lambda config: setattr(operator.attrgetter(section)(config), name, value)
+
+
+@pytest.mark.parametrize(
+    ("change", "state", "detail"),
+    [
+        (
+            setting("kernel_config", "sparse_indexer_topk_backend", "torch"),
+            State.FAILED,
+            "=torch keeps the engine's",
+        ),
+        (
+            setting("attention_config", "indexer_logits_dtype", "bfloat16"),
+            State.APPLIED,
+            "selection alone: indexer_",
+        ),
+        (setting("model_config", "dtype", torch.float16), State.APPLIED, "selection alone: torch.float16"),
+        (setting("offload_config.uva", "cpu_offload_gb", 1), State.APPLIED, "the engine's front: offloaded"),
+    ],
+)
+def test_an_operators_choice_holds_and_is_named(start, change, state, detail):
+    start(change=change)
+    assert (outcome().state, detail in outcome().detail) == (state, True)
+
+
+def test_an_operators_cap_on_scores_holds_for_ours(start, monkeypatch):
+    monkeypatch.setenv("VLLM_SPARSE_INDEXER_MAX_LOGITS_MB", "64")
+    start()
+    assert outcome().result.scratch_bytes == 64 << 20
+
+
+def test_an_fp4_cache_gets_the_selection_alone_and_is_never_read(start, tmp_path, monkeypatch):
+    monkeypatch.setattr("indexfuse.patches.vllm.start.dsa_indexer_uses_fp4", lambda config: True)
+    monkeypatch.setattr(gpu_worker.Worker, "compile_or_warm_up_model", lambda self: None)
+    worker = start()
+    build_layer(worker.vllm_config, tmp_path, monkeypatch).indexer.k_cache.kv_cache = torch.zeros(2, 64, 68)
+    with counting() as counted:
+        worker.compile_or_warm_up_model()
+    assert (outcome().detail, counted.select_launches) == ("selection alone: an FP4 index cache", 4)
+
+
+def test_micro_batches_are_refused_only_where_layers_share_selections(start):
+    start("glm-5", setting("parallel_config", "enable_dbo", True))
+    assert (outcome().state, outcome("shared-selections").state) == (State.APPLIED, State.NOT_NEEDED)
+    with pytest.raises(SettingsError, match="Drop --enable-dbo"):
+        start("glm-5.2", setting("parallel_config", "enable_dbo", True))
+
+
+def test_micro_batches_keep_their_multiprocessors(start, monkeypatch):
+    monkeypatch.setattr(steps.deep_gemm, "get_num_sms", lambda: 112)
+    config, counts = start().vllm_config, []
+    metadata, *_ = build_metadata(config, torch.zeros(1, PAGES).int(), [range(9, 10)])
+    for slices in (None, []):
+        with set_forward_context({K_CACHE: metadata}, config, ubatch_slices=slices):
+            counts.append(steps.step_of(K_CACHE, outcome().result).multiprocessors)
+    assert counts == [None, 112]
+
+
+def test_an_elastic_job_hands_its_choices_on_to_the_ranks_that_join(start, monkeypatch):
+    from vllm.distributed.elastic_ep.elastic_execute import ElasticEPScalingExecutor
+
+    stores = collections.defaultdict(torch.distributed.HashStore)
+    monkeypatch.setattr(
+        "vllm.distributed.utils.get_cached_tcp_store_client", lambda address, port: stores[port]
+    )
+
+    def elastic(port):
+        return lambda config: vars(config.parallel_config).update(
+            enable_elastic_ep=True, _coord_store_port=port
+        )
+
+    start(change=elastic(1))
+    request = SimpleNamespace(new_data_parallel_master_ip="", coord_store_port=2)
+    with pytest.raises(Reached):
+        ElasticEPScalingExecutor.prepare_reconfiguration(
+            SimpleNamespace(_wait_for_group_cleanup=stop), request, False
+        )
+    monkeypatch.setenv("INDEXFUSE_SELECTION_ONLY", "1")
+    with pytest.raises(DisagreementError, match=r"this rank has .*selection alone"):
+        start(change=elastic(2))
+
+
+def test_a_draft_model_beyond_our_limits_runs_stock(start, tmp_path, monkeypatch, caplog):
+    listen(caplog, monkeypatch)
+    monkeypatch.setattr(gpu_worker.Worker, "compile_or_warm_up_model", lambda self: None)
+    worker = start()
+    build_layer(worker.vllm_config, tmp_path, monkeypatch).indexer.topk_tokens = 4096
+    with counting() as counted:
+        worker.compile_or_warm_up_model()
+    assert (counted.select_launches, "draft model's indexer cannot be replaced" in caplog.text) == (0, True)
 
 
 def test_hadamard_is_not_mixed_with_the_stock_front(start, monkeypatch):
