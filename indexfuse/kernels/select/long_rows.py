@@ -43,6 +43,15 @@ UNSHARED_TILES = tl.constexpr(2)
 
 
 @triton.jit
+def _widened(scores):
+    """fp32 holds every bf16 and fp16 value, so order and ties stay as they were."""
+    if scores.dtype == tl.bfloat16:
+        # The interpreter's own conversion is wrong for subnormals.
+        scores = (scores.to(tl.uint16, bitcast=True).to(tl.uint32) << 16).to(tl.float32, bitcast=True)
+    return scores.to(tl.float32)
+
+
+@triton.jit
 def load_tile(scores, start, end, PADDING: tl.constexpr):
     """Rows are readable up to a multiple of PADDING, which lets loads be vectors."""
     indices = tl.arange(0, TILE)
@@ -50,7 +59,7 @@ def load_tile(scores, start, end, PADDING: tl.constexpr):
     values = tl.load(
         scores + start // TILE * TILE + indices, mask=indices < tl.cdiv(end - start, PADDING) * PADDING
     )
-    return tl.permute(tl.reshape(values, (4, WARPS, LANES, RUN)), (0, 3, 1, 2))
+    return tl.permute(tl.reshape(_widened(values), (4, WARPS, LANES, RUN)), (0, 3, 1, 2))
 
 
 @triton.jit
@@ -58,7 +67,7 @@ def _sampled_cut_off(scores, length, k, workspace):
     runs = tl.arange(0, SAMPLES // RUN)[:, None]
     # In fixed point, the runs spread over the whole row whatever its length.
     starts = (runs * (length // SAMPLES) + runs * (length % SAMPLES) // SAMPLES) * RUN
-    sample = tl.load(scores + starts + tl.arange(0, RUN)[None, :])
+    sample = _widened(tl.load(scores + starts + tl.arange(0, RUN)[None, :]))
     expected = k.to(tl.float32) * SAMPLES / length.to(tl.float32)
     # Four standard deviations above the number of winners that the sample should hold.
     wanted = (expected + 4 * tl.sqrt(expected) + 4).to(tl.int32)

@@ -61,6 +61,7 @@ def select_row(
     """Whether this program has the row's selection, and its 2048 values: ascending positions, then -1.
 
     With SMALL_K, rows of up to 2048 scores have something to select, and get a tile of that size.
+    The scores must then be fp32.
     """
     workspace = open_workspace(workspaces)
     places = tl.arange(0, BINS)
@@ -109,10 +110,10 @@ def select_rows(
 ) -> None:
     """Write each row's best positions to int32 `out` [rows, k], for k up to 2048.
 
-    `scores` is [rows, columns] in any float type. Row r has `lengths[r]` of them from column
-    `starts[r]` on, or from 0. Both are int32 or int64 [rows].
+    `scores` is [rows, columns] in fp32, bf16 or fp16, each with a kernel of its own. Row r has
+    `lengths[r]` of them from column `starts[r]` on, or from 0. Both are int32 or int64 [rows].
     """
-    scores, lengths, starts = dense(scores).float(), dense(lengths), None if starts is None else dense(starts)
+    scores, lengths, starts = dense(scores), dense(lengths), None if starts is None else dense(starts)
     rows, columns = scores.shape
     sizes = {
         "scores_stride": scores.stride(0),

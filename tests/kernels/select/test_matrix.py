@@ -4,6 +4,7 @@ import pytest
 import torch
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from indexfuse import select_topk
 from indexfuse.kernels.common.launch import target_of
@@ -125,6 +126,37 @@ def test_a_row_never_reaches_outside_the_tensor():
 def test_half_precision_and_transposed_scores(dtype):
     scores, lengths = randn(700, 2, dtype=dtype).T, ints([700, 300])
     assert torch.equal(select_topk(scores, lengths, 64), select_reference.select_topk(scores, lengths, 64))
+
+
+class FloatTypes(TorchDispatchMode):
+    """The float types that any operation returns."""
+
+    def __init__(self):
+        super().__init__()
+        self.seen = set()
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **(kwargs or {}))
+        if isinstance(result, torch.Tensor) and result.is_floating_point():
+            self.seen.add(result.dtype)
+        return result
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("values", ["normal", "any bits", "around zero"])
+def test_half_precision_is_selected_exactly_and_without_a_copy(dtype, values):
+    shape = (3, 20003)
+    bits = {
+        "normal": torch.randn(shape).to(dtype).view(torch.int16),
+        "any bits": torch.randint(-(2**15), 2**15, shape),
+        "around zero": torch.randint(130, shape) - 2**15 * torch.randint(2, shape),
+    }[values]
+    scores, lengths, starts = bits.short().view(dtype).to(DEVICE), ints([20000, 8000, 2100]), ints([3, 0, 1])
+    with counting() as counted, FloatTypes() as made:
+        picked = select_topk(scores, lengths, 2048, starts=starts)
+    assert torch.equal(picked, select_reference.select_topk(scores, lengths, 2048, starts=starts))
+    assert made.seen == {dtype}
+    assert counted.nan_rows == 3 * (values == "any bits")
 
 
 def test_no_rows():
