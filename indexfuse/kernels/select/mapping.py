@@ -5,28 +5,40 @@ import triton
 import triton.language as tl
 
 from indexfuse.kernels.common.addressing import dense
+from indexfuse.kernels.common.counters import BAD_SLOTS, count
 from indexfuse.kernels.common.launch import BoundKernel, Target, kernel
 from indexfuse.kernels.common.primitives import await_inputs, release_next_kernel
 from indexfuse.kernels.common.rows import request_of
 from indexfuse.kernels.score.schedule import PAGE_SIZE
 from indexfuse.kernels.select.workspace import BINS
 
+LAST_INDEX = tl.constexpr(2**31 - 1)
+
 
 @triton.jit
-def mapped(selection, row, request, slot_table, slot_table_stride, offsets):
-    if slot_table is not None:
-        selection = tl.where(request >= 0, selection, -1)
-        table_row = slot_table + request.to(tl.int64) * slot_table_stride
-        pages = tl.load(table_row + selection // PAGE_SIZE, mask=selection >= 0, other=-1)
-        selection = tl.where(pages >= 0, pages * PAGE_SIZE + selection % PAGE_SIZE, -1).to(tl.int32)
-    if offsets is not None:
-        selection = tl.where(selection >= 0, selection + tl.load(offsets + row).to(tl.int32), -1)
+def mapped(selection, row, request, slot_table, slot_table_stride, offsets, counters):
+    """A position with no slot or sum from 0 to LAST_INDEX becomes -1, and is counted."""
+    if slot_table is not None or offsets is not None:
+        selected = selection >= 0
+        if slot_table is not None:
+            table_row = slot_table + request.to(tl.int64) * slot_table_stride
+            listed = tl.where(request >= 0, selection, -1) >= 0
+            pages = tl.load(table_row + selection // PAGE_SIZE, mask=listed, other=-1)
+            fits = (pages >= 0) & (pages <= LAST_INDEX // PAGE_SIZE)
+            indices = pages.to(tl.int32) * PAGE_SIZE + selection % PAGE_SIZE
+        else:
+            indices = selection + tl.load(offsets + row).to(tl.int64)
+            fits = selected & (indices >= 0) & (indices <= LAST_INDEX)
+        count(counters, BAD_SLOTS, tl.sum((selected & ~fits).to(tl.int32)))
+        selection = tl.where(fits, indices.to(tl.int32), -1)
     return selection
 
 
 @triton.jit
-def store_selection(selection, row, request, k, slot_table, slot_table_stride, offsets, out, out_stride):
-    selection = mapped(selection, row, request, slot_table, slot_table_stride, offsets)
+def store_selection(
+    selection, row, request, k, slot_table, slot_table_stride, offsets, out, out_stride, counters
+):
+    selection = mapped(selection, row, request, slot_table, slot_table_stride, offsets, counters)
     places = tl.arange(0, BINS)
     tl.store(out + row.to(tl.int64) * out_stride + places, selection, mask=places < k)
 
@@ -34,15 +46,17 @@ def store_selection(selection, row, request, k, slot_table, slot_table_stride, o
 @kernel()
 def _slots_kernel(
     positions, positions_stride, requests, k, slot_table, slot_table_stride, table_rows, table_width,
-    out, out_stride, ARCH: tl.constexpr,
+    out, out_stride, counters, ARCH: tl.constexpr,
 ):  # fmt: skip
     await_inputs(ARCH)
     release_next_kernel(ARCH)
     row, places = tl.program_id(0), tl.arange(0, BINS)
     selection = tl.load(positions + row.to(tl.int64) * positions_stride + places, mask=places < k, other=-1)
-    selection = tl.where(selection // PAGE_SIZE < table_width, selection, -1)
-    request = request_of(row, True, requests, 0, 1, table_rows)
-    store_selection(selection, row, request, k, slot_table, slot_table_stride, None, out, out_stride)
+    # A position past the table's end belongs to no request.
+    request = tl.where(
+        selection // PAGE_SIZE < table_width, request_of(row, True, requests, 0, 1, table_rows), -1
+    )
+    store_selection(selection, row, request, k, slot_table, slot_table_stride, None, out, out_stride, counters)
 
 
 def to_slots(
@@ -55,6 +69,7 @@ def to_slots(
     """Write the slots of int32 `positions` [rows, k] to `out`, which is alike and may be the same tensor.
 
     Row r's pages are row `requests[r]`, or r, of `slot_table` [requests, pages]. Both are int32 or int64.
+    A position that has no page, or whose slot is beyond int32, gives -1 and counts in `bad_slots`.
     """
     positions, slot_table = dense(positions), dense(slot_table)
     if len(positions):

@@ -54,7 +54,9 @@ def _select_packed_kernel(
             workspaces, counters, SMALL_K, PAGE_SIZE, ARCH,
         )  # fmt: skip
         if finishes:
-            store_selection(selection, row, request, k, slot_table, slot_table_stride, offsets, out, out_stride)
+            store_selection(
+                selection, row, request, k, slot_table, slot_table_stride, offsets, out, out_stride, counters
+            )
     count_launch(counters, SELECT_LAUNCHES)
 
 
@@ -93,7 +95,9 @@ def _overflow_kernel(
             )
             count(counters, NAN_ROWS, has_nan)
         selection = tl.where(places < tl.minimum(length, k), selection, -1)
-        store_selection(selection, row, request, k, slot_table, slot_table_stride, offsets, out, out_stride)
+        store_selection(
+            selection, row, request, k, slot_table, slot_table_stride, offsets, out, out_stride, counters
+        )
         count(counters, OVERFLOW_ROWS, length > k)
         tl.debug_barrier()
         row -= tl.num_programs(0)

@@ -66,6 +66,6 @@ def _select_short_kernel(
                 selection = tl.where(
                     places < tl.minimum(length, k), tl.where(length > k, selection, places), -1
                 )
-                selection = mapped(selection, row, request, slot_table, slot_table_stride, offsets)
+                selection = mapped(selection, row, request, slot_table, slot_table_stride, offsets, counters)
                 tl.store(destination + places, selection, places < k)
     count_launch(counters, SELECT_LAUNCHES)

@@ -1,7 +1,10 @@
+import pytest
 import torch
 
+from indexfuse import topk_paged
 from indexfuse.kernels.select.mapping import to_slots
-from tests.support import TARGET, ints
+from indexfuse.kernels.select.paged import row_bytes_of
+from tests.support import TARGET, counting, filled_cache, ints, queries
 
 TABLE = [[5, 2], [7, -1]]
 
@@ -14,5 +17,37 @@ def test_positions_become_slots_in_their_own_order():
 
 def test_it_works_in_place_and_never_leaves_the_table():
     positions = ints([[1, 64, 128], [1, 64, 128], [1, 64, 128]])
-    to_slots(positions, ints(TABLE), ints([1, 0, 2]), positions, TARGET)
+    with counting() as counted:
+        to_slots(positions, ints(TABLE), ints([1, 0, 2]), positions, TARGET)
+    assert counted.bad_slots == 6
     assert torch.equal(positions, ints([[449, -1, -1], [321, 128, -1], [-1, -1, -1]]))
+
+
+@pytest.mark.parametrize(("dtype", "far"), [(torch.int32, 2**26), (torch.int64, 2**32), (torch.int64, 2**58)])
+def test_a_slot_beyond_int32_gives_minus_one_and_a_count(dtype, far):
+    positions = ints([[63, 64, 129, 194, -1]])
+    with counting() as counted:
+        to_slots(positions, ints([[2**25 - 1, 2**25, far, -far]], dtype), None, positions, TARGET)
+    assert (positions.tolist(), counted.bad_slots) == ([[2**31 - 1, -1, -1, -1, -1]], 3)
+
+
+@pytest.mark.parametrize("selector", ["short", "packed", "overflow"])
+@pytest.mark.parametrize("mapping", ["slot_table", "offsets"])
+def test_no_selector_wraps_a_slot_or_an_offset(selector, mapping):
+    cache, table = filled_cache([64] * 4)
+    inputs = (*queries(4, 4), cache, table, ints([64, 64, 64, 3]), 8)
+    options = {
+        "short": {"requests": ints(range(4))},
+        "packed": {},
+        "overflow": {"scratch_bytes": row_bytes_of(64)},
+    }[selector]
+    positions = topk_paged(*inputs)
+    given = {
+        "slot_table": ints([[2**25 - 1], [2**26], [-1], [2**32]], torch.int64),
+        "offsets": ints([2**31 - 64, 2**31, -64, 2**32], torch.int64),
+    }
+    with counting() as counted:
+        picked = topk_paged(*inputs, **options, **{mapping: given[mapping]})
+    assert torch.equal(picked[0], positions[0] + (2**31 - 64))
+    assert (picked[1:] == -1).all()
+    assert (counted.bad_slots, counted.overflow_rows > 0) == (8 + 8 + 3, selector == "overflow")
