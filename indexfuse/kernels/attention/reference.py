@@ -3,6 +3,7 @@
 import torch
 
 from indexfuse.kernels.common.layout import LATENT_DIM, SCALED_ROPE_BYTE
+from indexfuse.kernels.score.reference import pages_at
 
 
 def read_tokens(cache: torch.Tensor, slots: torch.Tensor) -> torch.Tensor:
@@ -24,12 +25,13 @@ def sparse_attention(
     *, values: torch.Tensor | None = None, block_table: torch.Tensor | None = None,
     requests: torch.Tensor | None = None, cache_scale: float = 1.0,
 ) -> torch.Tensor:  # fmt: skip
+    """Tokens that are negative, outside the table or outside the pool are skipped."""
     out, page_size = torch.zeros_like(q_latent, dtype=torch.float32), keys.shape[1]
     for row, listed in enumerate(indices.long()):
-        slots = listed[listed >= 0]
+        pages = listed // page_size
         if block_table is not None:
-            pages = block_table[row if requests is None else int(requests[row])].long()
-            slots = pages[slots // page_size] * page_size + slots % page_size
+            pages = pages_at(block_table, row if requests is None else int(requests[row]), pages)
+        slots = (pages * page_size + listed % page_size)[(pages >= 0) & (pages < len(keys))]
         if len(slots):
             chosen = read_tokens(keys, slots) * cache_scale
             latents = chosen[:, :LATENT_DIM] if values is None else read_tokens(values, slots) * cache_scale
