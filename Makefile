@@ -8,6 +8,9 @@ VENV := .venv
 # They go into a second environment, which sees the packages of the first.
 TEST_VENV := $(VENV)/tests
 NEW_TRITON := $(VENV)/triton-3.9.0
+# A few tests for each kernel and each of its forms.
+NEW_TRITON_TESTS := sm90 or topk or gathered or paths_agree or many_programs or half_precision \
+	or no_selector or slot_beyond or split_or_not or through_the_block_table
 CONSTRAINTS := requirements/constraints.txt
 INSTALL := -m pip install --quiet --constraint $(CONSTRAINTS)
 SITE_PACKAGES := -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
@@ -23,7 +26,7 @@ test: $(TEST_VENV)/.engines
 # Engines pin a newer Triton than development does, and its interpreter is stricter.
 test-new-triton: $(VENV)/.dev $(NEW_TRITON)
 	PYTHONPATH=$(abspath $(NEW_TRITON)) $(VENV)/bin/python -m pytest --numprocesses auto --maxprocesses 8 \
-		--dist worksteal -k "sm90 or topk or gathered or paths_agree or many_programs" tests/kernels tests/indexer
+		--dist worksteal -k "$(NEW_TRITON_TESTS)" tests/kernels tests/indexer
 
 $(NEW_TRITON): | $(VENV)/.runtime
 	$(VENV)/bin/python -m pip install --quiet --no-deps --no-compile --target $@ $(subst -,==,$(notdir $@))

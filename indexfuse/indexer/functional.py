@@ -9,7 +9,7 @@ from indexfuse.indexer.checks import FLOATS, INTEGERS, check_input, check_tensor
 from indexfuse.indexer.spec import IndexerSpec, check_spec
 from indexfuse.kernels.attention.sparse import attend
 from indexfuse.kernels.common.launch import target_of
-from indexfuse.kernels.common.layout import HEAD_DIM, LATENT_DIM, LATENT_ROPE_DIM, MAX_TOP_K
+from indexfuse.kernels.common.layout import HEAD_DIM, LATENT_DIM, LATENT_ROPE_DIM, MAX_ATTENDED
 from indexfuse.kernels.common.rows import Rows
 from indexfuse.kernels.front.prepare import Encoder
 from indexfuse.kernels.score.operands import Operands
@@ -126,6 +126,7 @@ def topk_paged(
     With `slot_table`, shaped like `block_table` and usually that same tensor, position p is
     returned as the physical slot `slot_table[request, p // 64] * 64 + p % 64`. With `offsets`,
     it is returned as `p + offsets[row]`. Either way the order stays that of the positions.
+    A result that is negative or beyond int32 becomes -1, and counts in `bad_slots`.
 
     `after_prepare` promises that `lengths`, `requests` and `block_table` were written before the
     last `prepare` on this stream. The scorer then plans its work while that kernel still runs.
@@ -147,7 +148,8 @@ def sparse_attention(
     """bf16 [rows, heads, 512]: each row's attention over the tokens in `indices`. An empty row gives zeros.
 
     Indices are slots of `keys`, or with `block_table` positions in request `requests[row]`. Negative
-    ones are skipped. `split` gives each segment of a row its own program, which changes only the speed.
+    ones are skipped, and a row has at most 8195. `split` gives each segment of a row its own program,
+    which changes only the speed.
     """
     device = kernel_device("q_latent", q_latent)
     rows, heads, _ = check_tensor(
@@ -157,7 +159,7 @@ def sparse_attention(
     check_tensor("q_rope", q_rope, (rows, heads, LATENT_ROPE_DIM), (torch.bfloat16,), device)
     checks.check_latents(keys, values, device)
     check_tensor("indices", indices, (rows, "k"), INTEGERS, device)
-    checks.check_integer("The width of indices", indices.shape[1], 1, MAX_TOP_K)
+    checks.check_integer("The width of indices", indices.shape[1], 1, MAX_ATTENDED)
     if block_table is not None:
         check_tensor(
             "block_table", block_table, (rows if requests is None else "requests", "pages"), INTEGERS, device

@@ -14,8 +14,8 @@ from triton.experimental.gluon.language.nvidia.ampere import async_copy
 
 from indexfuse.kernels.attention.latents import ALIGNED, BLOCK, LATENT_DIM, ROPE_BYTE, ROPE_DIM, Paging, locate
 from indexfuse.kernels.attention.segments import (
-    MAX_TOP_K,
     SEGMENT,
+    WINDOW,
     merge,
     program_share,
     raise_highest,
@@ -101,7 +101,8 @@ def _await_tile(buffers, tile, scales, SCALED: tl.constexpr):
         for index in gl.static_range(4):
             codes = buffers.codes[index].load(_rows(gl.num_warps())).to(gl.float8e4nv, bitcast=True)
             blocks[index].store((codes.to(gl.float32) * scales[index]).to(gl.bfloat16))
-        hopper.fence_async_shared()
+    # Copies and stores both write through the generic proxy, and the MMA reads through the asynchronous one.
+    hopper.fence_async_shared()
     return blocks
 
 
@@ -162,6 +163,28 @@ def _attend_segment(buffers, keys, first, end, scales, scale, SCALED: tl.constex
     return (sums, per_head[0], per_head[1]), scales
 
 
+@gluon.jit
+def _load_tokens(listed, places, k, part, parts):
+    return gl.load(listed + places, (places < k) & ((parts == 1) | (places // SEGMENT == part)), -1)
+
+
+@gluon.jit
+def _find_tokens(
+    paging,
+    row,
+    token,
+    page_stride,
+    slot_stride,
+    PAGE_SIZE: tl.constexpr,
+    OFFSET: tl.constexpr,
+    ARCH: tl.constexpr,
+):
+    """Where each token starts, or -1, and whether it is in the pool."""
+    page, in_page, present = locate(paging, row, token, PAGE_SIZE, ARCH)
+    starts = (page.to(OFFSET) * page_stride + in_page.to(OFFSET) * slot_stride) // UNIT
+    return gl.where(present, starts, -1), present
+
+
 @kernel(aligned=ALIGNED, jit=gluon.jit)
 def _hopper_attention_kernel(
     q_latent, q_row_stride, q_head_stride, q_rope, rope_row_stride, rope_head_stride, heads,
@@ -169,17 +192,18 @@ def _hopper_attention_kernel(
     indices, indices_stride, k, block_table, table_stride, table_rows, table_width, requests,
     scale, value_scale, out, partials, parts, counters,
     PAGE_SIZE: tl.constexpr, SCALED: tl.constexpr, KEY_TILE: tl.constexpr, HEAD_TILE: tl.constexpr,
-    OFFSET: tl.constexpr, ARCH: tl.constexpr,
+    WINDOWS: tl.constexpr, OFFSET: tl.constexpr, ARCH: tl.constexpr,
 ):  # fmt: skip
     SUMS: tl.constexpr = _product(gl.num_warps(), 1, HEAD_TILE)
     LISTED: tl.constexpr = gl.BlockedLayout([1], [32], [gl.num_warps()], [0])
-    TILES: tl.constexpr = MAX_TOP_K // KEY_TILE
+    TILES: tl.constexpr = WINDOW // KEY_TILE
     await_inputs(ARCH)
     release_next_kernel(ARCH)
     row, part, first_head = program_share(heads, parts, HEAD_TILE)
-    places = gl.arange(0, MAX_TOP_K, layout=LISTED)
-    is_ours = (places < k) & ((parts == 1) | (places // SEGMENT == part))
-    token = gl.load(indices + row * indices_stride + places, is_ours, -1)
+    # Shared memory has room for one window's starts. A part stays in the window of its segment.
+    window_start = 0 if WINDOWS == 1 else part * SEGMENT // WINDOW * WINDOW
+    places, row_indices = gl.arange(0, WINDOW, layout=LISTED), indices + row * indices_stride
+    token = _load_tokens(row_indices, window_start + places, k, part, parts)
     first = q_latent + row * q_row_stride
     queries = [
         _load_queries(first + index * BLOCK, q_head_stride, first_head, heads, BLOCK, HEAD_TILE)
@@ -189,9 +213,10 @@ def _hopper_attention_kernel(
         q_rope + row * rope_row_stride, rope_head_stride, first_head, heads, ROPE_DIM, HEAD_TILE
     )
     paging = Paging(block_table, table_stride, table_rows, table_width, requests, pool_pages)
-    page, in_page, present = locate(paging, row, token, PAGE_SIZE, ARCH)
-    starts = (page.to(OFFSET) * key_page_stride + in_page.to(OFFSET) * key_slot_stride) // UNIT
-    listed = gl.allocate_shared_memory(OFFSET, (MAX_TOP_K,), _PLAIN, gl.where(present, starts, -1))
+    starts, present = _find_tokens(
+        paging, row, token, key_page_stride, key_slot_stride, PAGE_SIZE, OFFSET, ARCH
+    )
+    listed = gl.allocate_shared_memory(OFFSET, (WINDOW,), _PLAIN, starts)
     buffers = Buffers(
         reinterpret(listed, OFFSET, (TILES, KEY_TILE), _PLAIN),
         [
@@ -207,16 +232,24 @@ def _hopper_attention_kernel(
         gl.allocate_shared_memory(gl.bfloat16, (HEAD_TILE, KEY_TILE), _OPERAND),
     )
     hopper.fence_async_shared()
-    first_tile = part * (SEGMENT // KEY_TILE)
-    scales = _copy_tile(buffers, keys, first_tile, TILES, SCALED)
-    end = gl.max(gl.where(present, places // KEY_TILE + 1, 0), axis=0)
-    missing = gl.sum(((token >= 0) & ~present).to(gl.int32), axis=0)
+    first_tile = part * (SEGMENT // KEY_TILE) - window_start // KEY_TILE
 
-    total = _nothing(HEAD_TILE, SUMS)
-    for tile in range(first_tile, end, SEGMENT // KEY_TILE):
-        segment, scales = _attend_segment(buffers, keys, tile, end, scales, scale, SCALED, SUMS)
-        total = merge(total, segment)
-    async_copy.wait_group(0)
+    total, missing = _nothing(HEAD_TILE, SUMS), 0
+    for window in range(1 if WINDOWS == 1 else gl.where(parts == 1, WINDOWS, 1)):
+        if WINDOWS > 1:  # noqa: SIM102
+            if window > 0:
+                token = _load_tokens(row_indices, window * WINDOW + places, k, part, parts)
+                starts, present = _find_tokens(
+                    paging, row, token, key_page_stride, key_slot_stride, PAGE_SIZE, OFFSET, ARCH
+                )
+                listed.store(starts)
+        scales = _copy_tile(buffers, keys, first_tile, TILES, SCALED)
+        end = gl.max(gl.where(present, places // KEY_TILE + 1, 0), axis=0)
+        missing += gl.sum(((token >= 0) & ~present).to(gl.int32), axis=0)
+        for tile in range(first_tile, end, SEGMENT // KEY_TILE):
+            segment, scales = _attend_segment(buffers, keys, tile, end, scales, scale, SCALED, SUMS)
+            total = merge(total, segment)
+        async_copy.wait_group(0)
 
     dims = gl.arange(0, BLOCK, layout=gl.SliceLayout(1, SUMS))
     head = first_head + gl.arange(0, HEAD_TILE, layout=gl.SliceLayout(0, SUMS))

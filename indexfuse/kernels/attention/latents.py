@@ -48,7 +48,8 @@ def locate(paging, row, token, PAGE_SIZE: tl.constexpr, ARCH: tl.constexpr):
     if paging.block_table is not None:
         request = request_of(row, True, paging.requests, 0, 1, paging.table_rows)
         table_row = paging.block_table + tl.maximum(request, 0).to(tl.int64) * paging.table_stride
-        present &= (request >= 0) & (page < paging.table_width)
+        # Triton 3.9's interpreter refuses a mask into which a scalar comparison was spread.
+        present &= page < tl.where(request >= 0, paging.table_width, 0)
         page = load_unstaged(table_row + tl.minimum(page, paging.table_width - 1), ARCH)
     return page, in_page, present & (page >= 0) & (page < paging.pool_pages)
 

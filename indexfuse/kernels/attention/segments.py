@@ -14,7 +14,8 @@ from indexfuse.kernels.common.primitives import await_inputs, release_next_kerne
 
 # On an H200, 512 is 15% faster for 64 rows of 16 heads, and takes 1.6 times as long for one row.
 SEGMENT = tl.constexpr(256)
-MAX_TOP_K = tl.constexpr(layout.MAX_TOP_K)
+# How many indices a program looks at in one go. A kernel is compiled for a number of WINDOWS.
+WINDOW = tl.constexpr(2048)
 # A segment's result for one head: the weighted sum of latents, the highest score and the sum of weights.
 PARTIAL_WIDTH = tl.constexpr(layout.LATENT_DIM + 8)
 
@@ -72,17 +73,21 @@ def store_partial(total, dims, row, part, parts, head, heads, partials):
 
 
 @kernel(aligned=("out", "partials"))
-def _merge_kernel(partials, parts, heads, value_scale, out, HEAD_TILE: tl.constexpr, ARCH: tl.constexpr):
+def _merge_kernel(
+    partials, parts, heads, value_scale, out, WINDOWS: tl.constexpr, HEAD_TILE: tl.constexpr, ARCH: tl.constexpr
+):
     await_inputs(ARCH)
     release_next_kernel(ARCH)
     row, _, first_head = program_share(heads, 1, HEAD_TILE)
     head, dims = first_head + tl.arange(0, HEAD_TILE), tl.arange(0, BLOCK)
     total = nothing(HEAD_TILE)
     # Unrolled, all loads are in flight at once. A part that does not exist changes nothing.
-    for part in tl.static_range(MAX_TOP_K // SEGMENT):
+    for part in tl.static_range(WINDOWS * WINDOW // SEGMENT):
         starts = partials + ((row * parts + part) * heads + tl.minimum(head, heads - 1)) * PARTIAL_WIDTH
-        exists = part < parts
-        sums = [tl.load(starts[None, :] + dims[:, None] + index * BLOCK, exists, 0.0) for index in (0, 1, 2, 3)]
+        # Triton 3.9's interpreter would spread a scalar as an integer, which it then refuses as a mask.
+        exists = tl.full((HEAD_TILE,), part, tl.int32) < parts
+        first = starts[None, :] + dims[:, None]
+        sums = [tl.load(first + index * BLOCK, exists[None, :], 0.0) for index in (0, 1, 2, 3)]
         highest = tl.load(starts + LATENT_DIM, exists, float("-inf"))
         total = merge(total, (sums, highest, tl.load(starts + LATENT_DIM + 1, exists, 0.0)))
     store_output(total, dims, row, head, heads, value_scale, out)

@@ -19,9 +19,9 @@ from indexfuse.kernels.attention.latents import (
     token_starts,
 )
 from indexfuse.kernels.attention.segments import (
-    MAX_TOP_K,
     PARTIAL_WIDTH,
     SEGMENT,
+    WINDOW,
     _merge_kernel,
     merge,
     nothing,
@@ -105,7 +105,7 @@ def _attention_kernel(
     indices, indices_stride, k, block_table, table_stride, table_rows, table_width, requests,
     scale, value_scale, out, partials, parts, counters,
     PAGE_SIZE: tl.constexpr, SCALED: tl.constexpr, KEY_TILE: tl.constexpr, HEAD_TILE: tl.constexpr,
-    OFFSET: tl.constexpr, ARCH: tl.constexpr,
+    WINDOWS: tl.constexpr, OFFSET: tl.constexpr, ARCH: tl.constexpr,
 ):  # fmt: skip
     """`parts` is 1, or the number of segments. It is no constant, so that both run the same instructions."""
     await_inputs(ARCH)
@@ -118,8 +118,11 @@ def _attention_kernel(
     queries = [tl.load(first + index * BLOCK) for index in (0, 1, 2, 3)]
     rope = tl.load(q_rope + row * rope_row_stride + read * rope_head_stride + tl.arange(0, ROPE_DIM)[:, None])
 
-    listed, everywhere = indices + row * indices_stride, tl.arange(0, MAX_TOP_K)
-    end = tl.max(tl.where(tl.load(listed + everywhere, mask=everywhere < k, other=-1) >= 0, everywhere + 1, 0))
+    listed, ends = indices + row * indices_stride, tl.zeros((WINDOW,), tl.int32)
+    for window in tl.static_range(WINDOWS):
+        scanned = window * WINDOW + tl.arange(0, WINDOW)
+        ends = tl.where(tl.load(listed + scanned, mask=scanned < k, other=-1) >= 0, scanned + 1, ends)
+    end = tl.max(ends)
     if parts > 1:
         end = tl.minimum(end, (part + 1) * SEGMENT)
     paging = Paging(block_table, table_stride, table_rows, table_width, requests, pool_pages)
@@ -156,7 +159,7 @@ def attend(
     """bf16 [rows, heads, 512], from bf16 `q_latent` [rows, heads, 512] and `q_rope` [rows, heads, 64].
 
     `keys` is bf16 or e4m3 [pages, slots, 576], or scaled uint8 [pages, slots, 656]. `values` is
-    [pages, slots, 512]. `indices` [rows, up to 2048] are slots, or with `block_table` [requests, pages]
+    [pages, slots, 512]. `indices` [rows, up to 8195] are slots, or with `block_table` [requests, pages]
     positions in request `requests[row]`; all three are int32 or int64. `in_parts` gives each segment
     its own program, which changes only the speed. By default, steps that would idle the GPU do that.
     """
@@ -181,6 +184,7 @@ def attend(
         "heads": heads,
         "value_scale": float(cache_scale),
         "out": out,
+        "WINDOWS": triton.cdiv(indices.shape[1], WINDOW.value),
     }
     read_values = keys if values is None else values
     if on_hopper:

@@ -23,9 +23,13 @@ FP8_MAX = 448.0
 AMAX_FLOOR = 1e-4
 
 MAX_TOP_K = 2048
+# The widest selection is QSA's: every token of its groups, and of the group that is still open.
+MAX_ATTENDED = GROUP_SIZE * MAX_TOP_K + GROUP_SIZE - 1
 MAX_HEADS = 128
 # Keeps every sum of lengths that a kernel forms inside int32.
 MAX_KEYS = 2**26
+# Keeps offsets within one page of a plain cache inside int32.
+MAX_PAGE_KEYS = 2**31 // HEAD_DIM
 
 
 @dataclass(frozen=True)

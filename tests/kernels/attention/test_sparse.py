@@ -78,6 +78,37 @@ def test_a_row_does_not_depend_on_its_batch_or_on_the_width_of_indices():
     assert same_bytes(alone[0], sparse_attention(q_latent, q_rope, keys, indices, SCALE)[1])
 
 
+@pytest.mark.parametrize(
+    ("dtype", "width"),
+    [
+        (torch.bfloat16, 2051),
+        (SCALED, 8195),
+        pytest.param(torch.bfloat16, 8195, marks=pytest.mark.gpu),
+        pytest.param(FP8, 4099, marks=pytest.mark.gpu),
+    ],
+)
+def test_the_widths_that_qsa_returns_are_attended_to_the_end(dtype, width):
+    inputs, indices = (*queries(2, 4), pool(dtype)), listed([SEGMENT + 9] * 2, width)
+    # Few tokens, so that each one matters: at both sides of each window's edge, and in the last place.
+    indices[0] = -1
+    indices[0, 2047::2048], indices[0, 2048::2048], indices[0, -2], indices[0, -1] = 50, 60, 576, 70
+    with counting() as counted:
+        whole, split = (sparse_attention(*inputs, indices, SCALE, split=split) for split in (False, True))
+    assert_close(whole, *inputs, indices)
+    assert same_bytes(whole, split)
+    assert same_bytes(whole[1], sparse_attention(*inputs, indices[:, : SEGMENT + 9], SCALE, split=False)[1])
+    assert counted.bad_slots == 2
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.bfloat16, SCALED])
+def test_full_rows_of_the_greatest_width_give_the_same_bytes_split_or_not(dtype):
+    inputs = (*queries(200, 16), pool(dtype, pages=200), listed([8195, 4100] * 100, 8195, end=9600))
+    whole = sparse_attention(*inputs, SCALE, split=False)
+    assert_close(whole, *inputs)
+    assert same_bytes(whole, sparse_attention(*inputs, SCALE, split=True))
+
+
 @pytest.mark.parametrize("split", [False, True])
 def test_holes_and_slots_outside_the_pool_are_skipped_and_only_the_latter_counted(split):
     inputs, indices = (*queries(1, 4), pool(torch.bfloat16)), listed([SEGMENT + 9], SEGMENT + 9)
@@ -182,7 +213,7 @@ def test_either_tensor_decides_the_width_exactly_at_the_boundary(monkeypatch, la
         ("q_rope", lambda value: value[:, :1]),
         ("keys", lambda value: value.half()),
         ("keys", lambda value: value[..., :512]),
-        ("indices", lambda value: value.repeat(1, 2048)),
+        ("indices", lambda value: value.repeat(1, 4098)),
         ("scale", lambda value: float("nan")),
         ("requests", lambda value: ints([0])),
         ("values", lambda value: randn(12, 48, 512)),
