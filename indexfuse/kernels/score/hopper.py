@@ -150,6 +150,8 @@ def _score_pages(
             outside |= _copy_page(inputs, page, pool_pages, keys, scales, ahead, OFFSET) << ahead
             page = gl.load(table_row + gl.minimum(first_page + ahead + 1, last_page))
         async_copy.wait_group(AHEAD - 1)
+        # The copies write through the generic proxy, and the MMA reads through the asynchronous one.
+        hopper.fence_async_shared()
         front = _finish(_multiply(keys.index(0), queries.index(0), MMA))
 
         # No MMA stays in flight across iterations: ptxas would then serialise them all.
@@ -172,6 +174,7 @@ def _score_pages(
             async_copy.wait_group(AHEAD - 1)
             back = _finish(pending)
 
+            hopper.fence_async_shared()
             pending = _multiply(keys.index(stage), queries.index(0), MMA)
             sums = _add_heads(back, back_weights, PADDED_HEADS, SUMS)
             gl.store(
