@@ -88,6 +88,7 @@ def check_plain_cache(cache: object, device: torch.device) -> torch.Tensor:
     checked = check_tensor("cache", cache, ("pages", "keys", HEAD_DIM), PLAIN_KEYS, device)
     if checked.numel() == 0 or not checked[0].is_contiguous():
         raise ValueError("cache must have at least one page, and each page must be contiguous.")
+    check_integer("The number of keys in a page of cache", checked.shape[1], 1, layout.MAX_PAGE_KEYS)
     return checked
 
 

@@ -128,6 +128,11 @@ def test_limits_and_layouts_are_checked(function, name, changes, error):
     assert_refused(function, name, good_arguments(function) | changes, error)
 
 
+def test_a_page_too_large_for_int32_offsets_is_refused():
+    cache = empty(1, 2**24 + 1, 128, dtype=torch.float8_e4m3fn)
+    assert_refused("score_paged", "cache", good_arguments("score_paged") | {"cache": cache}, ValueError)
+
+
 def test_importing_the_package_imports_neither_torch_nor_an_engine():
     modules = run_python("-c", "import sys, indexfuse; print(*sys.modules)").stdout.split()
     assert "indexfuse" in modules
