@@ -27,9 +27,8 @@ def _equal_weights(heads: int, device: torch.device) -> torch.Tensor:
 
 
 def _select_in_torch(rows: Rows, operands: Operands, out: torch.Tensor) -> None:
-    out[:] = reference.topk_paged(
-        *operands, rows.block_table, rows.lengths, out.shape[1], requests=rows.requests
-    )
+    mapping = {name: vars(rows)[name] for name in ("requests", "rows_per_request", "slot_table", "offsets")}
+    out[:] = reference.topk_paged(*operands, rows.block_table, rows.lengths, out.shape[1], **mapping)
 
 
 class LayerIndexer:

@@ -24,6 +24,7 @@ from indexfuse.kernels.score.reference import read_keys, score
 from indexfuse.kernels.select.reference import select_topk
 from indexfuse.kernels.select.short_rows import SHORT_ROW
 from indexfuse.patches.common.choice import worker_device
+from indexfuse.patches.common.warm_up import SCORE_TYPES
 
 # The engine's own writer: (bf16 keys, int64 slots, cache).
 KeyWriter = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], None]
@@ -53,7 +54,8 @@ def check_selection(layer: LayerIndexer, device: torch.device, keys: int = KEYS)
     # Rounding makes ties.
     k, scores = layer.spec.top_k, (_Draws(device).normal(2, keys) * 8).round()
     lengths = torch.tensor([keys, k + 70], dtype=torch.int32, device=device)
-    if not torch.equal(layer.select_from_scores(scores, lengths, k), select_topk(scores, lengths, k)):
+    picks = (layer.select_from_scores(scores.to(dtype), lengths, k) for dtype in SCORE_TYPES)
+    if not all(torch.equal(each, select_topk(scores, lengths, k)) for each in picks):
         raise Unsupported("the selection is not the reference's")
 
 

@@ -23,6 +23,8 @@ from indexfuse.patches.common.choice import worker_device
 
 # The forms in which an engine's attention takes a selection. Offsets occur only in prefill.
 POSITIONS, SLOTS, OFFSETS = "positions", "slots", "offsets"
+# The engines' scorers give either, and each has a kernel of its own.
+SCORE_TYPES = (torch.float32, torch.bfloat16)
 
 
 def nowhere(tokens: int, cache: torch.Tensor) -> Destination:
@@ -42,7 +44,7 @@ def warm_up(
         for form in forms:
             _warm_up_scoring(layer, cache_of(), rows_per_request, form)
     else:
-        for dtype, starts in itertools.product((torch.float32, torch.bfloat16), (None, zero)):
+        for dtype, starts in itertools.product(SCORE_TYPES, (None, zero)):
             layer.select_from_scores(zero[None].to(dtype), zero, layer.spec.top_k, starts)
     # These engines map positions to slots in a launch of its own.
     if SLOTS in forms and (POSITIONS in forms or not layer.mode.scores):

@@ -37,7 +37,7 @@ def test_right_kernels_pass_and_leave_the_random_state_alone():
         self_check.check_selection(LAYER, DEVICE, keys=128)
         self_check.check_scoring(LayerIndexer(IndexerSpec.from_config(SMALL_QSA), MODE), None, DEVICE, keys=128)
         self_check.check_front(SPEC, MODE, DEVICE)
-    assert (counted.select_launches, counted.score_launches, counted.prepare_launches) == (3, 2, 1)
+    assert (counted.select_launches, counted.score_launches, counted.prepare_launches) == (4, 2, 1)
     assert torch.equal(before, torch.get_rng_state())
 
 
@@ -48,7 +48,7 @@ def test_right_kernels_pass_at_the_real_sizes():
         self_check.check_selection(LayerIndexer(spec, MODE), DEVICE)
         self_check.check_scoring(LayerIndexer(spec, MODE), write, DEVICE)
         self_check.check_front(spec, MODE, DEVICE)
-    assert (counted.select_launches, counted.score_launches, counted.prepare_launches) == (3, 2, 1)
+    assert (counted.select_launches, counted.score_launches, counted.prepare_launches) == (4, 2, 1)
 
 
 def test_attention_passes_and_a_wrong_one_fails(monkeypatch):
