@@ -8,6 +8,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from indexfuse.indexer.config import UnsupportedModelError
     from indexfuse.indexer.families.dsa import DSAIndexer
     from indexfuse.indexer.families.qsa import QSAIndexer
     from indexfuse.indexer.families.v4 import V4Indexer
@@ -20,14 +21,17 @@ if TYPE_CHECKING:
         topk_paged,
     )
     from indexfuse.indexer.spec import IndexerSpec
+    from indexfuse.indexer.weights import CheckpointError
     from indexfuse.kernels.common.counters import read_counters
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "CheckpointError",
     "DSAIndexer",
     "IndexerSpec",
     "QSAIndexer",
+    "UnsupportedModelError",
     "V4Indexer",
     "prepare",
     "prepare_keys",
@@ -40,9 +44,11 @@ __all__ = [
 
 # The other names are functions of `indexer.functional`.
 _MODULES = {
+    "CheckpointError": "indexer.weights",
     "DSAIndexer": "indexer.families.dsa",
     "IndexerSpec": "indexer.spec",
     "QSAIndexer": "indexer.families.qsa",
+    "UnsupportedModelError": "indexer.config",
     "V4Indexer": "indexer.families.v4",
     "read_counters": "kernels.common.counters",
 }

@@ -21,6 +21,24 @@ class Family(enum.Enum):
     QSA = "Qwen's QSA"
 
 
+# The models whose indexers we compute. Relatives share their keys, and no key need give one away.
+MODEL_TYPES = {
+    Family.DSA: ("deepseek_v32", "deepseek_v3", "deepseek_mtp", "glm_moe_dsa"),
+    Family.V4: ("deepseek_v4",),
+    Family.QSA: ("qwen4_exp", "qwen4_exp_mtp", "qwen4_moe", "qwen4"),
+}
+ARCHITECTURES = {
+    "DeepseekV32ForCausalLM": "deepseek_v32",
+    "DeepseekV3ForCausalLM": "deepseek_v3",
+    "GlmMoeDsaForCausalLM": "glm_moe_dsa",
+    "DeepseekV4ForCausalLM": "deepseek_v4",
+    "DeepseekV4ForConditionalGeneration": "deepseek_v4",
+    "Qwen4ExpForCausalLM": "qwen4_exp",
+    "Qwen4ExpForConditionalGeneration": "qwen4_exp",
+    "Qwen4MoeForConditionalGeneration": "qwen4_moe",
+}
+
+
 def expand_home(path: str | os.PathLike[str]) -> Path:
     """`Path.expanduser` raises on `~name` if there is no such user. A shell leaves it as it is."""
     return Path(os.path.expanduser(path))  # noqa: PTH111
@@ -36,14 +54,26 @@ def read_config(config: object) -> dict[str, Any]:
         values = config.to_dict()
     else:
         raise TypeError(f"config must be a path, a dict or a transformers config, not {type(config).__name__}.")
-    return {**values, **section(values, "text_config")}
+    nested = section(values, "text_config")
+    # Nulls stay in the result, but never in place of a value.
+    return {**(values.get("text_config") or {}), **values, **nested}
+
+
+def model_type_of(values: Mapping[str, Any]) -> str:
+    """A config without a model_type goes by its architecture. With neither, the result is empty."""
+    if model_type := text(values, "model_type", ""):
+        return model_type.removesuffix("_text")
+    names = values.get("architectures") or [""]
+    if not isinstance(names, list | tuple) or not isinstance(names[0], str):
+        raise ValueError(f"config: architectures must be a list of names, not {names!r}.")
+    return ARCHITECTURES.get(names[0], names[0])
 
 
 def family_of(values: Mapping[str, Any]) -> Family | None:
     """Whose keys the config has. Only its spec tells a member from a relative."""
     if values.get("indexer_budget") is not None:
         return Family.QSA
-    if values.get("model_type") == "deepseek_v4":
+    if model_type_of(values) in MODEL_TYPES[Family.V4]:
         return Family.V4
     return None if values.get("index_topk") is None else Family.DSA
 
@@ -78,10 +108,11 @@ def _value(values: Mapping[str, Any], key: str, default: object) -> object:
 
 
 def section(values: Mapping[str, Any], key: str) -> Mapping[str, Any]:
+    """Without its nulls, which would hide the values of whatever it is merged over."""
     value = _value(values, key, {})
     if not isinstance(value, Mapping):
         raise ValueError(f"config: {key} must be an object, not {value!r}.")
-    return value
+    return {name: inner for name, inner in value.items() if inner is not None}
 
 
 def text(values: Mapping[str, Any], key: str, default: str) -> str:

@@ -9,23 +9,23 @@ import torch
 
 from indexfuse.indexer.checks import check_flags
 from indexfuse.indexer.config import (
+    MODEL_TYPES,
     Family,
     UnsupportedModelError,
     boolean,
     family_of,
+    model_type_of,
     number,
     positive_integer,
     read_config,
     section,
-    text,
 )
-from indexfuse.indexer.rope import MAX_POSITIONS, Rope, cos_sin_table, rope_parameters
+from indexfuse.indexer.rope import Rope, cos_sin_table, require_readable_table, rope_parameters
 from indexfuse.kernels.common.layout import GROUP_ROPE_DIM, GROUP_SIZE, HEAD_DIM, MAX_HEADS, MAX_TOP_K, Encoding
 
-__all__ = ["Family", "IndexerSpec", "UnsupportedModelError", "check_spec"]
+__all__ = ["Family", "IndexerSpec", "UnsupportedModelError", "check_spec", "engine_spec"]
 
-# Relatives of V3.2 share its config keys but compute something else. Each of these keys marks
-# one, unless it is absent, null or has the value given here.
+# Each of these keys changes what V3.2's indexer computes, unless it is absent, null or has this value.
 _PLAIN_DSA: dict[str, tuple[object, str]] = {
     "compress_ratios": ([], "compressed keys"),
     "compress_rates": ({}, "compressed keys"),
@@ -37,12 +37,9 @@ _PLAIN_DSA: dict[str, tuple[object, str]] = {
     "index_init_tokens": (0, "always-selected first tokens"),
     "index_local_tokens": (0, "always-selected recent tokens"),
 }
-# No config key gives these away.
-_OTHER_MODEL_TYPES = {
-    "deepseek_v41": "keys shared between layers and selected in two levels",
-    "hy_v4": "RoPE on the last dims",
-    "hy_v4_vl": "RoPE on the last dims",
-}
+_NO_ROPE = dict.fromkeys(
+    ("rope_scaling", "rope_parameters", "rope_theta", "compress_rope_theta", "partial_rotary_factor")
+)
 
 
 @dataclass(frozen=True)
@@ -88,11 +85,12 @@ class IndexerSpec:
         }
         check_flags(**conventions)
         values = read_config(config)
-        if family_of(values) is Family.QSA:
+        family = _known_family(values)
+        if family is Family.QSA:
             if chosen := [name for name, is_on in conventions.items() if is_on]:
                 raise ValueError(f"{chosen[0]} does not apply to QSA, whose cache has no rotation or scales.")
             return _qsa_spec(values)
-        spec = _v4_spec(values) if family_of(values) is Family.V4 else _dsa_spec(values)
+        spec = _v4_spec(values) if family is Family.V4 else _dsa_spec(values)
         return replace(spec, encoding=replace(spec.encoding, **conventions))
 
     @property
@@ -111,10 +109,37 @@ def check_spec(spec: object, family: Family = Family.DSA) -> None:
         raise UnsupportedModelError(f"The spec is for {spec.family.value}, but this needs {family.value}.")
 
 
+def engine_spec(config: Mapping[str, Any]) -> IndexerSpec:
+    """The spec inside an engine, which builds the RoPE table itself. Its `rope` has no positions."""
+    values = read_config(config)
+    spec = IndexerSpec.from_config({**values, **_NO_ROPE, "max_position_embeddings": 1})
+    # V4's and QSA's tables are read by the engine's kernels alone.
+    if spec.family is Family.DSA:
+        require_readable_table(values)
+        _refuse_other_rotations(values)
+    return replace(spec, rope=replace(spec.rope, max_positions=0))
+
+
+def _known_family(values: Mapping[str, Any]) -> Family:
+    model_type, family = model_type_of(values), family_of(values)
+    if family is None:
+        raise UnsupportedModelError(
+            f"config: the model ({model_type or 'no model_type'}) has no index_topk, "
+            "so it has no sparse-attention indexer that indexfuse knows."
+        )
+    if model_type and model_type not in MODEL_TYPES[family]:
+        raise UnsupportedModelError(
+            f"config: {values.get('model_type') or model_type} is not a model whose indexer indexfuse knows. "
+            f"With these keys, it computes those of {', '.join(MODEL_TYPES[family])}."
+        )
+    return family
+
+
 def _dsa_spec(values: Mapping[str, Any]) -> IndexerSpec:
     _refuse_other_indexers(values)
+    _refuse_other_rotations(values)
     rope_dim_key = "qk_rope_head_dim" if values.get("index_rope_dim") is None else "index_rope_dim"
-    is_glm = values.get("model_type") == "glm_moe_dsa"
+    is_glm = model_type_of(values) == "glm_moe_dsa"
     encoding = Encoding(
         rope_dim=positive_integer(values, rope_dim_key, 64),
         rope_interleaved=boolean(values, "indexer_rope_interleave", is_glm),
@@ -144,18 +169,15 @@ def _v4_spec(values: Mapping[str, Any]) -> IndexerSpec:
         raise UnsupportedModelError(
             f"config: compress_ratios has no layer of ratio {GROUP_SIZE}, so no indexer."
         )
-    parameters = section(values, "rope_scaling") or section(values, "rope_parameters")
+    name = "rope_scaling" if section(values, "rope_scaling") else "rope_parameters"
     # transformers keeps the compressed layers' RoPE apart. A released config has it at the top.
-    parameters = section(parameters, "compress") or {
-        **parameters,
-        "rope_theta": number(values, "compress_rope_theta", 160000.0),
-    }
+    theta = {"rope_theta": number(values, "compress_rope_theta", 160000.0)}
+    compressed = section(section(values, name), "compress")
+    parameters = {**theta, **compressed} if compressed else {**section(values, name), **theta}
     _require(values, "qk_rope_head_dim", GROUP_ROPE_DIM)
     _require_rope_share(values, parameters)
     # Unlike V3.2's, V4's YaRN leaves the amplitude alone.
-    rope = Rope.from_config(
-        {**values, "rope_scaling": None, "rope_parameters": {"attention_factor": 1.0, **parameters}}
-    )
+    rope = Rope.from_config({**values, **_NO_ROPE, name: {"attention_factor": 1.0, **parameters}})
     encoding = Encoding(GROUP_ROPE_DIM, rope_interleaved=True, norm_eps=number(values, "rms_norm_eps", 1e-6))
     return _deepseek_spec(values, rope, encoding, Family.V4)
 
@@ -176,15 +198,12 @@ def _qsa_spec(values: Mapping[str, Any]) -> IndexerSpec:
     sections = parameters.get("mrope_section") or [11, 11, 10]
     if not isinstance(sections, list | tuple) or [type(pairs) for pairs in sections] != [int] * 3:
         raise ValueError(f"config: mrope_section must be three integers, not {reprlib.repr(sections)}.")
-    rope = Rope.from_config(values)
-    # Qwen's users add YaRN and leave max_position_embeddings as it is.
-    extended = min(int(rope.original_positions * rope.factor), MAX_POSITIONS)
     return IndexerSpec(
         hidden_size=positive_integer(values, "hidden_size"),
         q_lora_rank=0,
         heads=positive_integer(values, "indexer_n_heads"),
         top_k=budget // GROUP_SIZE,
-        rope=replace(rope, max_positions=max(rope.max_positions, extended)),
+        rope=Rope.from_config(values),
         encoding=Encoding(
             GROUP_ROPE_DIM,
             norm_eps=number(values, "rms_norm_eps", 1e-6),
@@ -201,7 +220,7 @@ def _require(values: Mapping[str, Any], key: str, only: int) -> None:
 
 def _require_rope_share(values: Mapping[str, Any], parameters: Mapping[str, Any]) -> None:
     """The indexer shares the attention's RoPE, whose width is a share of the attention's head."""
-    stated = {**values, **{key: value for key, value in parameters.items() if value is not None}}
+    stated = {**values, **parameters}
     if stated.get("partial_rotary_factor") is None:
         return
     dims = int(positive_integer(values, "head_dim") * number(stated, "partial_rotary_factor"))
@@ -211,15 +230,14 @@ def _require_rope_share(values: Mapping[str, Any], parameters: Mapping[str, Any]
         )
 
 
+def _refuse_other_rotations(values: Mapping[str, Any]) -> None:
+    parameters = rope_parameters(values)
+    for key, plain in (("mrope_section", []), ("partial_rotary_factor", 1)):
+        if parameters.get(key, plain) != plain:
+            raise UnsupportedModelError(f"config: RoPE with {key} is not supported for {Family.DSA.value}.")
+
+
 def _refuse_other_indexers(values: Mapping[str, Any]) -> None:
-    model_type = text(values, "model_type", "no model_type")
-    if values.get("index_topk") is None:
-        raise UnsupportedModelError(
-            f"config: the model ({model_type}) has no index_topk, "
-            "so it has no sparse-attention indexer that indexfuse knows."
-        )
-    if other := _OTHER_MODEL_TYPES.get(model_type.removesuffix("_text")):
-        raise UnsupportedModelError(f"config: {model_type} uses {other}, which indexfuse does not compute.")
     for key, (plain, feature) in _PLAIN_DSA.items():
         if values.get(key) not in (None, plain):
             raise UnsupportedModelError(

@@ -6,10 +6,9 @@ import pytest
 import torch
 import transformers
 
-from indexfuse import IndexerSpec
+from indexfuse import IndexerSpec, UnsupportedModelError
 from indexfuse.indexer.config import MAX_CONFIG_BYTES
 from indexfuse.indexer.rope import Rope
-from indexfuse.indexer.spec import UnsupportedModelError
 from indexfuse.kernels.common.layout import Encoding
 from tests.indexer.grouped_support import QSA, V4
 from tests.indexer.support import GLM5, SMALL, V32, YARN
@@ -17,6 +16,8 @@ from tests.support import DEVICE
 
 V32_SPEC = IndexerSpec(7168, 1536, 64, 2048, Rope(1e4, 163840, 40.0, 4096), Encoding())
 GLM5_SPEC = IndexerSpec(6144, 2048, 32, 2048, Rope(1e6, 202752), Encoding(rope_interleaved=True))
+UNTYPED_GLM = {"model_type": None, "architectures": ["GlmMoeDsaForCausalLM"]}
+families = pytest.mark.parametrize("config", [V32, V4, QSA], ids=["dsa", "v4", "qsa"])
 models = pytest.mark.parametrize(("config", "spec"), [(V32, V32_SPEC), (GLM5, GLM5_SPEC)], ids=["v32", "glm5"])
 
 
@@ -54,7 +55,13 @@ def test_old_and_new_rope_keys_agree(keys):
 
 @pytest.mark.parametrize(
     ("config", "flag", "interleaved"),
-    [(V32, None, False), (V32, True, True), (GLM5, None, True), (GLM5, False, False)],
+    [
+        (V32, None, False),
+        (GLM5 | UNTYPED_GLM, None, True),
+        (V32, True, True),
+        (GLM5, None, True),
+        (GLM5, False, False),
+    ],
 )
 def test_the_rope_layout_follows_its_flag_and_then_the_model(config, flag, interleaved):
     spec = IndexerSpec.from_config(config | {"indexer_rope_interleave": flag})
@@ -102,7 +109,9 @@ def test_other_objects_are_no_config():
         ({"qk_rope_head_dim": 48}, "48 dims.*qk_rope_head_dim"),
         ({"max_position_embeddings": 2**40}, "max_position_embeddings.*limit"),
         ({"rope_scaling": {"type": "llama3"}}, "llama3"),
-        ({"rope_scaling": {"type": "yarn", "truncate": False, **YARN}}, "truncate"),
+        ({"rope_scaling": {"use_fope": True}}, "use_fope"),
+        ({"rope_scaling": {"mrope_section": [11, 11, 10]}}, "mrope_section"),
+        ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
         ({"rope_parameters": {"full": {"rope_theta": 1e6}}}, "rope_parameters.*between layers"),
     ],
 )
@@ -115,8 +124,8 @@ def test_other_indexers_are_refused_with_the_cause(change, cause):
     ("model_type", "cause"),
     [
         ("llama", "llama.*no index_topk"),
-        ("glm5_next", "pooled keys"),
-        ("hy_v4", "RoPE on the last dims"),
+        ("glm5_next", "glm5_next.* is not a model"),
+        ("hy_v4", "hy_v4 is not a model"),
     ],
 )
 def test_transformers_configs_of_other_models_are_refused(model_type, cause):
@@ -170,7 +179,7 @@ def test_a_missing_key_is_named(key):
 def test_equal_specs_share_one_rope_table_while_it_is_in_use():
     config = SMALL | {"rope_theta": 12345}
     table = IndexerSpec.from_config(config).cos_sin(DEVICE)
-    assert (table.shape, table.dtype) == ((4096, 64), torch.float32)
+    assert (table.shape, table.dtype) == ((163840, 64), torch.float32)
     assert IndexerSpec.from_config(config, hadamard=True).cos_sin(DEVICE.type) is table
     assert not torch.equal(IndexerSpec.from_config(SMALL).cos_sin(DEVICE), table)
     watcher = weakref.ref(table)
@@ -186,12 +195,12 @@ def test_a_convention_that_is_no_boolean_is_refused():
 @pytest.mark.parametrize(
     ("config", "cause"),
     [
-        (V4 | {"model_type": "deepseek_v41_text"}, "two levels"),
+        (V4 | {"model_type": "deepseek_v41_text"}, "deepseek_v41_text is not"),
         (V4 | {"compress_ratios": [0, 128]}, "no layer of ratio 4"),
         (V4 | {"compress_rates": {"compressed_sparse_attention": 2}}, "is 2, not 4"),
         (V4 | {"compress_rate_csa": 8}, "compress_rate_csa is 8"),
         (V32 | {"use_compressed_indexer": True}, "compressed keys"),
-        (V32 | {"model_type": "hy_v4_vl"}, "last dims"),
+        (V32 | {"model_type": "hy_v4_vl"}, "hy_v4_vl is not"),
         (V4 | {"qk_rope_head_dim": 32}, "qk_rope_head_dim is 32"),
         (V4 | {"partial_rotary_factor": 0.25}, "128 dims"),
         (QSA | {"indexer_kv_heads": 2}, "indexer_kv_heads is 2"),
@@ -212,9 +221,69 @@ def test_qsa_has_no_hadamard_basis():
         IndexerSpec.from_config(QSA, hadamard=True)
 
 
-def test_yarn_extends_qsas_table_as_in_the_engines():
-    yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 16384}
-    assert IndexerSpec.from_config(QSA | {"rope_scaling": yarn}).rope.max_positions == 65536
+@families
+@pytest.mark.parametrize("kind", ["yarn", "linear"])
+def test_scaling_extends_the_table_as_in_the_engines(config, kind):
+    scaled = {"max_position_embeddings": 256, "rope_scaling": {"rope_type": kind, "factor": 4.0}}
+    assert len(IndexerSpec.from_config(config | scaled).cos_sin()) == 1024
+
+
+@families
+def test_linear_scaling_divides_the_positions(config):
+    plain = config | {"max_position_embeddings": 256, "rope_scaling": None}
+    scaled = plain | {"rope_scaling": {"rope_type": "linear", "factor": 4}}
+    assert torch.equal(IndexerSpec.from_config(scaled).cos_sin()[::4], IndexerSpec.from_config(plain).cos_sin())
+
+
+@families
+@pytest.mark.parametrize("name", ["rope_scaling", "rope_parameters"])
+@pytest.mark.parametrize("scaling", [{"factor": 4}, {"factor": 4, "type": None}, {"long_factor": [2.0]}])
+def test_scaling_without_a_type_is_refused(config, name, scaling):
+    with pytest.raises(ValueError, match=f"{name} has .*factor but no rope_type"):
+        IndexerSpec.from_config(config | {"rope_scaling": None, name: scaling})
+
+
+def test_a_factor_below_one_is_not_taken_for_one():
+    with pytest.raises(ValueError, match="factor must be at least 1"):
+        IndexerSpec.from_config(V32 | {"rope_scaling": {"type": "yarn", "factor": 0.5}})
+
+
+@families
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        ({"model_type": "dots3_note"}, "dots3_note"),
+        ({"model_type": "made_up_text"}, "made_up_text"),
+        ({"model_type": None, "architectures": ["NewForCausalLM"]}, "NewForCausalLM"),
+    ],
+)
+def test_a_stranger_with_a_known_models_keys_is_refused_by_name(config, change, named):
+    with pytest.raises(UnsupportedModelError, match=named):
+        IndexerSpec.from_config(config | change)
+
+
+@pytest.mark.parametrize(
+    ("config", "model_type"),
+    [(V32, None), (V32, ""), (V32, "deepseek_v3"), (QSA, None), (QSA, "qwen4_moe_text"), (QSA, "qwen4_exp")],
+)
+def test_no_type_and_a_familys_other_types_give_the_same_spec(config, model_type):
+    assert IndexerSpec.from_config(config | {"model_type": model_type}) == IndexerSpec.from_config(config)
+
+
+@pytest.mark.parametrize(
+    ("config", "nulls"),
+    [
+        (V32 | {"rope_theta": 1e6}, {"text_config": dict.fromkeys(V32)}),
+        (GLM5, {"rope_scaling": {"rope_theta": None}}),
+        (V4, {"rope_scaling": V4["rope_scaling"] | {"attention_factor": None}}),
+        (
+            V4 | {"rope_scaling": None},
+            {"rope_parameters": {"compress": {"type": "default", "rope_theta": None}}},
+        ),
+    ],
+)
+def test_a_null_hides_no_value(config, nulls):
+    assert IndexerSpec.from_config(config | nulls) == IndexerSpec.from_config(config)
 
 
 def test_rope_scaling_added_to_a_saved_v4_config_wins():

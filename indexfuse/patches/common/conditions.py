@@ -4,17 +4,10 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from indexfuse.hooks import Host, NotNeeded, Unsupported
-from indexfuse.indexer.config import Family, family_of
+from indexfuse.indexer.config import ARCHITECTURES, MODEL_TYPES, Family, family_of
 
 if TYPE_CHECKING:
     from indexfuse.indexer.spec import IndexerSpec
-
-# Other models have these families' config keys too, but never reach the seams.
-ARCHITECTURES = {
-    Family.DSA: ("DeepseekV32ForCausalLM", "DeepseekV3ForCausalLM", "GlmMoeDsaForCausalLM"),
-    Family.V4: ("DeepseekV4ForCausalLM", "DeepseekV4ForConditionalGeneration"),
-    Family.QSA: ("Qwen4ExpForCausalLM", "Qwen4ExpForConditionalGeneration", "Qwen4MoeForConditionalGeneration"),
-}
 
 
 def text_config_of(model: Any) -> dict[str, Any]:
@@ -29,14 +22,15 @@ def require_family(host: Host, family: Family) -> None:
 
 def check_model(config: Mapping[str, Any]) -> "IndexerSpec":
     """Raises unless indexfuse computes this model's indexer."""
-    from indexfuse.indexer.spec import IndexerSpec
+    from indexfuse.indexer.spec import engine_spec
 
     architecture = (config.get("architectures") or ["an unnamed architecture"])[0]
     try:
-        spec = IndexerSpec.from_config(config)
+        spec = engine_spec(config)
     except ValueError as error:
         raise Unsupported(f"{architecture}: {str(error).removeprefix('config: ').rstrip('.')}") from error
-    if architecture not in ARCHITECTURES[spec.family]:
+    # Another architecture may wrap a model that we know, but it never reaches the seams.
+    if ARCHITECTURES.get(architecture) not in MODEL_TYPES[spec.family]:
         raise Unsupported(f"the indexer of {architecture} is not handled")
     return spec
 

@@ -72,6 +72,8 @@ def unquantised_selection(spec, weights, request):
         ("v32", {"rope_scaling": {"type": "yarn", "factor": 16.0, "original_max_position_embeddings": 512}}),
         ("v32", {"rope_scaling": {"type": "yarn", **YARN, "mscale": 0.707, "beta_fast": 16.0}}),
         ("v32", {"rope_scaling": {"type": "yarn", **YARN, "attention_factor": 1.2}}),
+        ("v32", {"rope_scaling": {"type": "yarn", **YARN, "truncate": False}}),
+        ("v32", {"max_position_embeddings": 2048, "rope_scaling": {"rope_type": "linear", "factor": 3.0}}),
         ("glm5", {}),
         ("glm5", {"qk_rope_head_dim": 32, "rope_parameters": {"rope_type": "default", "rope_theta": 8e6}}),
     ],
