@@ -1,15 +1,14 @@
-"""Checkpoint tensors to plain matrices: bf16 is copied, block-FP8 is dequantised, the rest is refused."""
+"""Quantised matrices and their scales: which forms can be read, and how."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Sequence
 
 import torch
 
-from indexfuse.indexer.checks import FLOATS
-
 BLOCK = 128
 SCALE_SUFFIXES = (".weight_scale_inv", ".weight_scale", ".scale")
-
-NamedTensors = Mapping[str, torch.Tensor] | Iterable[tuple[str, torch.Tensor]]
+CODES = (torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.int8)
+# MXFP8 has a scale for each 32 values of a row, and tools save its exponent as a byte.
+MX_GROUP = 32
 
 
 class CheckpointError(ValueError):
@@ -26,83 +25,39 @@ def check_block_scales(name: str, scales: torch.Tensor, matrix_shape: tuple[int,
 
 
 def dequantize_blocks(matrix: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
-    spread = scales.to(matrix.device).float().repeat_interleave(BLOCK, 0).repeat_interleave(BLOCK, 1)
+    """`scales` is a grid: of 128 x 128 blocks, whose last may be partial, or of any that divide the matrix."""
+    spread = scales.to(matrix.device).float()
+    for dim, (size, count) in enumerate(zip(matrix.shape, scales.shape, strict=True)):
+        spread = spread.repeat_interleave(_block_size(size, count), dim)
     return matrix.float() * spread[: matrix.shape[0], : matrix.shape[1]]
 
 
-class WeightLoader:
-    """Copies named tensors into fixed destinations, so that captured graphs see the new values.
-
-    An FP8 matrix and its scales may arrive in either order, and in different calls.
-    """
-
-    def __init__(self) -> None:
-        self._waiting: dict[str, tuple[str, torch.Tensor]] = {}
-
-    def require_complete(self) -> None:
-        if names := sorted(name for name, _ in self._waiting.values()):
-            raise CheckpointError(
-                f"{', '.join(names)} arrived alone. An FP8 matrix needs its scales, and the reverse."
-            )
-
-    def load(self, tensors: NamedTensors, destinations: Mapping[str, torch.Tensor]) -> set[str]:
-        """Returns the destinations written. If any tensor is refused, nothing is written."""
-        waiting = dict(self._waiting)
-        ready: dict[str, torch.Tensor] = {}
-        arrived: dict[tuple[str, bool], str] = {}
-        for name, tensor in tensors.items() if isinstance(tensors, Mapping) else tensors:
-            target, is_scale = _resolve(name, tensor, destinations)
-            if (target, is_scale) in arrived:
-                raise CheckpointError(
-                    f"{arrived[target, is_scale]} and {name} are both for {target}. Pass one layer's tensors."
-                )
-            arrived[target, is_scale] = name
-            # Loaders may reuse a tensor's memory for the next one.
-            tensor = tensor.detach().to(destinations[target].device, copy=True)
-            other_name, other = waiting.pop(target, ("", None))
-            if not is_scale and tensor.dtype in FLOATS:
-                if other_name.endswith(SCALE_SUFFIXES):
-                    # Kept, these scales would turn away every later load of this matrix.
-                    self._waiting.pop(target, None)
-                    raise CheckpointError(f"{other_name} came with {name}, which is {tensor.dtype}, not FP8.")
-                ready[target] = tensor
-            elif target in ready:
-                raise CheckpointError(f"{name} came after a complete {target}, which needs no scales.")
-            elif other is None or other_name.endswith(SCALE_SUFFIXES) == is_scale:
-                waiting[target] = (name, tensor)
-            elif name.rpartition(".")[0] != other_name.rpartition(".")[0]:
-                raise CheckpointError(f"{name} and {other_name} belong to different layers.")
-            else:
-                ready[target] = dequantize_blocks(*((other, tensor) if is_scale else (tensor, other)))
-
-        with torch.no_grad():
-            for target, values in ready.items():
-                destinations[target].copy_(values)
-        self._waiting = waiting
-        return set(ready)
+def _block_size(size: int, count: int) -> int:
+    """Zero if `count` blocks cannot cover `size`."""
+    if count == -(-size // BLOCK):
+        return BLOCK
+    return size // count if count and size % count == 0 else 0
 
 
-def _resolve(name: str, tensor: torch.Tensor, destinations: Mapping[str, torch.Tensor]) -> tuple[str, bool]:
-    """The destination that a tensor belongs to, and whether it holds that destination's scales."""
-    module, _, suffix = name.rpartition("indexer.")[2].rpartition(".")
-    is_scale = name.endswith(SCALE_SUFFIXES)
-    target = f"{module}.{'weight' if is_scale else suffix}"
-    if target not in destinations or (is_scale and destinations[target].ndim != 2):
+def scale_grid(name: str, scales: torch.Tensor, part_rows: Sequence[int], columns: int) -> torch.Tensor:
+    """Any tool's scales as a grid for `dequantize_blocks`. A merged matrix has several `part_rows`."""
+    rows = sum(part_rows)
+    is_exponents = scales.dtype == torch.uint8 and scales.shape == (rows, columns / MX_GROUP)
+    if not (is_exponents or scales.dtype.is_floating_point):
+        raise CheckpointError(f"{name} is {scales.dtype} {list(scales.shape)}. Unpack such scales first.")
+    grid = (scales.view(torch.float8_e8m0fnu) if is_exponents else scales).float()
+    if grid.numel() == 1 or grid.shape == (rows,):
+        grid = grid.reshape(-1, 1)
+    elif grid.shape == (len(part_rows),):
+        grid = grid.repeat_interleave(torch.tensor(part_rows, device=grid.device))[:, None]
+    elif grid.ndim == 4 and grid.shape[1::2] == (1, 1):
+        # ModelOpt keeps the dimensions inside a block.
+        grid = grid[:, 0, :, 0]
+    if grid.ndim != 2 or not all(map(_block_size, (rows, columns), grid.shape)):
         raise CheckpointError(
-            f"{name} is not an indexer tensor in a known format. Expected {', '.join(destinations)}, "
-            f"and {' or '.join(SCALE_SUFFIXES)} beside a block-FP8 matrix."
+            f"{name} has shape {list(scales.shape)}, which is no scale for each tensor, row or block "
+            f"of a {rows} x {columns} matrix."
         )
-    if not isinstance(tensor, torch.Tensor):
-        raise TypeError(f"{name} must be a torch.Tensor, not {type(tensor).__name__}.")
-    if tensor.is_meta:
-        raise CheckpointError(f"{name} is a meta tensor, which holds no values.")
-    shape = destinations[target].shape
-    if is_scale:
-        check_block_scales(name, tensor, shape)
-    elif tensor.dtype not in FLOATS and (tensor.dtype != torch.float8_e4m3fn or len(shape) != 2):
-        raise CheckpointError(
-            f"{name} is {tensor.dtype}. Only bf16, fp16, fp32 and block-FP8 e4m3 can be loaded."
-        )
-    elif tensor.shape != shape:
-        raise CheckpointError(f"{name} has shape {list(tensor.shape)}, but the config asks for {list(shape)}.")
-    return target, is_scale
+    if not (grid.isfinite() & (grid >= 0)).all():
+        raise CheckpointError(f"{name} has scales that are negative or not finite.")
+    return grid

@@ -5,8 +5,7 @@ import re
 import pytest
 import torch
 
-from indexfuse import DSAIndexer, IndexerSpec
-from indexfuse.indexer.weights import CheckpointError
+from indexfuse import CheckpointError, DSAIndexer, IndexerSpec
 from tests.indexer.support import SMALL, Request, both_paths, loaded_indexer, random_weights
 from tests.support import DEVICE, captured, counting, same_bytes
 
@@ -61,8 +60,15 @@ def test_partial_blocks_take_their_own_scale(name, blocks):
 REFUSED = {
     "packed-scales": {"wk.weight": FP8_ONES, "wk.weight_scale_inv": torch.ones(128, 1, dtype=torch.int32)},
     "integer-scales": {"wk.weight": FP8_ONES, "wk.weight_scale": SCALES.to(torch.uint8)},
-    "row-scales": {"wk.weight": FP8_ONES, "wk.weight_scale": torch.ones(128, 1)},
-    "tensor-scale": {"wk.weight": FP8_ONES, "wk.weight_scale": torch.tensor(2.0)},
+    "uneven-scales": {"wk.weight": FP8_ONES, "wk.weight_scale": torch.ones(128, 3)},
+    "column-scales": {"wk.weight": FP8_ONES, "wk.weight_scale": torch.ones(256)},
+    "no-scales": {"wk.weight": FP8_ONES, "wk.weight_scale": torch.ones(0, 2)},
+    "nan-scale": {"wk.weight": FP8_ONES, "wk.weight_scale": torch.tensor(torch.nan)},
+    "second-scale": {"wk.weight": FP8_ONES, "wk.weight_scale_2": torch.tensor(2.0)},
+    "smoothing": {"wk.weight": DEQUANTISED, "wk.pre_quant_scale": torch.ones(256)},
+    "asymmetric": {"wk.weight": FP8_ONES, "wk.weight_zero_point": torch.ones(128, 1, dtype=torch.int8)},
+    "merged-and-apart": {"wk.weight": DEQUANTISED, "wk_weights_proj.weight": torch.ones(132, 256)},
+    "parts-of-two-layers": {"0.indexer.k_norm.weight": torch.ones(128), "1.indexer.wk.weight": DEQUANTISED},
     "packed-name": {"wk.weight_packed": torch.ones(128, 32, dtype=torch.int32)},
     "nvfp4": {"wk.weight": torch.ones(128, 128, dtype=torch.uint8)},
     "e5m2": {"wk.weight": FP8_ONES.to(torch.float8_e5m2)},
@@ -90,12 +96,79 @@ def test_a_refused_tensor_is_named_and_nothing_changes(tensors):
     assert indexer.load_weights({"wk.weight": DEQUANTISED}) == {"wk.weight"}
 
 
-def test_stray_scales_do_not_block_loading_for_good():
+def test_stray_scales_give_way_to_plain_weights_but_not_to_their_codes_in_bf16():
     indexer = loaded_indexer()
     indexer.load_weights({"wk.weight_scale_inv": SCALES})
     with pytest.raises(CheckpointError, match=r"wk\.weight_scale_inv came with wk\.weight"):
-        indexer.load_weights({"wk.weight": DEQUANTISED})
+        indexer.load_weights({"wk.weight": 448 * FP8_ONES.bfloat16()})
     assert indexer.load_weights({"wk.weight": DEQUANTISED}) == {"wk.weight"}
+    Request.random(SPEC, 8).run(indexer)
+    assert torch.equal(indexer.wk.weight, DEQUANTISED)
+
+
+@pytest.mark.parametrize("stale", [{"wk.weight_scale": 3 * SCALES}, {"wk.weight": (-FP8_ONES.float()).to(FP8)}])
+@pytest.mark.parametrize("order", [1, -1], ids=["matrix-first", "scales-first"])
+@pytest.mark.parametrize("streamed", [False, True])
+def test_half_of_a_load_that_stopped_leaves_no_trace(stale, order, streamed):
+    indexer, new = loaded_indexer(), [("wk.weight", FP8_ONES), ("wk.weight_scale", SCALES)][::order]
+    indexer.load_weights(stale)
+    for tensors in [new[:1], new[1:]] if streamed else [new]:
+        indexer.load_weights(tensors)
+    Request.random(SPEC, 8).run(indexer)
+    assert torch.equal(indexer.wk.weight, DEQUANTISED)
+    # Once the module has run, a half starts a new load.
+    assert indexer.load_weights(new[:1]) == set()
+
+
+def test_layers_that_mix_over_several_calls_do_not_run_until_one_is_whole():
+    indexer, weights, request = loaded_indexer(), random_weights(SPEC), Request.random(SPEC, 8)
+    indexer.load_weights({LAYER + name: tensor for name, tensor in weights.items()})
+    indexer.load_weights({"layers.4.attn.indexer.wk.weight": weights.pop("wk.weight")})
+    with pytest.raises(CheckpointError, match=r"layers\.4.*different layers"):
+        request.run(indexer)
+    indexer.load_weights({LAYER.replace("3", "4") + name: tensor for name, tensor in weights.items()})
+    assert request.run(indexer)[0].max() == 7
+
+
+GRANULARITIES = {
+    "scalar": ((), (128, 256)),
+    "tensor": ((1,), (128, 256)),
+    "quark-rows": ((128,), (1, 256)),
+    "rows": ((128, 1), (1, 256)),
+    "columns": ((1, 256), (128, 1)),
+    "groups": ((128, 4), (1, 64)),
+    "small-blocks": ((2, 4), (64, 64)),
+    "modelopt-blocks": ((1, 1, 2, 1), (128, 128)),
+}
+
+
+@pytest.mark.parametrize(("shape", "block"), GRANULARITIES.values(), ids=GRANULARITIES)
+@pytest.mark.parametrize("dtype", [FP8, torch.float8_e4m3fnuz, torch.int8])
+def test_every_granularity_loads_beside_what_the_tools_add(shape, block, dtype):
+    indexer, codes, scales = loaded_indexer(), (20 * torch.randn(128, 256)).to(dtype), torch.rand(shape) + 0.5
+    added = {"input_scale": torch.tensor(3.0), "output_scale": torch.ones(1), "weight_zero_point": 0 * scales}
+    tensors = {"weight": codes, "weight_scale": scales, **added}
+    assert indexer.load_weights({f"{LAYER}wk.{name}": each for name, each in tensors.items()}) == {"wk.weight"}
+    spread = torch.kron(scales.reshape(128 // block[0], -1), torch.ones(block))
+    assert torch.equal(indexer.wk.weight.cpu(), (codes.float() * spread).bfloat16())
+
+
+def test_mxfp8_exponents_load_under_quarks_own_name():
+    indexer, exponents = loaded_indexer(), torch.tensor([126] * 4 + [128] * 4, dtype=torch.uint8)
+    indexer.load_weights({"wk.weight": FP8_ONES, "wk.weight_quantizer.scale": exponents.expand(128, 8)})
+    assert torch.equal(indexer.wk.weight, DEQUANTISED)
+
+
+@pytest.mark.parametrize("shape", [None, (2,), (2, 1), (132,)], ids=["bf16", "parts", "blocks", "rows"])
+def test_the_engines_merged_matrix_is_split(shape):
+    indexer, codes = loaded_indexer(), torch.randn(132, 256).to(FP8)
+    rows = torch.tensor([0.5] * 128 + [2.0] * 4)
+    expected = (codes.float() * rows[:, None]).bfloat16()
+    tensors = {"wk_weights_proj.weight": codes if shape else expected}
+    if shape:
+        tensors["wk_weights_proj.weight_scale"] = rows if shape == (132,) else SCALES.reshape(shape)
+    assert indexer.load_weights(tensors) == {"wk.weight", "weights_proj.weight"}
+    assert torch.equal(torch.cat([indexer.wk.weight, indexer.weights_proj.weight]).cpu(), expected)
 
 
 def test_load_state_dict_does_not_drop_block_scales():

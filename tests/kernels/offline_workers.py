@@ -17,7 +17,7 @@ from indexfuse.patches.common import warm_up as warm_up_module
 from indexfuse.patches.common.choice import Gpu, Setup, choose_mode
 from indexfuse.patches.common.warm_up import POSITIONS, SLOTS, warm_up, warm_up_attention
 from indexfuse.settings import Settings
-from tests.indexer.grouped_support import QSA, SMALL_QSA, SMALL_V4
+from tests.indexer.grouped_support import QSA, SMALL_QSA, SMALL_V4, grouped_weights
 from tests.indexer.support import GLM5, V32
 from tests.support import TARGET
 
@@ -129,9 +129,16 @@ def call_the_grouped_modules(dtype):
         (V4Indexer.from_config(SMALL_V4), [hidden[:, :128]], torch.zeros(1, PAGE_BYTES, dtype=torch.uint8)),
         (QSAIndexer.from_config(SMALL_QSA), [], torch.zeros(1, 16, 128, dtype=dtype)),
     ]:
-        state = indexer.new_state(1)
+        indexer.load_weights(grouped_weights(indexer.spec))
+        state, positions = indexer.new_state(1), torch.arange(5, dtype=zeros.dtype)
         indexer(
-            hidden, *inputs, cache=cache, positions=zeros, requests=zeros, state=state, block_table=zeros[None]
+            hidden,
+            *inputs,
+            cache=cache,
+            positions=positions,
+            requests=zeros,
+            state=state,
+            block_table=zeros[None],
         )
 
 

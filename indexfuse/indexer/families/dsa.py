@@ -7,10 +7,9 @@ from torch import nn
 
 from indexfuse.indexer.checks import FLOATS, INTEGERS, check_cache, check_rows, check_tensor
 from indexfuse.indexer.families.dsa_layer import Destination, DSALayer, Queries, Weights, linear_fp32
-from indexfuse.indexer.families.module import IndexerModule
+from indexfuse.indexer.families.module import IndexerModule, unloaded
 from indexfuse.indexer.spec import Family
 from indexfuse.indexer.step import Step
-from indexfuse.indexer.weights import CheckpointError
 from indexfuse.kernels.common.layout import HEAD_DIM
 from indexfuse.kernels.common.rows import Rows
 from indexfuse.kernels.front.project import Matrix
@@ -36,12 +35,12 @@ class DSAIndexer(IndexerModule):
         self.wq_b = nn.Linear(spec.q_lora_rank, spec.heads * HEAD_DIM, bias=False, device="meta")
         self.wk = _UnroundedLinear(spec.hidden_size, HEAD_DIM, bias=False, device="meta")
         self.weights_proj = _UnroundedLinear(spec.hidden_size, spec.heads, bias=False, device="meta")
-        self.k_norm = nn.LayerNorm(HEAD_DIM, eps=spec.encoding.norm_eps, device=device, dtype=torch.float32)
+        self.k_norm = nn.LayerNorm(HEAD_DIM, eps=spec.encoding.norm_eps, device="meta")
         for linear in (self.wq_b, self.wk, self.weights_proj):
-            linear.weight = nn.Parameter(torch.zeros_like(linear.weight, dtype=torch.bfloat16, device=device))
-        self.requires_grad_(False)
+            linear.weight = unloaded(*linear.weight.shape, dtype=torch.bfloat16, device=device)
+        self.k_norm.weight = unloaded(HEAD_DIM, dtype=torch.float32, device=device)
+        self.k_norm.bias = unloaded(HEAD_DIM, dtype=torch.float32, device=device)
         self._projections = {"wq_b": self.wq_b, "wk": self.wk, "weights_proj": self.weights_proj}
-        self.register_load_state_dict_post_hook(DSAIndexer._place_if_moved)
         self._place()
 
     def _place(self) -> None:
@@ -51,14 +50,10 @@ class DSAIndexer(IndexerModule):
         wk.data, weights_proj.data = self._key_gates[:HEAD_DIM], self._key_gates[HEAD_DIM:]
         self.cos_sin = self.spec.cos_sin(wk.device)
 
-    def _place_if_moved(self, *_: object) -> None:
-        if not self._weights_are_joined():
+    def _follow_parameters(self, *_: object) -> None:
+        wk, weights_proj = self._projections["wk"].weight, self._projections["weights_proj"].weight
+        if wk.device == weights_proj.device and not self._weights_are_joined():
             self._place()
-
-    def _apply(self, *args: Any, **kwargs: Any) -> "DSAIndexer":
-        super()._apply(*args, **kwargs)
-        self._place_if_moved()
-        return self
 
     def __getstate__(self) -> dict[str, Any]:
         # A copy joins its own weights and shares the RoPE table.
@@ -69,13 +64,9 @@ class DSAIndexer(IndexerModule):
         super().__setstate__(state)
         self._place()
 
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
-        # torch would cast FP8 codes to bf16 and leave their scales out.
-        for name in (f"{prefix}{projection}.weight" for projection in self._projections):
-            tensor = state_dict.get(name)
-            if isinstance(tensor, torch.Tensor) and tensor.itemsize == 1:
-                raise CheckpointError(f"{name} is {tensor.dtype}. Use load_weights for quantised tensors.")
-        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+    def _tensors_in_use(self) -> dict[str, torch.Tensor]:
+        # A projection may have been replaced by a module with weights of its own.
+        return dict(self.named_parameters())
 
     def _weights_are_joined(self) -> bool:
         wk, weights_proj = self._projections["wk"].weight, self._projections["weights_proj"].weight
@@ -149,7 +140,7 @@ class DSAIndexer(IndexerModule):
     def _checked(
         self, hidden: torch.Tensor, positions: torch.Tensor, slots: torch.Tensor, cache: torch.Tensor
     ) -> tuple[DSALayer, Destination]:
-        self._loader.require_complete()
+        self._require_loaded()
         dtype, device = self._key_gates.dtype, self._key_gates.device
         check_tensor("wk.weight", self._key_gates, ("outputs", self.spec.hidden_size), FLOATS, device)
         for name in ("weight", "bias"):

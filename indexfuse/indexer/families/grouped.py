@@ -1,9 +1,8 @@
 """What the modules of V4 and QSA share: one key for each four tokens, and a state for open groups."""
 
-from typing import Any, ClassVar, Self
+from typing import ClassVar
 
 import torch
-from torch import nn
 
 from indexfuse.indexer.checks import FLOATS, INTEGERS, check_input, check_integer, check_table, check_tensor
 from indexfuse.indexer.families.module import IndexerModule
@@ -15,10 +14,6 @@ from indexfuse.kernels.common.rows import Rows
 from indexfuse.kernels.grouped.groups import TAGS, GroupState, Tokens
 
 
-def zeros(*shape: int, dtype: torch.dtype, device: torch.device) -> nn.Parameter:
-    return nn.Parameter(torch.zeros(shape, dtype=dtype, device=device), requires_grad=False)
-
-
 class GroupedModule(IndexerModule):
     """The split path is plain torch, and waits for the device."""
 
@@ -27,20 +22,15 @@ class GroupedModule(IndexerModule):
     ROW_WIDTH: ClassVar[int]
     ROW_DTYPE: ClassVar[torch.dtype]
 
-    def _apply(self, *args: Any, **kwargs: Any) -> Self:
-        super()._apply(*args, **kwargs)
-        self.cos_sin = self.spec.cos_sin(next(self.parameters()).device)
-        return self
-
     def new_state(self, requests: int, *, drafts: int = 0) -> GroupState:
         """Room for each request's open groups. Up to `drafts` tokens of a step may be rejected."""
         check_integer("requests", requests, 1, MAX_KEYS)
         check_integer("drafts", drafts, 0, MAX_KEYS)
         ring = self.WINDOW - 1 + drafts
-        return GroupState.empty(requests, ring, self.ROW_WIDTH, self.ROW_DTYPE, self.cos_sin.device)
+        return GroupState.empty(requests, ring, self.ROW_WIDTH, self.ROW_DTYPE, next(self.parameters()).device)
 
     def _check_hidden(self, hidden: torch.Tensor, weight: torch.Tensor) -> None:
-        self._loader.require_complete()
+        self._require_loaded()
         check_tensor("The module's matrix", weight, ("outputs", "inputs"), FLOATS, weight.device)
         check_tensor("cos_sin", self.cos_sin, ("positions", self.spec.encoding.rope_dim), FLOATS, weight.device)
         check_tensor("hidden", hidden, ("tokens", self.spec.hidden_size), (weight.dtype,), weight.device)

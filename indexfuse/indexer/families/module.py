@@ -1,16 +1,43 @@
 """What the three public modules share."""
 
 import os
-from typing import ClassVar, Self
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import nn
 
+from indexfuse.indexer.loader import NamedTensors, WeightLoader
 from indexfuse.indexer.mode import Front, Mode
 from indexfuse.indexer.spec import Family, IndexerSpec, check_spec
-from indexfuse.indexer.weights import NamedTensors, WeightLoader
+from indexfuse.indexer.weights import SCALE_SUFFIXES, CheckpointError
 from indexfuse.kernels.common.launch import has_kernels, target_of
 from indexfuse.settings import Settings
+
+
+def unloaded(*shape: int, dtype: torch.dtype, device: torch.device) -> nn.Parameter:
+    """NaN marks what was never loaded. Unlike a flag, it follows the values however they are set or copied."""
+    return nn.Parameter(torch.full(shape, torch.nan, dtype=dtype, device=device), requires_grad=False)
+
+
+def may_wait(device: torch.device) -> bool:
+    """Whether a call may read a flag from the device."""
+    return not (device.type == "cuda" and torch.cuda.is_current_stream_capturing())
+
+
+def _refuse_quantised(module: nn.Module, state_dict: dict[str, Any], prefix: str, *_: object) -> None:
+    # torch would cast the codes to bf16 and leave their scales out.
+    own = {prefix + name: parameter for name, parameter in module.named_parameters()}
+    for name, tensor in state_dict.items():
+        if name in own:
+            is_quantised = isinstance(tensor, torch.Tensor) and _is_code(tensor) and not _is_code(own[name])
+        else:
+            is_quantised = name.endswith(SCALE_SUFFIXES) and f"{name.rpartition('.')[0]}.weight" in own
+        if is_quantised:
+            raise CheckpointError(f"{name} is part of a quantised matrix. Use load_weights for those.")
+
+
+def _is_code(tensor: torch.Tensor) -> bool:
+    return tensor.itemsize == 1 or not tensor.is_floating_point()
 
 
 class IndexerModule(nn.Module):
@@ -23,8 +50,11 @@ class IndexerModule(nn.Module):
         check_spec(spec, self.FAMILY)
         self.spec, self.fused, self.portable = spec, fused, False
         self.cos_sin = spec.cos_sin(device)
-        self._loader = WeightLoader()
+        self._loader, self._seen_loaded = WeightLoader(), False
         self._add_parameters(self.cos_sin.device)
+        for module in self.modules():
+            module.register_load_state_dict_pre_hook(_refuse_quantised)
+        self.register_load_state_dict_post_hook(type(self)._follow_parameters)
 
     @classmethod
     def from_config(cls, config: object, *, device: torch.device | str = "cpu") -> Self:
@@ -40,6 +70,45 @@ class IndexerModule(nn.Module):
     def _add_parameters(self, device: torch.device) -> None:
         raise NotImplementedError
 
+    def _follow_parameters(self, *_: object) -> None:
+        """Bring what is no parameter to where the parameters now are."""
+        self.cos_sin = self.spec.cos_sin(next(self.parameters()).device)
+
+    def _apply(self, *args: Any, **kwargs: Any) -> Self:
+        super()._apply(*args, **kwargs)
+        self._follow_parameters()
+        return self
+
+    def to_empty(self, *, device: torch.device | str | int | None, recurse: bool = True) -> Self:
+        super().to_empty(device=device, recurse=recurse)
+        for parameter in self.parameters(recurse):
+            if parameter.is_floating_point():
+                parameter.detach().fill_(torch.nan)
+        self._loader, self._seen_loaded = WeightLoader(), False
+        return self
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+        self._seen_loaded = False
+        if all(prefix + name in state_dict for name, _ in self.named_parameters()):
+            self._loader = WeightLoader()
+
+    def _tensors_in_use(self) -> dict[str, torch.Tensor]:
+        return self.checkpoint_tensors()
+
+    def _require_loaded(self) -> None:
+        """Reads the weights once after each load. A captured call cannot, and computes NaN from such a one."""
+        self._loader.finish()
+        if self._seen_loaded or not may_wait(self.cos_sin.device):
+            return
+        tensors = self._tensors_in_use()
+        if missing := [name for name, tensor in tensors.items() if tensor.is_meta or tensor.isnan().any()]:
+            raise CheckpointError(f"These tensors were never loaded, or hold NaN: {', '.join(missing)}.")
+        if self.cos_sin.is_meta:
+            # Parameters that are assigned one by one pass no hook.
+            self._follow_parameters()
+        self._seen_loaded = True
+
     def checkpoint_tensors(self) -> dict[str, torch.Tensor]:
         """Where each checkpoint tensor goes."""
         raise NotImplementedError
@@ -49,7 +118,9 @@ class IndexerModule(nn.Module):
 
         Names may carry a prefix that ends in `indexer.`. Nothing changes if a tensor is refused.
         """
-        return self._loader.load(tensors, self.checkpoint_tensors())
+        completed = self._loader.load(tensors, self.checkpoint_tensors())
+        self._seen_loaded = False
+        return completed
 
     @property
     def runs_fused(self) -> bool:

@@ -7,7 +7,8 @@ import torch.nn.functional as F
 
 from indexfuse.indexer.checks import check_plain_cache
 from indexfuse.indexer.families.dsa_layer import Queries
-from indexfuse.indexer.families.grouped import GroupedModule, zeros
+from indexfuse.indexer.families.grouped import GroupedModule
+from indexfuse.indexer.families.module import unloaded
 from indexfuse.indexer.spec import Family
 from indexfuse.kernels.common.layout import GROUP_SIZE, HEAD_DIM
 from indexfuse.kernels.grouped import qsa, reference
@@ -27,9 +28,9 @@ class QSAIndexer(GroupedModule):
 
     def _add_parameters(self, device: torch.device) -> None:
         outputs = (self.spec.heads + 1) * HEAD_DIM
-        self.index_qk_proj = zeros(outputs, self.spec.hidden_size, dtype=torch.bfloat16, device=device)
-        self.q_layernorm = zeros(HEAD_DIM, dtype=torch.float32, device=device)
-        self.k_layernorm = zeros(HEAD_DIM, dtype=torch.float32, device=device)
+        self.index_qk_proj = unloaded(outputs, self.spec.hidden_size, dtype=torch.bfloat16, device=device)
+        self.q_layernorm = unloaded(HEAD_DIM, dtype=torch.float32, device=device)
+        self.k_layernorm = unloaded(HEAD_DIM, dtype=torch.float32, device=device)
 
     def checkpoint_tensors(self) -> dict[str, torch.Tensor]:
         return {f"{name}.weight": parameter for name, parameter in self.named_parameters()}

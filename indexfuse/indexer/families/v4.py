@@ -7,7 +7,8 @@ import torch.nn.functional as F
 
 from indexfuse.indexer.checks import check_cache, check_tensor
 from indexfuse.indexer.families.dsa_layer import Queries, linear_fp32
-from indexfuse.indexer.families.grouped import GroupedModule, zeros
+from indexfuse.indexer.families.grouped import GroupedModule
+from indexfuse.indexer.families.module import unloaded
 from indexfuse.indexer.spec import Family
 from indexfuse.kernels.common.layout import GROUP_SIZE, HEAD_DIM
 from indexfuse.kernels.grouped import reference, v4
@@ -23,12 +24,12 @@ class V4Indexer(GroupedModule):
 
     def _add_parameters(self, device: torch.device) -> None:
         spec = self.spec
-        self.wq_b = zeros(spec.heads * HEAD_DIM, spec.q_lora_rank, dtype=torch.bfloat16, device=device)
+        self.wq_b = unloaded(spec.heads * HEAD_DIM, spec.q_lora_rank, dtype=torch.bfloat16, device=device)
         # wkv, wgate and weights_proj, for one GEMM.
         outputs = self.ROW_WIDTH + spec.heads
-        self.rows_and_gates = zeros(outputs, spec.hidden_size, dtype=torch.bfloat16, device=device)
-        self.ape = zeros(GROUP_SIZE, 2 * HEAD_DIM, dtype=torch.float32, device=device)
-        self.norm = zeros(HEAD_DIM, dtype=torch.float32, device=device)
+        self.rows_and_gates = unloaded(outputs, spec.hidden_size, dtype=torch.bfloat16, device=device)
+        self.ape = unloaded(GROUP_SIZE, 2 * HEAD_DIM, dtype=torch.float32, device=device)
+        self.norm = unloaded(HEAD_DIM, dtype=torch.float32, device=device)
 
     def checkpoint_tensors(self) -> dict[str, torch.Tensor]:
         wkv, wgate, weights_proj = self.rows_and_gates.tensor_split([self.ROW_WIDTH // 2, self.ROW_WIDTH])

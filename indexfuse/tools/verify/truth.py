@@ -24,7 +24,7 @@ MODULES: dict[Family, type[DSAIndexer | V4Indexer | QSAIndexer]] = {
     Family.QSA: QSAIndexer,
 }
 # Draft layers under `mtp.` count from 0 again.
-_INDEXER_TENSOR = re.compile(r"(?!mtp\.)(?:.*\.)?layers\.(\d+)\.(?:self_)?attn\.indexer\.")
+_INDEXER_TENSOR = re.compile(r"(?!mtp\.)(?:.*\.)?layers\.(\d+)\.(?:self_)?attn\.(?:compressor\.)?indexer\.")
 
 
 def indexer_tensors(model: Path) -> dict[int, dict[str, torch.Tensor]]:
@@ -40,7 +40,7 @@ def indexer_tensors(model: Path) -> dict[int, dict[str, torch.Tensor]]:
 
 
 def check_indexer_tensors(model: Path, spec: IndexerSpec) -> None:
-    """Loads the first indexer. One with a tensor missing would run on zeros."""
+    """Loads the first indexer, so that a fault shows before an engine starts."""
     layers = indexer_tensors(model)
     if not layers:
         raise CheckpointError(

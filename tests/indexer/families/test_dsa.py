@@ -50,11 +50,12 @@ def test_the_fused_and_split_paths_agree(config, conventions):
 def test_from_config_follows_the_switches(variable, launches, hadamard, monkeypatch):
     monkeypatch.setenv(variable, "1")
     indexer = DSAIndexer.from_config(SMALL, device=DEVICE)
+    indexer.load_weights({name: 0 * weight for name, weight in random_weights(SPEC).items()})
     with counting() as counted:
         indices, _ = Request.random(SPEC, 40).run(indexer)
     assert (counted.prepare_launches, counted.select_launches) == (launches, 1)
     assert indexer.spec.encoding.hadamard is hadamard
-    # Without weights every score ties, and the lowest positions win.
+    # With weights of zero every score ties, and the lowest positions win.
     assert indices.tolist() == [list(range(32))] * 4
 
 
