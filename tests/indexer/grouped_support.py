@@ -91,14 +91,14 @@ class Sequence:
         width = tokens // 4 // self.page_keys + 1
         self.table = ints(torch.randperm(requests * width) + 1).view(requests, width)
 
-    def start(self, indexer, drafts=0):
-        return Run(self, indexer, drafts)
+    def start(self, indexer, **state):
+        return Run(self, indexer, state)
 
 
 class Run:
-    def __init__(self, sequence, indexer, drafts):
+    def __init__(self, sequence, indexer, state):
         self.sequence, self.indexer = sequence, indexer
-        self.state = indexer.new_state(len(sequence.table), drafts=drafts)
+        self.state = indexer.new_state(len(sequence.table), **state)
         pages = sequence.table.numel() + 1
         self.cache = poisoned_cache(pages)
         if sequence.is_qsa:

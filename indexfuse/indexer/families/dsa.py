@@ -7,12 +7,13 @@ from torch import nn
 
 from indexfuse.indexer.checks import FLOATS, INTEGERS, check_cache, check_rows, check_tensor
 from indexfuse.indexer.families.dsa_layer import Destination, DSALayer, Queries, Weights, linear_fp32
-from indexfuse.indexer.families.module import IndexerModule, unloaded
+from indexfuse.indexer.families.module import IndexerModule, may_wait, unloaded
 from indexfuse.indexer.spec import Family
 from indexfuse.indexer.step import Step
 from indexfuse.kernels.common.layout import HEAD_DIM
 from indexfuse.kernels.common.rows import Rows
 from indexfuse.kernels.front.project import Matrix
+from indexfuse.kernels.front.reference import outside_table
 
 
 class _UnroundedLinear(nn.Linear):
@@ -150,8 +151,7 @@ class DSAIndexer(IndexerModule):
         check_tensor("positions", positions, (len(hidden),), INTEGERS, device)
         check_tensor("slots", slots, (len(hidden),), INTEGERS, device)
         check_cache(cache, device)
-        if not self.runs_fused:
-            # The kernel's rule for a position outside the table. Indexing by one would kill a CUDA context.
-            positions = positions.where((positions >= 0) & (positions < len(self.cos_sin)), 0)
+        if may_wait(device) and (outside := outside_table(self.cos_sin, positions) & (slots != -1)).any():
+            raise self._position_error("positions", positions[outside])
         layer = DSALayer(self.spec, self.mode, self._weights, settled=False)
         return layer, Destination(positions, slots, cache)

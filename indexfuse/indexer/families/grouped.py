@@ -5,13 +5,18 @@ from typing import ClassVar
 import torch
 
 from indexfuse.indexer.checks import FLOATS, INTEGERS, check_input, check_integer, check_table, check_tensor
-from indexfuse.indexer.families.module import IndexerModule
+from indexfuse.indexer.families.module import IndexerModule, may_wait
 from indexfuse.indexer.layer import LayerIndexer
 from indexfuse.indexer.step import Step
 from indexfuse.kernels.common.addressing import dense
-from indexfuse.kernels.common.layout import GROUP_SIZE, MAX_KEYS
+from indexfuse.kernels.common.layout import GROUP_SIZE, MAX_KEYS, keys_per_page
 from indexfuse.kernels.common.rows import Rows
+from indexfuse.kernels.front.reference import outside_table
 from indexfuse.kernels.grouped.groups import TAGS, GroupState, Tokens
+from indexfuse.kernels.grouped.reference import first_tokens, foreign_cells, pages_of
+
+# More than the usual draft models propose in a step.
+DEFAULT_DRAFTS = 16
 
 
 class GroupedModule(IndexerModule):
@@ -22,8 +27,8 @@ class GroupedModule(IndexerModule):
     ROW_WIDTH: ClassVar[int]
     ROW_DTYPE: ClassVar[torch.dtype]
 
-    def new_state(self, requests: int, *, drafts: int = 0) -> GroupState:
-        """Room for each request's open groups. Up to `drafts` tokens of a step may be rejected."""
+    def new_state(self, requests: int, *, drafts: int = DEFAULT_DRAFTS) -> GroupState:
+        """Room for each request's open groups. A request may take back its last `drafts` tokens."""
         check_integer("requests", requests, 1, MAX_KEYS)
         check_integer("drafts", drafts, 0, MAX_KEYS)
         ring = self.WINDOW - 1 + drafts
@@ -52,9 +57,57 @@ class GroupedModule(IndexerModule):
             raise TypeError(f"state must come from new_state, not be a {type(state).__name__}.")
         check_tensor("state.rows", state.rows, (len(block_table), "ring", width), (rows.dtype,), device)
         check_tensor("state.tags", state.tags, (*state.rows.shape[:2], TAGS.value), (torch.int32,), device)
-        if not (state.rows.is_contiguous() and state.tags.is_contiguous() and state.rows.numel()):
+        check_tensor("state.origins", state.origins, (*state.rows.shape[:2], 2), (torch.int32,), device)
+        if not (all(tensor.is_contiguous() for tensor in vars(state).values()) and state.rows.numel()):
             raise ValueError("state must be contiguous, and hold at least one request.")
-        return Tokens(rows, positions, requests, coordinates.long().contiguous(), state, block_table)
+        coordinates, page_keys = coordinates.long().contiguous(), keys_per_page(cache.shape)
+        checked = Tokens(rows, positions, requests, coordinates, state, block_table, page_keys)
+        if may_wait(device):
+            self._refuse_wrong_keys(checked, "positions" if rope_positions is None else "rope_positions")
+        return checked
+
+    def _refuse_wrong_keys(self, tokens: Tokens, coordinates_name: str) -> None:
+        """Raises where the kernels would store NaN, before anything is written. It reads one flag."""
+        outside = outside_table(self.cos_sin, tokens.coordinates) & tokens.is_live()
+        is_first, requests = first_tokens(tokens), tokens.requests.long().clamp(0, len(tokens.block_table) - 1)
+        runs = requests.new_zeros(len(tokens.block_table)).index_add_(0, requests, is_first.long())
+        lost, foreign = self._lacking(tokens, is_first, requests)
+        if not (outside.any() | (runs > 1).any() | (lost | foreign).any()):
+            return
+        if outside.any():
+            raise self._position_error(coordinates_name, tokens.coordinates[outside])
+        if (runs > 1).any():
+            raise ValueError(
+                f"The tokens of request {int(runs.argmax())} must be consecutive rows with consecutive "
+                "positions. Mark padding with request -1."
+            )
+        token = int((lost | foreign).int().argmax())
+        request, drafts = int(requests[token]), tokens.state.rows.shape[1] + 1 - self.WINDOW
+        step = f"Request {request} cannot go on at position {int(tokens.positions[token])}"
+        if foreign[token]:
+            raise ValueError(
+                f"{step}: its row of state holds the tokens of a request with other pages. Start it at "
+                f"position 0, or restore its state. If only its pages changed, call state.moved({request})."
+            )
+        raise ValueError(
+            f"{step}: state lacks the tokens before it. With drafts={drafts} in new_state, a request can take "
+            "back that many tokens. It can skip none, and a new one starts at 0 or from a restored state."
+        )
+
+    def _lacking(
+        self, tokens: Tokens, is_first: torch.Tensor, requests: torch.Tensor
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """The tokens whose key needs one from before the step that is lost, or that is another request's."""
+        places = torch.arange(len(tokens), device=requests.device)
+        in_step = places - places.where(is_first, 0).cummax(dim=0).values
+        back, positions = torch.arange(1, self.WINDOW, device=places.device), tokens.positions.long()[:, None]
+        wanted = positions - back
+        needed = (back > in_step[:, None]) & (back <= positions % GROUP_SIZE + self.WINDOW - GROUP_SIZE)
+        has_page = tokens.is_live() & (pages_of(tokens, requests, tokens.positions) >= 0)
+        needed &= (wanted >= 0) & has_page[:, None]
+        cells = requests[:, None], wanted % tokens.state.rows.shape[1]
+        is_kept = tokens.state.tags[..., 0][cells] == wanted
+        return (needed & ~is_kept).any(dim=1), (needed & is_kept & foreign_cells(tokens)[cells]).any(dim=1)
 
     def _select(
         self, tokens: Tokens, queries: torch.Tensor, weights: torch.Tensor, cache: torch.Tensor

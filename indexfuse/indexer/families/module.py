@@ -109,6 +109,12 @@ class IndexerModule(nn.Module):
             self._follow_parameters()
         self._seen_loaded = True
 
+    def _position_error(self, name: str, outside: torch.Tensor) -> ValueError:
+        return ValueError(
+            f"{name} has {int(outside[0])}, but the RoPE table has positions 0 to {len(self.cos_sin) - 1}. "
+            "The config's max_position_embeddings and RoPE scaling set its length."
+        )
+
     def checkpoint_tensors(self) -> dict[str, torch.Tensor]:
         """Where each checkpoint tensor goes."""
         raise NotImplementedError

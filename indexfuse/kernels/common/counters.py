@@ -49,8 +49,14 @@ def counter_storage(device: torch.device) -> torch.Tensor:
         # Allocated inside a capture, the counters would belong to that graph's memory pool.
         if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
             raise RuntimeError("Call indexfuse's kernels once before you capture them in a graph.")
-        _storage[device] = torch.zeros(len(Counters._fields), dtype=torch.int64, device=device)
+        with torch.inference_mode(False):
+            _storage[device] = torch.zeros(len(Counters._fields), dtype=torch.int64, device=device)
     return _storage[device]
+
+
+def count_in_torch(which: tl.constexpr, faults: torch.Tensor) -> None:
+    """The references' `count_each`."""
+    counter_storage(faults.device)[which.value].add_(faults.sum())
 
 
 def read_counters() -> Counters:

@@ -21,12 +21,14 @@ from indexfuse.kernels.front.transforms import (
     HEAD_DIM,
     add_parts,
     hadamard,
+    in_table,
     layer_norm,
     load_angles,
     load_parts,
     load_quarters,
     rope,
     store_fp8,
+    table_row,
 )
 
 PAGE_SIZE = tl.constexpr(layout.PAGE_SIZE)
@@ -45,8 +47,8 @@ def queries_per_program(tokens: int) -> int:
 
 
 @triton.jit
-def store_keys(keys, pages, in_page, mask, POW2_SCALES: tl.constexpr, ARCH: tl.constexpr):
-    scales = store_fp8(keys, (pages + in_page * HEAD_DIM)[:, None], mask[:, None], POW2_SCALES, ARCH)
+def store_keys(keys, valid, pages, in_page, mask, POW2_SCALES: tl.constexpr, ARCH: tl.constexpr):
+    scales = store_fp8(keys, valid, (pages + in_page * HEAD_DIM)[:, None], mask[:, None], POW2_SCALES, ARCH)
     tl.store((pages + PAGE_KEY_BYTES).to(tl.pointer_type(tl.float32)) + in_page, scales, mask=mask)
 
 
@@ -68,7 +70,7 @@ def encode_queries(
     source = q + token * q_token_stride + heads.to(OFFSET)[:, None] * q_head_stride
     if not AFTER_PROJECT:
         queries = load_quarters(source, real[:, None], 0, 1, ARCH)
-    position = tl.where((position >= 0) & (position < max_positions), position, 0)
+    valid, position = in_table(position, max_positions), table_row(position, max_positions)
     angles = load_angles(cos_sin + position.to(OFFSET) * cos_sin_stride, ROPE_DIM, INTERLEAVED)
     if AFTER_PROJECT:
         await_inputs(ARCH)
@@ -80,7 +82,9 @@ def encode_queries(
     if HADAMARD:
         queries = hadamard(queries)
     vectors = token * HEADS + heads
-    scales = store_fp8(queries, q_fp8 + vectors[:, None] * HEAD_DIM, real[:, None], POW2_QUERY_SCALES, ARCH)
+    scales = store_fp8(
+        queries, valid, q_fp8 + vectors[:, None] * HEAD_DIM, real[:, None], POW2_QUERY_SCALES, ARCH
+    )
     tl.store(weights + vectors, add_parts(head_gates) * gate_scale * scales, mask=real)
 
 
@@ -114,8 +118,8 @@ def _prepare_kernel(
         weight, bias = load_quarters(norm_weight, True, 0, 1, ARCH), load_quarters(norm_bias, True, 0, 1, ARCH)
         if not AFTER_PROJECT:
             keys = load_quarters(key + rows[:, None] * key_stride, live[:, None], 0, 1, ARCH)
-        in_table = (row_positions >= 0) & (row_positions < max_positions)
-        table_rows = cos_sin + tl.where(in_table, row_positions, 0).to(OFFSET) * cos_sin_stride
+        valid = in_table(row_positions, max_positions)
+        table_rows = cos_sin + table_row(row_positions, max_positions).to(OFFSET) * cos_sin_stride
         key_angles = load_angles(table_rows[:, None], ROPE_DIM, INTERLEAVED)
         if AFTER_PROJECT:
             await_inputs(ARCH)
@@ -130,9 +134,9 @@ def _prepare_kernel(
         in_pool = (row_slots >= 0) & (row_slots // PAGE_SIZE < pool_pages)
         pages = cache + (row_slots // PAGE_SIZE).to(OFFSET) * page_stride
         in_page = (row_slots % PAGE_SIZE).to(tl.int32)
-        store_keys(keys, pages, in_page, in_pool, POW2_KEY_SCALES, ARCH)
+        store_keys(keys, valid, pages, in_page, in_pool, POW2_KEY_SCALES, ARCH)
         count_each(counters, BAD_SLOTS, ~in_pool & (row_slots != -1))
-        count_each(counters, BAD_POSITIONS, ~in_table & (row_slots != -1))
+        count_each(counters, BAD_POSITIONS, ~valid & (row_slots != -1))
         count_launch(counters, PREPARE_LAUNCHES)
     elif HEADS > 0:
         encode_queries(
@@ -154,7 +158,8 @@ class Encoder:
 
     Every last dimension is contiguous. Floats are bf16, fp16 or fp32, and integers int32 or int64.
     Both methods take `norm_weight` and `norm_bias` [128], `cos_sin` [positions, rope_dim],
-    `positions` and `slots` [tokens], and a uint8 `cache` [pages, 8448].
+    `positions` and `slots` [tokens], and a uint8 `cache` [pages, 8448]. A key or query at a position
+    outside `cos_sin` becomes NaN.
     """
 
     def __init__(self, encoding: layout.Encoding, target: Target) -> None:

@@ -5,7 +5,18 @@ import functools
 import torch
 import torch.nn.functional as F
 
+from indexfuse.kernels.common.counters import BAD_POSITIONS, BAD_SLOTS, count_in_torch
 from indexfuse.kernels.common.layout import AMAX_FLOOR, FP8_MAX, HEAD_DIM, PAGE_KEY_BYTES, PAGE_SIZE, Encoding
+
+
+def outside_table(cos_sin: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
+    return (positions < 0) | (positions >= len(cos_sin))
+
+
+def table_rows(cos_sin: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
+    """NaN for a position outside the table. Indexing by one would wrap, or kill a CUDA context."""
+    outside = outside_table(cos_sin, positions)
+    return cos_sin[positions.masked_fill(outside, 0)].masked_fill(outside[..., None], torch.nan)
 
 
 def rope(vectors: torch.Tensor, cos_sin: torch.Tensor, interleaved: bool) -> torch.Tensor:
@@ -81,8 +92,10 @@ def prepare_keys(
     cos_sin: torch.Tensor, positions: torch.Tensor, slots: torch.Tensor, cache: torch.Tensor,
 ) -> None:  # fmt: skip
     if len(key):
-        keys = exact_keys(encoding, key, norm_weight, norm_bias, cos_sin[positions])
+        keys = exact_keys(encoding, key, norm_weight, norm_bias, table_rows(cos_sin, positions))
         write_cache(cache, slots, *quantize(keys, encoding.pow2_key_scales))
+        count_in_torch(BAD_SLOTS, (slots < -1) | (slots >= len(cache) * PAGE_SIZE))
+        count_in_torch(BAD_POSITIONS, outside_table(cos_sin, positions) & (slots != -1))
 
 
 def prepare(
@@ -90,5 +103,7 @@ def prepare(
     positions: torch.Tensor, **key_arguments: torch.Tensor,
 ) -> tuple[torch.Tensor, torch.Tensor]:  # fmt: skip
     prepare_keys(encoding, key, cos_sin=cos_sin, positions=positions, **key_arguments)
-    q_fp8, scales = quantize(exact_queries(encoding, q, cos_sin[positions]), encoding.pow2_query_scales)
+    q_fp8, scales = quantize(
+        exact_queries(encoding, q, table_rows(cos_sin, positions)), encoding.pow2_query_scales
+    )
     return q_fp8, gates.float() * (q.shape[1] * HEAD_DIM) ** -0.5 * scales

@@ -69,6 +69,17 @@ def rms_norm(vectors, weight, eps):
 
 
 @triton.jit
+def in_table(positions, max_positions):
+    return (positions >= 0) & (positions < max_positions)
+
+
+@triton.jit
+def table_row(positions, max_positions):
+    """A row that is safe to read. What is rotated by a stand-in must be stored as NaN."""
+    return tl.where(in_table(positions, max_positions), positions, 0)
+
+
+@triton.jit
 def _quarter_angles(table_rows, INDEX: tl.constexpr, ROPE_DIM: tl.constexpr, INTERLEAVED: tl.constexpr):
     PAIRS: tl.constexpr = QUARTER // 2 if INTERLEAVED else QUARTER
     cosines = table_rows + (INDEX * PAIRS + tl.arange(0, PAIRS)[None, :]) % (ROPE_DIM // 2)
@@ -132,10 +143,11 @@ def fp8_scales(amax, POW2_SCALES: tl.constexpr):
 
 
 @triton.jit
-def store_fp8(vectors, rows, mask, POW2_SCALES: tl.constexpr, ARCH: tl.constexpr):
-    """Store the vectors as e4m3 bytes, and return the fp32 scale of each."""
+def store_fp8(vectors, valid, rows, mask, POW2_SCALES: tl.constexpr, ARCH: tl.constexpr):
+    """Store the vectors as e4m3 bytes, and return the fp32 scale of each. Both are NaN unless `valid`."""
     a, b, c, d = [tl.abs(quarter) for quarter in vectors]
     scales = fp8_scales(tl.max(tl.maximum(tl.maximum(a, b), tl.maximum(c, d)), axis=1), POW2_SCALES)
+    scales = tl.where(valid, scales, float("nan"))
     inverse = tl.div_rn(1.0, scales)[:, None]
     pointers = rows + tl.arange(0, QUARTER)[None, :]
     for index in tl.static_range(4):

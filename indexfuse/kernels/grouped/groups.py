@@ -1,7 +1,7 @@
 """What V4 and QSA share: each key is pooled from a window of tokens that ends a group of four.
 
 A window can begin before the step does. Its earlier tokens come from a ring that each request
-keeps, indexed by position, so a rejected draft token is simply overwritten by its successor.
+keeps, indexed by position. A key that lacks a token, or a row of the RoPE table, is stored as NaN.
 """
 
 from dataclasses import dataclass
@@ -14,8 +14,8 @@ import triton.language as tl
 from indexfuse.kernels.common import layout
 from indexfuse.kernels.common.addressing import offset_type
 from indexfuse.kernels.common.counters import BAD_POSITIONS, BAD_SLOTS, count_each
-from indexfuse.kernels.common.launch import INTERPRETED, BoundKernel, Target, kernel
-from indexfuse.kernels.common.primitives import await_inputs, release_next_kernel
+from indexfuse.kernels.common.launch import INTERPRETED
+from indexfuse.kernels.front.transforms import in_table
 
 GROUP_SIZE = tl.constexpr(layout.GROUP_SIZE)
 # A ring entry's position in its request, then its three RoPE coordinates.
@@ -28,10 +28,15 @@ INTERPRETED_TILES = (128, 2048)
 
 @dataclass(frozen=True)
 class GroupState:
-    """Each request's latest tokens: `rows` [requests, ring, width] and int32 `tags` [requests, ring, 4]."""
+    """Each request's latest tokens: `rows` [requests, ring, width] and int32 `tags` [requests, ring, 4].
+
+    int32 `origins` [requests, ring, 2] has each entry's position and page, which tell requests apart.
+    It is apart from the tags, so that entries which a caller restores may go with other pages.
+    """
 
     rows: torch.Tensor
     tags: torch.Tensor
+    origins: torch.Tensor
 
     @classmethod
     def empty(
@@ -40,11 +45,17 @@ class GroupState:
         return cls(
             torch.zeros(requests, ring, width, dtype=dtype, device=device),
             torch.full((requests, ring, TAGS.value), -1, dtype=torch.int32, device=device),
+            torch.full((requests, ring, 2), -1, dtype=torch.int32, device=device),
         )
 
     def forget(self, requests: int | torch.Tensor) -> None:
-        """Call before a row passes to another request: entries are told apart by position alone."""
+        """Empty these rows, for other requests."""
         self.tags[requests] = -1
+        self.origins[requests] = -1
+
+    def moved(self, requests: int | torch.Tensor) -> None:
+        """These rows keep their requests, whose keys were copied to other pages."""
+        self.origins[requests] = -1
 
 
 class TokenInputs(NamedTuple):
@@ -77,6 +88,7 @@ class Tokens:
     coordinates: torch.Tensor
     state: GroupState
     block_table: torch.Tensor
+    page_keys: int
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -96,7 +108,7 @@ class Tokens:
         return torch.where(self.is_live(), self.positions + 1, 0)
 
     def ring_arguments(self) -> dict[str, Any]:
-        """The fields of `TokenInputs`, and the tile."""
+        """The fields of `TokenInputs`, the block table, and the tile."""
         return {
             "TILE": self.tile,
             "rows": self.rows,
@@ -109,6 +121,9 @@ class Tokens:
             "state_tags": self.state.tags,
             "state_requests": len(self.state.rows),
             "ring": self.state.rows.shape[1],
+            "block_table": self.block_table,
+            "table_stride": self.block_table.stride(0),
+            "table_width": self.block_table.shape[1],
         }
 
     def arguments(self, cos_sin: torch.Tensor, cache: torch.Tensor) -> dict[str, Any]:
@@ -118,9 +133,6 @@ class Tokens:
             "cos_sin": cos_sin,
             "cos_sin_stride": cos_sin.stride(0),
             "max_positions": len(cos_sin),
-            "block_table": self.block_table,
-            "table_stride": self.block_table.stride(0),
-            "table_width": self.block_table.shape[1],
             "cache": cache,
             "page_stride": cache.stride(0),
             "pool_pages": len(cache),
@@ -157,14 +169,23 @@ def _locate(inputs, token, position, request, wanted, BACK: tl.constexpr):
 def find_member(
     inputs, token, position, request, ends_group, counters, BACK: tl.constexpr, WIDTH: tl.constexpr
 ):
-    """The row of the token BACK places before a group's end, and whether there is one."""
+    """The row of the token BACK places before a group's end, whether there is one, and whether it is lost."""
     wanted = ends_group & (position >= BACK)
     in_step, in_ring, cell = _locate(inputs, token, position, request, wanted, BACK)
-    count_each(counters, BAD_POSITIONS, wanted & ~in_step & ~in_ring)
+    lost = wanted & ~in_step & ~in_ring
+    count_each(counters, BAD_POSITIONS, lost)
     fresh, kept = inputs.rows + (token - BACK) * inputs.rows_stride, inputs.state_rows + cell * WIDTH
     # Chosen as integers: Triton's AMD back end aborts on a choice between pointers to two tensors.
     row = tl.where(in_step, fresh.to(tl.int64), kept.to(tl.int64)).to(fresh.dtype)
-    return row[:, None], (in_step | in_ring)[:, None]
+    return row[:, None], (in_step | in_ring)[:, None], lost
+
+
+@triton.jit
+def is_whole(members):
+    lost = members[0][2]
+    for back in tl.static_range(1, len(members)):
+        lost |= members[back][2]
+    return ~lost
 
 
 @triton.jit
@@ -177,18 +198,19 @@ def first_coordinate(inputs, token, position, request, ends_group, AXIS: tl.cons
 
 
 @triton.jit
-def rope_rows(coordinate, max_positions):
-    """A coordinate outside the RoPE table is treated as 0."""
-    return tl.where((coordinate >= 0) & (coordinate < max_positions), coordinate, 0)
-
-
-@triton.jit
 def count_bad_coordinates(inputs, token, live, max_positions, counters):
     outside = token < 0
     for axis in tl.static_range(3):
         coordinate = tl.load(inputs.coordinates + axis * inputs.tokens + token, mask=live, other=0)
-        outside |= rope_rows(coordinate, max_positions) != coordinate
+        outside |= ~in_table(coordinate, max_positions)
     count_each(counters, BAD_POSITIONS, outside)
+
+
+@triton.jit
+def page_of(position, request, mask, block_table, table_stride, table_width, page_keys):
+    """The page of a token's group, or -1."""
+    column = position // GROUP_SIZE // page_keys
+    return tl.load(block_table + request * table_stride + column, mask=mask & (column < table_width), other=-1)
 
 
 @triton.jit
@@ -196,47 +218,7 @@ def find_page(
     position, request, ends_group, block_table, table_stride, table_width, pool_pages, page_keys, counters
 ):
     """Where each group's key belongs: its page, its place there, and whether to store it."""
-    group = position // GROUP_SIZE
-    listed = ends_group & (group // page_keys < table_width)
-    page = tl.load(block_table + request * table_stride + group // page_keys, mask=listed, other=-1)
+    page = page_of(position, request, ends_group, block_table, table_stride, table_width, page_keys)
     in_pool = (page >= 0) & (page < pool_pages)
     count_each(counters, BAD_SLOTS, ends_group & ~in_pool)
-    return page.to(request.dtype), (group % page_keys).to(tl.int32), in_pool
-
-
-@kernel(aligned=("rows", "rows_stride", "state_rows"))
-def _remember_kernel(
-    rows, rows_stride, tokens, positions, requests, coordinates, state_rows, state_tags, state_requests, ring,
-    WIDTH: tl.constexpr, TILE: tl.constexpr, OFFSET: tl.constexpr, ARCH: tl.constexpr,
-):  # fmt: skip
-    await_inputs(ARCH)
-    release_next_kernel(ARCH)
-    inputs = TokenInputs(
-        rows, rows_stride, tokens, positions, requests, coordinates, state_rows, state_tags, state_requests,
-        ring,
-    )  # fmt: skip
-    token, position, request, live = program_tokens(inputs, TILE, OFFSET)
-    # Of the tokens that share a cell, only the last may write it.
-    has_later = token + ring < tokens
-    replaced = tl.load(requests + token + ring, mask=has_later, other=-1) == request
-    replaced &= tl.load(positions + token + ring, mask=has_later, other=-1) == position + ring
-    kept = live & ~replaced
-    cell = request * ring + (position % ring).to(OFFSET)
-    columns = tl.arange(0, WIDTH)[None, :]
-    values = tl.load(rows + token[:, None] * rows_stride + columns, mask=kept[:, None])
-    tl.store(state_rows + cell[:, None] * WIDTH + columns, values, mask=kept[:, None])
-    tl.store(state_tags + cell * TAGS, position, mask=kept)
-    for axis in tl.static_range(3):
-        coordinate = tl.load(coordinates + axis * tokens + token, mask=kept)
-        tl.store(state_tags + cell * TAGS + 1 + axis, coordinate, mask=kept)
-
-
-def remember(inputs: Tokens, target: Target) -> None:
-    """Put the step's tokens in the rings. It follows the pooling, whose reads a long step would overwrite."""
-    BoundKernel(_remember_kernel, target)(
-        inputs.programs,
-        inputs.rows.device,
-        **inputs.ring_arguments(),
-        WIDTH=inputs.rows.shape[1],
-        OFFSET=inputs.offset_type(),
-    )
+    return page.to(request.dtype), (position // GROUP_SIZE % page_keys).to(tl.int32), in_pool

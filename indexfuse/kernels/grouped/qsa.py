@@ -9,7 +9,16 @@ from indexfuse.kernels.common.addressing import operand_view
 from indexfuse.kernels.common.counters import PREPARE_LAUNCHES, count_launch
 from indexfuse.kernels.common.launch import BoundKernel, Target, kernel
 from indexfuse.kernels.common.primitives import await_inputs, encode_fp8, release_next_kernel
-from indexfuse.kernels.front.transforms import HEAD_DIM, QUARTER, load_angles, load_quarters, rms_norm, rope
+from indexfuse.kernels.front.transforms import (
+    HEAD_DIM,
+    QUARTER,
+    in_table,
+    load_angles,
+    load_quarters,
+    rms_norm,
+    rope,
+    table_row,
+)
 from indexfuse.kernels.grouped.groups import (
     GROUP_SIZE,
     TokenInputs,
@@ -18,10 +27,10 @@ from indexfuse.kernels.grouped.groups import (
     find_member,
     find_page,
     first_coordinate,
+    is_whole,
     program_tokens,
-    remember,
-    rope_rows,
 )
+from indexfuse.kernels.grouped.ring import drop_stale, remember
 
 ROPE_DIM = tl.constexpr(layout.GROUP_ROPE_DIM)
 MAX_TOP_K = tl.constexpr(layout.MAX_TOP_K)
@@ -30,16 +39,19 @@ PLACES_PER_PROGRAM = tl.constexpr(1024)
 
 @triton.jit
 def _load_member(member, ARCH: tl.constexpr):
-    row, present = member
+    row, present, _ = member
     return [tl.where(present, quarter, 0.0) for quarter in load_quarters(row, present, 0, 1, ARCH)]
 
 
 @triton.jit
 def _encode(
-    vectors, norm_weight, norm_eps, axes, cos_sin, cos_sin_stride, destination, mask,
+    vectors, valid, norm_weight, norm_eps, axes, cos_sin, cos_sin_stride, max_positions, destination, mask,
     HEIGHT_PAIRS: tl.constexpr, WIDTH_PAIRS: tl.constexpr, OFFSET: tl.constexpr, ARCH: tl.constexpr,
 ):  # fmt: skip
     """Normalise, rotate and store. `axes` holds each vector's time, height and width coordinates."""
+    for axis in tl.static_range(3):
+        valid &= in_table(axes[axis], max_positions)
+    axes = [table_row(coordinate, max_positions) for coordinate in axes]
     gains = [1.0 + quarter for quarter in load_quarters(norm_weight, True, 0, 1, ARCH)]
     # With 64 half-split dims, a quarter's column is its pair. Pairs take the axes in turn.
     pair = tl.arange(0, QUARTER)[None, :]
@@ -48,9 +60,9 @@ def _encode(
     angles = load_angles(cos_sin + coordinate.to(OFFSET) * cos_sin_stride, ROPE_DIM, False)
     vectors = rope(rms_norm(vectors, gains, norm_eps), angles, ROPE_DIM, False)
     for index in tl.static_range(4):
-        values = (
-            encode_fp8(vectors[index], ARCH) if destination.dtype.element_ty == tl.uint8 else vectors[index]
-        )
+        values = tl.where(valid[:, None], vectors[index], float("nan"))
+        if destination.dtype.element_ty == tl.uint8:
+            values = encode_fp8(values, ARCH)
         tl.store(destination[:, None] + index * QUARTER + pair, values, mask=mask[:, None])
 
 
@@ -78,12 +90,11 @@ def _prepare_qsa_kernel(
         )  # fmt: skip
         token, position, request, live = program_tokens(inputs, TILE, OFFSET)
         ends_group = live & (position % GROUP_SIZE == GROUP_SIZE - 1)
-        a, b, c, d = [
-            _load_member(
-                find_member(inputs, token, position, request, ends_group, counters, back, HEAD_DIM), ARCH
-            )
+        members = [
+            find_member(inputs, token, position, request, ends_group, counters, back, HEAD_DIM)
             for back in (0, 1, 2, 3)
         ]
+        a, b, c, d = [_load_member(member, ARCH) for member in members]
         means = [((a[index] + b[index]) + (c[index] + d[index])) / GROUP_SIZE for index in (0, 1, 2, 3)]
         first = [first_coordinate(inputs, token, position, request, ends_group, axis) for axis in (0, 1, 2)]
         page, in_page, in_pool = find_page(
@@ -91,9 +102,8 @@ def _prepare_qsa_kernel(
             counters,
         )  # fmt: skip
         _encode(
-            means, k_norm_weight, norm_eps,
-            [rope_rows(coordinate, max_positions) for coordinate in first],
-            cos_sin, cos_sin_stride, cache + page * page_stride + in_page * HEAD_DIM, in_pool,
+            means, is_whole(members), k_norm_weight, norm_eps, first, cos_sin, cos_sin_stride, max_positions,
+            cache + page * page_stride + in_page * HEAD_DIM, in_pool,
             HEIGHT_PAIRS, WIDTH_PAIRS, OFFSET, ARCH,
         )  # fmt: skip
         count_bad_coordinates(inputs, token, live, max_positions, counters)
@@ -104,11 +114,12 @@ def _prepare_qsa_kernel(
         owner = vector // HEADS
         real = owner < tokens
         source = q + owner * q_token_stride + vector % HEADS * q_head_stride
-        own = [tl.load(coordinates + axis * tokens + owner, mask=real, other=0) for axis in (0, 1, 2)]
+        # Not `axis` again: Triton cannot compile an `if` whose branches share only a constant's name.
+        own = [tl.load(coordinates + row * tokens + owner, mask=real, other=0) for row in (0, 1, 2)]
         _encode(
-            load_quarters(source[:, None], real[:, None], 0, 1, ARCH), q_norm_weight, norm_eps,
-            [rope_rows(coordinate, max_positions) for coordinate in own],
-            cos_sin, cos_sin_stride, queries + vector * HEAD_DIM, real, HEIGHT_PAIRS, WIDTH_PAIRS, OFFSET, ARCH,
+            load_quarters(source[:, None], real[:, None], 0, 1, ARCH), real, q_norm_weight, norm_eps, own,
+            cos_sin, cos_sin_stride, max_positions, queries + vector * HEAD_DIM, real,
+            HEIGHT_PAIRS, WIDTH_PAIRS, OFFSET, ARCH,
         )  # fmt: skip
 
 
@@ -124,6 +135,7 @@ def prepare_qsa(
     tokens, heads, _ = q.shape
     queries = torch.empty(q.shape, dtype=cache.dtype, device=q.device)
     if tokens:
+        drop_stale(inputs, target)
         BoundKernel(_prepare_qsa_kernel, target)(
             inputs.programs + triton.cdiv(tokens * heads, inputs.tile),
             q.device,
@@ -135,7 +147,7 @@ def prepare_qsa(
             k_norm_weight=k_norm_weight,
             norm_eps=encoding.norm_eps,
             **inputs.arguments(cos_sin, operand_view(cache)),
-            page_keys=cache.shape[1],
+            page_keys=inputs.page_keys,
             HEADS=heads,
             HEIGHT_PAIRS=encoding.mrope_pairs[0],
             WIDTH_PAIRS=encoding.mrope_pairs[1],

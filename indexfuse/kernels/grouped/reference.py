@@ -3,13 +3,11 @@
 import torch
 import torch.nn.functional as F
 
-from indexfuse.kernels.common.layout import GROUP_SIZE, HEAD_DIM, PAGE_SIZE, Encoding
+from indexfuse.kernels.common.counters import BAD_POSITIONS, BAD_SLOTS, count_in_torch
+from indexfuse.kernels.common.layout import GROUP_SIZE, HEAD_DIM, Encoding
 from indexfuse.kernels.front import reference
+from indexfuse.kernels.front.reference import outside_table, table_rows
 from indexfuse.kernels.grouped.groups import Tokens
-
-
-def _table_rows(cos_sin: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
-    return cos_sin[positions.where((positions >= 0) & (positions < len(cos_sin)), 0)]
 
 
 def exact_v4(encoding: Encoding, vectors: torch.Tensor, cos_sin_rows: torch.Tensor) -> torch.Tensor:
@@ -44,36 +42,81 @@ def exact_qsa(
     coordinates: torch.Tensor,
 ) -> torch.Tensor:
     """Queries or pooled keys [tokens, heads, 128], just before rounding. `coordinates` is [3, tokens]."""
-    rows = _table_rows(cos_sin, coordinates).unflatten(2, (2, -1))
+    rows = table_rows(cos_sin, coordinates).unflatten(2, (2, -1))
     mixed = rows[0].clone()
     for axis, pairs in enumerate(encoding.mrope_pairs, start=1):
         mixed[..., axis : 3 * pairs : 3] = rows[axis, ..., axis : 3 * pairs : 3]
     normalised = F.rms_norm(vectors.float(), (HEAD_DIM,), 1 + norm_weight.float(), encoding.norm_eps)
-    return reference.rope(normalised, mixed.flatten(1)[:, None], interleaved=False)
+    rotated = reference.rope(normalised, mixed.flatten(1)[:, None], interleaved=False)
+    return rotated.masked_fill(outside_table(cos_sin, coordinates).any(dim=0)[:, None, None], torch.nan)
+
+
+def pages_of(inputs: Tokens, requests: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
+    """The page of each token's group, or -1."""
+    width, columns = inputs.block_table.shape[1], positions.long() // GROUP_SIZE // inputs.page_keys
+    table = F.pad(inputs.block_table, (0, 1), value=-1)
+    return table[
+        requests.long().clamp(0, len(table) - 1), columns.where((columns >= 0) & (columns < width), -1)
+    ]
+
+
+def first_tokens(inputs: Tokens) -> torch.Tensor:
+    """Which tokens begin a run of one request's consecutive positions."""
+    requests, positions = (F.pad(each, (1, 0), value=-1)[:-1] for each in (inputs.requests, inputs.positions))
+    follows = (requests == inputs.requests) & (positions + 1 == inputs.positions) & (positions >= 0)
+    return inputs.is_live() & ~follows
+
+
+def foreign_cells(inputs: Tokens) -> torch.Tensor:
+    """[requests, ring]: the entries of a request that had other pages."""
+    kept, (origin, then) = inputs.state.tags[..., 0], inputs.state.origins.unbind(dim=2)
+    now = pages_of(inputs, torch.arange(len(kept), device=kept.device)[:, None], kept)
+    return (origin == kept) & (then >= 0) & (now >= 0) & (then != now)
+
+
+def drop_stale(inputs: Tokens) -> None:
+    is_first, kept = first_tokens(inputs), inputs.state.tags[..., 0]
+    requests = inputs.requests[is_first].long()
+    stale = (kept[requests] >= inputs.positions[is_first, None]) | foreign_cells(inputs)[requests]
+    runs, cells = stale.nonzero().T
+    kept[requests[runs], cells] = -1
 
 
 def _ended_groups(
-    inputs: Tokens, window: int, page_keys: int, pool_pages: int
+    inputs: Tokens, window: int, cos_sin: torch.Tensor, pool_pages: int
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]:
-    """For each group to store: its window's rows, which of them exist, their tags, and its slot."""
-    ends = inputs.is_live() & (inputs.positions % GROUP_SIZE == GROUP_SIZE - 1)
-    (tokens,) = (ends & (inputs.positions // GROUP_SIZE < inputs.block_table.shape[1] * page_keys)).nonzero().T
-    requests, groups = inputs.requests[tokens, None].long(), inputs.positions[tokens].long() // GROUP_SIZE
+    """For each group to store: its window's rows, which of them it should have, their tags, and its slot.
+
+    A row that is lost is NaN. The step's faults are counted.
+    """
+    drop_stale(inputs)
+    (tokens,) = (inputs.is_live() & (inputs.positions % GROUP_SIZE == GROUP_SIZE - 1)).nonzero().T
+    requests, positions = inputs.requests[tokens, None].long(), inputs.positions[tokens].long()
     back = torch.arange(window - 1, -1, -1, device=tokens.device)
-    wanted, rows = inputs.positions[tokens, None].long() - back, (tokens[:, None] - back).clamp(min=0)
-    in_step = ((inputs.requests[rows] == requests) & (inputs.positions[rows] == wanted))[..., None]
+    wanted, rows = positions[:, None] - back, (tokens[:, None] - back).clamp(min=0)
+    in_step = (inputs.requests[rows] == requests) & (inputs.positions[rows] == wanted)
     cells = requests, wanted % inputs.state.rows.shape[1]
-    tags = torch.where(in_step, _tags(inputs)[rows], inputs.state.tags[cells])
-    present = (tags[..., :1] == wanted[..., None]) & (wanted[..., None] >= 0)
-    windows = torch.where(in_step, inputs.rows[rows], inputs.state.rows[cells]).where(present, 0)
-    pages = inputs.block_table[requests[:, 0], groups // page_keys].long()
+    tags = torch.where(in_step[..., None], _tags(inputs)[rows], inputs.state.tags[cells])
+    exists = wanted >= 0
+    lost = exists & ~in_step & (tags[..., 0] != wanted)
+    windows = torch.where(in_step[..., None], inputs.rows[rows], inputs.state.rows[cells])
+    windows = windows.where(exists[..., None], 0).masked_fill(lost[..., None], torch.nan)
+    pages = pages_of(inputs, requests[:, 0], positions).long()
     kept = (pages >= 0) & (pages < pool_pages)
-    slots = pages * page_keys + groups % page_keys
-    return windows[kept], present[kept, :, 0], tags.where(present, 0)[kept], slots[kept]
+    count_in_torch(BAD_SLOTS, ~kept)
+    count_in_torch(BAD_POSITIONS, lost)
+    count_in_torch(BAD_POSITIONS, inputs.is_live() & outside_table(cos_sin, inputs.coordinates).any(dim=0))
+    slots = pages * inputs.page_keys + positions // GROUP_SIZE % inputs.page_keys
+    return windows[kept], exists[kept], tags[kept], slots[kept]
+
+
+def _as_tags(*columns: torch.Tensor) -> torch.Tensor:
+    values = torch.stack(columns, dim=1)
+    return values.where(values.int() == values, -1).int()
 
 
 def _tags(inputs: Tokens) -> torch.Tensor:
-    return torch.cat([inputs.positions[None], inputs.coordinates]).T.int()
+    return _as_tags(inputs.positions, *inputs.coordinates)
 
 
 def remember(inputs: Tokens) -> None:
@@ -84,19 +127,21 @@ def remember(inputs: Tokens) -> None:
     kept = inputs.is_live() & ((later_request != inputs.requests) | (later_position != inputs.positions + ring))
     cells = inputs.requests[kept].long(), inputs.positions[kept].long() % ring
     inputs.state.rows[cells], inputs.state.tags[cells] = inputs.rows[kept], _tags(inputs)[kept]
+    pages = pages_of(inputs, inputs.requests, inputs.positions)
+    inputs.state.origins[cells] = _as_tags(inputs.positions, pages)[kept]
 
 
 def prepare_v4(
     encoding: Encoding, q: torch.Tensor, gates: torch.Tensor, inputs: Tokens, *, bias: torch.Tensor,
     norm_weight: torch.Tensor, cos_sin: torch.Tensor, cache: torch.Tensor,
 ) -> tuple[torch.Tensor, torch.Tensor]:  # fmt: skip
-    windows, present, tags, slots = _ended_groups(inputs, 2 * GROUP_SIZE, PAGE_SIZE, len(cache))
+    windows, present, tags, slots = _ended_groups(inputs, 2 * GROUP_SIZE, cos_sin, len(cache))
     if len(slots):
         pooled = pool_v4(encoding, windows, present, bias, norm_weight)
-        keys = exact_v4(encoding, pooled, _table_rows(cos_sin, tags[:, -1, 0] + 1 - GROUP_SIZE))
+        keys = exact_v4(encoding, pooled, table_rows(cos_sin, tags[:, -GROUP_SIZE, 0]))
         reference.write_cache(cache, slots, *reference.quantize(keys, encoding.pow2_key_scales))
     remember(inputs)
-    queries = exact_v4(encoding, q, _table_rows(cos_sin, inputs.positions)[:, None])
+    queries = exact_v4(encoding, q, table_rows(cos_sin, inputs.positions)[:, None])
     q_fp8, scales = reference.quantize(queries, encoding.pow2_query_scales)
     return q_fp8, gates.float() * (max(q.shape[1], 1) * HEAD_DIM) ** -0.5 * scales
 
@@ -110,8 +155,8 @@ def prepare_qsa(
     encoding: Encoding, q: torch.Tensor, inputs: Tokens, *, q_norm_weight: torch.Tensor,
     k_norm_weight: torch.Tensor, cos_sin: torch.Tensor, cache: torch.Tensor,
 ) -> torch.Tensor:  # fmt: skip
-    page_keys = cache.shape[1]
-    windows, _, tags, slots = _ended_groups(inputs, GROUP_SIZE, page_keys, len(cache))
+    page_keys = inputs.page_keys
+    windows, _, tags, slots = _ended_groups(inputs, GROUP_SIZE, cos_sin, len(cache))
     means = windows.float().mean(dim=1, keepdim=True)
     keys = _rounded(exact_qsa(encoding, means, k_norm_weight, cos_sin, tags[:, 0, 1:].T)[:, 0], cache.dtype)
     cache.view(torch.uint8)[slots // page_keys, slots % page_keys] = keys.view(torch.uint8)

@@ -13,10 +13,12 @@ from indexfuse.kernels.front.transforms import (
     HEAD_DIM,
     QUARTER,
     hadamard,
+    in_table,
     load_angles,
     load_quarters,
     rms_norm,
     rope,
+    table_row,
 )
 from indexfuse.kernels.grouped.groups import (
     GROUP_SIZE,
@@ -25,10 +27,10 @@ from indexfuse.kernels.grouped.groups import (
     count_bad_coordinates,
     find_member,
     find_page,
+    is_whole,
     program_tokens,
-    remember,
-    rope_rows,
 )
+from indexfuse.kernels.grouped.ring import drop_stale, remember
 
 ROPE_DIM = tl.constexpr(layout.GROUP_ROPE_DIM)
 # A token's row: its values as a member of the next group and of its own, then their logits.
@@ -37,7 +39,7 @@ ROW_WIDTH = tl.constexpr(4 * layout.HEAD_DIM)
 
 @triton.jit
 def _load_member(members, bias, BACK: tl.constexpr, INDEX: tl.constexpr):
-    row, present = members[BACK]
+    row, present, _ = members[BACK]
     columns = (HEAD_DIM if BACK < GROUP_SIZE else 0) + INDEX * QUARTER + tl.arange(0, QUARTER)[None, :]
     logits = tl.load(row + 2 * HEAD_DIM + columns, mask=present, other=float("-inf")).to(tl.float32)
     logits += tl.load(bias + (2 * GROUP_SIZE - 1 - BACK) % GROUP_SIZE * 2 * HEAD_DIM + columns)
@@ -90,7 +92,8 @@ def _prepare_v4_kernel(
         ]
         keys = [_pool_quarter(members, bias, index) for index in (0, 1, 2, 3)]
         keys = rms_norm(keys, load_quarters(norm_weight, True, 0, 1, ARCH), norm_eps)
-        first = rope_rows(position + 1 - GROUP_SIZE, max_positions)
+        first = position + 1 - GROUP_SIZE
+        valid, first = is_whole(members) & in_table(first, max_positions), table_row(first, max_positions)
         angles = load_angles((cos_sin + first.to(OFFSET) * cos_sin_stride)[:, None], ROPE_DIM, True)
         keys = rope(keys, angles, ROPE_DIM, True, LAST=True)
         if HADAMARD:
@@ -99,7 +102,7 @@ def _prepare_v4_kernel(
             position, request, ends_group, block_table, table_stride, table_width, pool_pages, PAGE_SIZE,
             counters,
         )  # fmt: skip
-        store_keys(keys, cache + page * page_stride, in_page, in_pool, POW2_KEY_SCALES, ARCH)
+        store_keys(keys, valid, cache + page * page_stride, in_page, in_pool, POW2_KEY_SCALES, ARCH)
         count_bad_coordinates(inputs, token, live, max_positions, counters)
         count_launch(counters, PREPARE_LAUNCHES)
     elif HEADS > 0:
@@ -124,6 +127,7 @@ def prepare_v4(
     q_fp8 = torch.empty(q.shape, dtype=torch.uint8, device=q.device)
     weights = torch.empty(tokens, heads, dtype=torch.float32, device=q.device)
     if tokens:
+        drop_stale(inputs, target)
         query_tile = queries_per_program(tokens)
         BoundKernel(_prepare_v4_kernel, target)(
             inputs.programs + tokens * triton.cdiv(heads, query_tile),

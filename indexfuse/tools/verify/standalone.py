@@ -37,8 +37,7 @@ class _Layer:
         self.cache = table.new_zeros(PAGES, PAGE_BYTES, dtype=torch.uint8)
         if indexer.spec.family is Family.QSA:
             self.cache = table.new_zeros(PAGES, PAGE_SIZE, HEAD_DIM, dtype=torch.bfloat16)
-        # With room for a draft, a decode step can be run twice.
-        self._state = None if isinstance(indexer, DSAIndexer) else indexer.new_state(1, drafts=1)
+        self._state = None if isinstance(indexer, DSAIndexer) else indexer.new_state(1)
 
     def q_latent(self, hidden: torch.Tensor) -> torch.Tensor | None:
         rank = self.indexer.spec.q_lora_rank

@@ -179,17 +179,27 @@ def test_decoding_past_k_after_a_key_only_prefill_stays_in_one_basis(hadamard, p
     assert recall(indices, expected) >= 2047 / 2048
 
 
-def test_both_paths_step_around_padding_and_bad_positions():
-    weights, request = random_weights(SPEC), Request.random(SPEC, 6)
-    request.positions[:3] = ints([-1, 4096, 2**31 - 1])
-    caches = request.new_cache(), request.new_cache()
-    for fused, cache in zip((True, False), caches, strict=True):
-        arguments = request.arguments(slice(None), cache)
-        arguments["slots"][4:], arguments["lengths"][4:] = ints([-1, 10**6]), 0
-        indices = loaded_indexer(SPEC, weights, fused=fused)(**arguments)
-        assert (indices >= 0).sum(dim=1).tolist() == [1, 2, 3, 4, 0, 0]
-        assert reference.cache_views(cache)[1].isfinite().sum() == 4
-    assert relative_error(*(request.cached_keys(cache)[:4] for cache in caches)) < 4 * ROUNDING
+@both_paths
+def test_padding_and_bad_slots_are_stepped_around(fused):
+    request = Request.random(SPEC, 6)
+    request.positions[4], cache = -1, request.new_cache()
+    arguments = request.arguments(slice(None), cache)
+    arguments["slots"][4:], arguments["lengths"][4:] = ints([-1, 10**6]), 0
+    with counting() as counted:
+        indices = loaded_indexer(fused=fused)(**arguments)
+    assert (indices >= 0).sum(dim=1).tolist() == [1, 2, 3, 4, 0, 0]
+    assert reference.cache_views(cache)[1].isfinite().sum() == 4
+    assert (counted.bad_slots, counted.bad_positions, counted.nan_rows) == (1, 0, 0)
+
+
+@both_paths
+@pytest.mark.parametrize("position", [-1, SPEC.rope.max_positions, 2**32])
+def test_an_eager_call_refuses_a_position_outside_the_table_and_writes_nothing(fused, position):
+    request = Request.random(SPEC, 4)
+    request.positions[2], cache = position, request.new_cache()
+    with pytest.raises(ValueError, match=f"positions has {position}, .*max_position_embeddings"):
+        loaded_indexer(fused=fused)(**request.arguments(slice(None), cache))
+    assert (cache == POISON).all()
 
 
 @both_paths

@@ -39,6 +39,7 @@ def test_the_fused_and_split_paths_agree(config, conventions, cache):
     assert recall(picked, expected) > 0.9 * recall(expected, expected)
     assert same_bytes(mine.state.rows, twin.state.rows)
     assert torch.equal(mine.state.tags, twin.state.tags)
+    assert torch.equal(mine.state.origins, twin.state.origins)
 
 
 @families
@@ -108,35 +109,6 @@ def test_rejected_drafts_leave_no_trace(config):
     assert counted.bad_positions == 0
 
 
-@families
-def test_a_token_that_the_state_has_lost_is_counted(config):
-    indexer = loaded(config)
-    run = Sequence(indexer.spec, 12).start(indexer)
-    run.step(range(12), select=False)
-    with counting() as counted:
-        run.step(range(3, 4), select=False)
-    assert counted.bad_positions == 3
-
-
-def test_a_forgotten_requests_tokens_are_not_pooled():
-    indexer = loaded(SMALL_V4)
-    run = Sequence(indexer.spec, 12).start(indexer)
-    run.step(range(8), select=False)
-    run.state.forget(0)
-    with counting() as counted:
-        run.step(range(8, 12), select=False)
-    assert counted.bad_positions == 4
-
-
-def test_a_query_outside_the_rope_table_is_counted():
-    indexer = loaded(SMALL_QSA)
-    sequence = Sequence(indexer.spec, 3)
-    sequence.rope_positions[1, 1:] = 10**6
-    with counting() as counted:
-        sequence.start(indexer).step(range(3))
-    assert counted.bad_positions == 2
-
-
 @both_paths
 def test_the_tail_follows_the_groups_that_a_short_table_holds(fused):
     indexer = loaded(SMALL_QSA, fused=fused)
@@ -149,7 +121,7 @@ def test_the_tail_follows_the_groups_that_a_short_table_holds(fused):
 @both_paths
 def test_padding_by_position_leaves_the_tokens_before_it_in_the_state(fused):
     indexer = loaded(SMALL_QSA, fused=fused)
-    run = Sequence(indexer.spec, 4).start(indexer)
+    run = Sequence(indexer.spec, 4).start(indexer, drafts=0)
     run.step([0, 1, 2, -1, -1, -1], select=False)
     assert run.state.tags[0, :, 0].tolist() == [0, 1, 2]
 
@@ -166,7 +138,7 @@ def test_padding_and_pages_outside_the_pool_write_nothing(config, fused):
     with counting() as counted:
         run.step(range(8))
     assert same_bytes(run.cache, untouched)
-    assert counted.bad_slots == (2 if fused else 0)
+    assert counted.bad_slots == 2
 
 
 @families

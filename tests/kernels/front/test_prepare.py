@@ -143,6 +143,20 @@ def test_bad_slots_and_positions_are_counted_but_padding_is_not():
     assert (counted.bad_slots, counted.bad_positions) == (2, 1)
 
 
+@pytest.mark.parametrize("encode", [prepare, reference.prepare])
+@pytest.mark.parametrize("pow2", [False, True])
+def test_a_position_outside_the_table_gives_nan_and_is_counted(encode, pow2):
+    positions, cache = ints([499, 500, -1, 2**32 + 1], torch.int64), poisoned_cache(1).zero_()
+    arguments = key_arguments(4) | {"positions": positions, "slots": ints(range(4)), "cache": cache}
+    with counting() as counted:
+        q_fp8, weights = encode(
+            Encoding(pow2_query_scales=pow2, pow2_key_scales=pow2), *projections(4, 4), **arguments
+        )
+    for values in (q_fp8, weights, *score_reference.read_keys(cache, ints([0]), 4)):
+        assert values.float().isnan().reshape(4, -1).float().mean(dim=1).tolist() == [0, 1, 1, 1]
+    assert counted.bad_positions == 3
+
+
 def test_a_token_does_not_depend_on_its_batch_or_its_strides():
     encoding, (q, key, gates), arguments = Encoding(hadamard=True), projections(10, 64), key_arguments(10)
     whole = prepare(encoding, q, key, gates, **arguments)
