@@ -178,7 +178,10 @@ def test_engine_needs_attention_sizes(refusal, tmp_path, monkeypatch):
     ("changes", "cause"),
     [
         ({"vocab_size": None}, "vocab_size is missing"),
-        ({"max_position_embeddings": 4096}, "max_position_embeddings is 4096, but the prompts need 4097"),
+        (
+            {"max_position_embeddings": 4096, "rope_scaling": None},
+            "max_position_embeddings is 4096, but the prompts need 4097",
+        ),
         ({"index_n_heads": 8}, "but the config asks for"),
         ({"index_topk": 1 << 20}, "index_topk is 1048576"),
     ],
