@@ -16,7 +16,7 @@ INTERVAL_SECONDS = 60.0
 MEANINGS = {
     "nan_rows": "rows with NaN scores",
     "bad_pages": "reads of a page outside the pool",
-    "bad_slots": "slots outside the pool",
+    "bad_slots": "slots outside the pool or beyond int32",
     "bad_positions": "positions outside the RoPE table",
 }
 
