@@ -10,7 +10,7 @@ from typing import Any
 from indexfuse import patches
 from indexfuse.indexer.config import Family, family_of, read_config
 from indexfuse.tools.bench import chart
-from indexfuse.tools.bench.command import DETERMINISTIC
+from indexfuse.tools.bench.serving import DETERMINISTIC
 from indexfuse.tools.models.small import find_config
 
 Record = dict[str, Any]
@@ -48,7 +48,7 @@ def _grouped(cells: Iterable[Record], *keys: str) -> dict[tuple[str, ...], list[
 
 
 def _serving(cells: Sequence[Record], *, deterministic: bool) -> str:
-    cells = [cell for cell in cells if cell["case"].endswith(DETERMINISTIC) == deterministic]
+    cells = [cell for cell in cells if (cell["mode"] == DETERMINISTIC) == deterministic]
 
     def times(cell: Record) -> str:
         stock, ours = (cell[key] / 1000 for key in ("stock_us", "ours_us"))
@@ -57,7 +57,7 @@ def _serving(cells: Sequence[Record], *, deterministic: bool) -> str:
         return f"{stock:.{digits}f} → {ours:.{digits}f} ms ({ratio})"
 
     rows = ([*names, *map(times, group)] for names, group in _grouped(cells, "baseline", "model").items())
-    cases = (case.removesuffix(DETERMINISTIC) for (case,) in _grouped(cells, "case"))
+    cases = (case for (case,) in _grouped(cells, "case"))
     return _table(["Engine", "Model", *cases], rows, labels=2)
 
 

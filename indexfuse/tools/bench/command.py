@@ -25,9 +25,6 @@ from indexfuse.tools.verify.command import choose_engine
 
 Cell = dict[str, Any]
 
-# Ends the name of a case in which our side ran in the engine's deterministic mode.
-DETERMINISTIC = ", deterministic"
-
 # For suites that do not time DSA's indexer: the module of each engine's baseline, and what times a case.
 _OWN_METHODS: dict[str, tuple[str, Callable[..., cells.Timing]]] = {
     "v4": ("baseline", groups.measure),
@@ -52,7 +49,7 @@ def choose_suites(suites: Sequence[str], models: Sequence[str]) -> dict[str, dic
     chosen = {}
     for suite in suites or SUITES:
         family = FAMILIES.get(suite, Family.DSA)
-        members = {model: spec for model, spec in specs.items() if spec.family is family}
+        members = {model: spec for model, spec in specs.items() if spec.family is family or suite == SERVING}
         if members or not models:
             # Attention is the same in both DSA models.
             defaults = DEFAULT_MODELS[family][: 1 if suite == ATTENTION else None]
@@ -109,10 +106,8 @@ def _run_serving(
     engine: str, models: Sequence[str], engine_arguments: Mapping[str, Any], deterministic: bool
 ) -> Iterator[Cell]:
     for model in models:
-        times = serving.measure(engine, find_config(model), engine_arguments, deterministic)
-        for case, (stock, ours) in times.items():
-            figures = {"stock_us": round(stock, 1), "ours_us": round(ours, 1)}
-            yield _cell(SERVING, model, case + DETERMINISTIC * deterministic, _name_of(engine), figures)
+        for case, mode, timing in serving.measure(engine, find_config(model), engine_arguments, deterministic):
+            yield _cell(SERVING, model, case, _name_of(engine), {"mode": mode, **timing._asdict()})
 
 
 def _cell(suite: str, model: str, case: str, baseline: str, figures: Mapping[str, Any]) -> Cell:
@@ -132,7 +127,18 @@ def ratio(cell: Cell) -> float:
 
 def table(results: Sequence[Cell], engine: str) -> Table:
     baseline = "its split path" if engine == "none" else engine
-    headings = ("suite", "model", "case", "stock µs", "ours µs", "ratio", "floor µs", "stock MiB", "ours MiB")
+    headings = (
+        "suite",
+        "model",
+        "case",
+        "stock µs",
+        "ours µs",
+        "ratio",
+        "spread",
+        "floor µs",
+        "stock MiB",
+        "ours MiB",
+    )
     output = Table(*headings, title=f"indexfuse against {baseline}, {results[0]['gpu']}", box=None)
     for column in output.columns[3:]:
         column.justify = "right"
@@ -140,11 +146,12 @@ def table(results: Sequence[Cell], engine: str) -> Table:
         members = [cell for cell in results if cell["suite"] == suite]
         for cell in members:
             times = (f"{cell['stock_us']:.1f}", f"{cell['ours_us']:.1f}", f"{ratio(cell):.2f}")
+            spread = f"±{cell['spread']:.1%}" if "spread" in cell else ""
             sizes = (
                 f"{cell[key]:.1f}" if key in cell else ""
                 for key in ("floor_us", "stock_scratch_mib", "ours_scratch_mib")
             )
-            output.add_row(suite, cell["model"], cell["case"], *times, *sizes)
+            output.add_row(suite, cell["model"], cell["case"], *times, spread, *sizes)
         mean = statistics.geometric_mean(map(ratio, members))
         output.add_row(suite, "", "geometric mean", "", "", f"{mean:.2f}", style="bold")
     return output

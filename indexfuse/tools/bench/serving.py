@@ -2,127 +2,184 @@
 
 import contextlib
 import importlib
-import json
 import multiprocessing
 import os
-import random
 import statistics
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from indexfuse.hooks import Patch, PatchContext
+from indexfuse.indexer.config import Family, family_of
 from indexfuse.patches.common.harness.driver import LOOPBACK, Driver, Launch
+from indexfuse.plugin.entry import OBSERVER_VARIABLE
+from indexfuse.plugin.startup import Startup
+from indexfuse.tools.bench.workloads import (
+    BRIEF_CASES,
+    CASES,
+    DECODING_REQUESTS,
+    DRAFTS,
+    LONGEST_CONTEXT,
+    MIXED,
+    K,
+)
 from indexfuse.tools.models import small as models
 from indexfuse.tools.processes import log_tail, process_group
+from indexfuse.tools.verify.records import FOLDER_VARIABLE, RunFolder
 
-# With few layers, a decode step would time only the engine's Python.
-LAYERS = 32
-DECODE_STEPS = 48
+FULL, SELECTION_ALONE, DETERMINISTIC = "full", "selection alone", "deterministic"
+# A case ends once its spread is this small, or its time is up.
+WANTED_SPREAD, MIN_ROUNDS, CASE_SECONDS = 0.01, 5, 20.0
+WARM_ROUNDS = 2
+
+# Asks one engine for a round of a case, or with None to fill its cache for it.
+Side = Callable[[str, int | None], float]
 
 
-class Workload(NamedTuple):
-    context: int
-    is_prefill: bool
+class Timing(NamedTuple):
+    stock_us: float
+    ours_us: float
+    # Half the width of the ratio's 95% confidence interval, as a share of the ratio.
+    spread: float
     rounds: int
 
 
-# The prefill comes first, and leaves the prompt in the prefix cache. The host's pace makes decode noisier.
-CASES = {
-    "prefill of 32K": Workload(32768, is_prefill=True, rounds=3),
-    "decode step, 1x4K": Workload(4096, is_prefill=False, rounds=7),
-    "decode step, 1x32K": Workload(32768, is_prefill=False, rounds=7),
-}
-
-
-def _microseconds(driver: Driver, prompt: list[int], new_tokens: int) -> float:
-    started = time.perf_counter()
-    driver.generate([prompt], new_tokens, logprobs=False)
-    return (time.perf_counter() - started) * 1e6
-
-
-def _one_round(driver: Driver, workload: Workload) -> float:
-    prompt = random.Random(0).choices(range(2, 4096), k=workload.context)
-    if workload.is_prefill:
-        driver.clear_prefix_cache()
-        return _microseconds(driver, prompt, 1)
-    return (_microseconds(driver, prompt, 1 + DECODE_STEPS) - _microseconds(driver, prompt, 1)) / DECODE_STEPS
-
-
-def _serve(engine: str, launch: Launch, parent: Connection) -> None:
-    driver: Driver = importlib.import_module(f"indexfuse.patches.{engine}.harness.driver").Driver(launch)
-    for workload in CASES.values():
-        _one_round(driver, workload)
-    parent.send(0.0)
+def _serve(engine: str, parent: Connection) -> None:
+    driver: Driver = importlib.import_module(f"indexfuse.patches.{engine}.harness.driver").Driver(parent.recv())
     while True:
-        parent.send(_one_round(driver, CASES[parent.recv()]))
+        case, number = parent.recv()
+        if number is None:
+            driver.clear_prefix_cache()
+            for document in CASES[case].documents():
+                driver.generate([document], 1, logprobs=False)
+        parent.send(0.0 if number is None else CASES[case].time(driver, number))
+
+
+def report_patch(startup: Startup) -> Patch:
+    """In the patched engine's workers."""
+
+    def apply(context: PatchContext) -> None:
+        if startup.report:
+            RunFolder(Path(os.environ[FOLDER_VARIABLE])).set_report(startup.report)
+
+    return Patch(
+        name="bench-report",
+        engine=startup.engine.name,
+        target=startup.engine.load_target,
+        tested="",
+        why="indexfuse bench names the mode that it timed.",
+        until="The run ends.",
+        apply=apply,
+    )
 
 
 @contextlib.contextmanager
-def _started(
-    engine: str, model: Path, arguments: Mapping[str, Any], enable: bool, deterministic: bool
-) -> Iterator[tuple[Connection, Path]]:
+def _started(engine: str, launch: Launch, enable: bool) -> Iterator[Side]:
     ours, theirs = multiprocessing.Pipe()
-    log = model / f"{enable}.log"
-    command = [
-        sys.executable,
-        "-m",
-        __name__,
-        engine,
-        str(model),
-        json.dumps([arguments, deterministic]),
-        str(theirs.fileno()),
-    ]
+    log, command = (
+        launch.model / f"{enable}.log",
+        [sys.executable, "-m", __name__, engine, str(theirs.fileno())],
+    )
     variables = {**os.environ, **LOOPBACK, "INDEXFUSE_ENABLE": str(enable), "INDEXFUSE_STRICT": str(enable)}
+    if enable:
+        variables |= {OBSERVER_VARIABLE: f"{__name__}:report_patch", FOLDER_VARIABLE: str(launch.model)}
+
+    def ask(case: str, number: int | None) -> float:
+        try:
+            ours.send((case, number))
+            return float(ours.recv())
+        except (EOFError, ConnectionError) as error:
+            raise RuntimeError(f"{log_tail(log)}\n\nThe engine stopped. Its log ends above.") from error
+
     with ours, process_group(command, variables, log, pass_fds=[theirs.fileno()]):
         theirs.close()
-        yield ours, log
+        ours.send(launch)
+        yield ask
 
 
-def _receive(connection: Connection, log: Path) -> float:
-    try:
-        return float(connection.recv())
-    except (EOFError, ConnectionError) as error:
-        raise RuntimeError(f"{log_tail(log)}\n\nThe engine stopped. Its log ends above.") from error
+def summarise(pairs: Sequence[Sequence[float]]) -> Timing:
+    """Each round gives a ratio, in which slow drifts cancel. Ours is stock's time over their median."""
+    ratios = sorted(stock / ours for stock, ours in pairs)
+    # The ranks between which a median lies, whatever the distribution.
+    rank = max(round(len(ratios) / 2 - 0.98 * len(ratios) ** 0.5), 0)
+    ratio, stock_us = statistics.median(ratios), statistics.median(stock for stock, _ in pairs)
+    spread = (ratios[-1 - rank] - ratios[rank]) / 2 / ratio
+    return Timing(round(stock_us, 1), round(stock_us / ratio, 1), round(spread, 4), len(pairs))
 
 
-def _ask(case: str, connection: Connection, log: Path) -> float:
-    connection.send(case)
-    return _receive(connection, log)
+def warm_up(case: str, sides: Sequence[Side]) -> None:
+    with ThreadPoolExecutor() as pool:
+        for number in (None, *range(-WARM_ROUNDS, 0)):
+            for answer in [pool.submit(side, case, number) for side in sides]:
+                answer.result()
+
+
+def take_turns(case: str, stock: Side, ours: Side) -> Timing:
+    pairs: list[list[float]] = []
+    deadline = time.monotonic() + CASE_SECONDS
+    while len(pairs) < MIN_ROUNDS or (summarise(pairs).spread > WANTED_SPREAD and time.monotonic() < deadline):
+        # Whoever goes second finds the GPU awake.
+        order = -1 if len(pairs) % 2 else 1
+        pairs.append([side(case, len(pairs)) for side in (stock, ours)[::order]][::order])
+    return summarise(pairs)
+
+
+def _measure_pair(
+    engine: str, config: Mapping[str, Any], launch: Launch, cases: Sequence[str]
+) -> Iterator[tuple[str, str, Timing]]:
+    models.write_model(launch.model, config, engine)
+    # Stock refuses the deterministic mode.
+    with (
+        _started(engine, replace(launch, deterministic=False), False) as stock,
+        _started(engine, launch, True) as ours,
+    ):
+        for case in cases:
+            warm_up(case, (stock, ours))
+            mode = RunFolder(launch.model).mode()
+            if mode is None:
+                raise RuntimeError(
+                    "The plugin replaced no indexer in this engine, so there is nothing to time."
+                )
+            name = DETERMINISTIC if mode.invariant else FULL if mode.scores else SELECTION_ALONE
+            yield case, name, take_turns(case, stock, ours)
 
 
 def measure(
     engine: str, source: Path, arguments: Mapping[str, Any], deterministic: bool
-) -> dict[str, tuple[float, float]]:
-    """Stock's median microseconds and ours, for each case. Stock refuses the deterministic mode."""
-    with tempfile.TemporaryDirectory(prefix="indexfuse-") as folder, contextlib.ExitStack() as stack:
-        layers = {
-            "num_hidden_layers": LAYERS,
-            "first_k_dense_replace": LAYERS,
-            "indexer_types": ["full"] * LAYERS,
-        }
-        models.write_model(Path(folder), models.small_config(source) | layers, engine)
-        sides = [
-            stack.enter_context(_started(engine, Path(folder), arguments, enable, deterministic and enable))
-            for enable in (False, True)
-        ]
-        for side in sides:
-            _receive(*side)
-        rounds = {
-            case: [[_ask(case, *side) for side in sides] for _ in range(workload.rounds)]
-            for case, workload in CASES.items()
-        }
-    return {
-        case: (statistics.median(pair[0] for pair in times), statistics.median(pair[1] for pair in times))
-        for case, times in rounds.items()
-    }
+) -> Iterator[tuple[str, str, Timing]]:
+    """Each case's name, the patched worker's mode, and the times."""
+    config = models.one_rank_config(source, LONGEST_CONTEXT)
+    is_brief = family_of(config) is not Family.DSA or "shared" in config["indexer_types"]
+    with tempfile.TemporaryDirectory(prefix="indexfuse-") as folder:
+        launch = Launch(
+            Path(folder),
+            engine_arguments=arguments,
+            deterministic=deterministic,
+            max_requests=4 if is_brief else DECODING_REQUESTS,
+            context_length=33 * K if is_brief else LONGEST_CONTEXT,
+            cache_tokens=64 * K if is_brief else 160 * K,
+            prefill_graph_tokens=(128, 512, 1024, 1536),
+            smaller_graphs=(1,) if is_brief else (1, 16),
+        )
+        yield from _measure_pair(
+            engine, config, launch, BRIEF_CASES if is_brief else [each for each in CASES if each != MIXED]
+        )
+        # The deterministic modes have not been seen to pass with speculation.
+        if not (is_brief or deterministic):
+            launch = replace(
+                launch, drafts=DRAFTS, max_requests=DECODING_REQUESTS + 1, smaller_graphs=(1, DECODING_REQUESTS)
+            )
+            yield from _measure_pair(engine, config | {"num_nextn_predict_layers": 1}, launch, [MIXED])
 
 
 if __name__ == "__main__":
-    engine_name, model_folder, options, descriptor = sys.argv[1:]
+    engine_name, descriptor = sys.argv[1:]
     # The engine's workers must not hold the pipe open after this process has died.
     os.set_inheritable(int(descriptor), False)
-    _serve(engine_name, Launch(Path(model_folder), 0, *json.loads(options)), Connection(int(descriptor)))
+    _serve(engine_name, Connection(int(descriptor)))

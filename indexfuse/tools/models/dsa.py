@@ -40,6 +40,17 @@ def shrink(full: Mapping[str, Any]) -> dict[str, Any]:
     return kept | _SMALL | {"indexer_types": ["full", "shared" if shares else "full", "full"]}
 
 
+def one_rank(config: Mapping[str, Any], layers: int) -> dict[str, Any]:
+    """Changes to a shrunk config. V3.2 has 128 heads, GLM-5 has 64, and GLM-5.2 selects every fourth layer."""
+    heads, period = config["index_n_heads"] // 4, 4 if "shared" in config["indexer_types"] else 1
+    return {
+        "num_attention_heads": heads,
+        "num_key_value_heads": heads,
+        "first_k_dense_replace": layers + 1,
+        "indexer_types": ["shared" if layer % period else "full" for layer in range(layers)],
+    }
+
+
 def last_layer_of_experts(full: Mapping[str, Any], ranks: int) -> dict[str, Any]:
     """Changes to a shrunk config: narrow experts behind the real router. Each rank gets one FP8 block."""
     has_router = all(full.get(key) for key in _ROUTING)

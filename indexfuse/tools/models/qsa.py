@@ -36,6 +36,18 @@ def shrink(full: Mapping[str, Any]) -> dict[str, Any]:
     return {**full, **_SMALL}
 
 
+def one_rank(config: Mapping[str, Any], layers: int) -> dict[str, Any]:
+    return {
+        "layer_types": (["linear_attention"] * 3 + ["full_attention"]) * (layers // 4),
+        "full_attention_interval": 4,
+        "num_key_value_heads": 1,
+        **{
+            key: config[key] // 8
+            for key in ("num_attention_heads", "linear_num_key_heads", "linear_num_value_heads")
+        },
+    }
+
+
 def as_multimodal(config: Mapping[str, Any]) -> dict[str, Any]:
     """SGLang has only that class. This form leaves its vision tower out."""
     return {

@@ -25,6 +25,8 @@ from indexfuse.tools.models import v4 as v4_model
 
 BUILT_IN = {path.stem: path for path in sorted(Path(__file__).with_name("configs").glob("*.json"))}
 
+RANK_LAYERS = 24
+
 _FAMILIES = {Family.DSA: dsa_model, Family.V4: v4_model, Family.QSA: qsa_model}
 _SMALL = {
     "dtype": "bfloat16",
@@ -78,6 +80,15 @@ def small_config(
     config["num_nextn_predict_layers"] = int(draft_layer)
     config["max_position_embeddings"] = max(full["max_position_embeddings"], CONTEXT_LENGTH)
     return config | ({"quantization_config": _BLOCK_FP8} if fp8 else {})
+
+
+def one_rank_config(source: Path, positions: int) -> dict[str, Any]:
+    """What one rank of eight computes, in enough layers that a decode step is not only the engine's Python."""
+    family = IndexerSpec.from_config(source).family
+    config = small_config(source, fp8=family is Family.DSA)
+    own = _FAMILIES[family].one_rank(config, RANK_LAYERS)
+    longest = max(config["max_position_embeddings"], positions)
+    return {**config, **own, "num_hidden_layers": RANK_LAYERS, "max_position_embeddings": longest}
 
 
 def narrowed(config: Mapping[str, Any]) -> dict[str, Any]:

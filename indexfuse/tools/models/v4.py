@@ -36,6 +36,10 @@ def shrink(full: Mapping[str, Any]) -> dict[str, Any]:
     return {**full, **_SMALL}
 
 
+def one_rank(config: Mapping[str, Any], layers: int) -> dict[str, Any]:
+    return {"num_attention_heads": 8, "o_groups": 1, "compress_ratios": [GROUP_SIZE, 128] * (layers // 2)}
+
+
 def shapes(config: Mapping[str, Any], engine: str) -> Shapes:
     if engine != "none":
         yield from (

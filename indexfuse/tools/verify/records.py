@@ -100,6 +100,9 @@ class RunFolder:
         draft.write_text(json.dumps(report.to_json()))
         draft.replace(self._report)
 
+    def mode(self) -> Mode | None:
+        return Report.from_json(json.loads(self._report.read_text())).mode if self._report.exists() else None
+
     def add_step(self, step: StepRecord) -> None:
         with (self.path / f"steps-{os.getpid()}.jsonl").open("a") as file:
             file.write(json.dumps(asdict(step)) + "\n")
@@ -114,8 +117,7 @@ class RunFolder:
             return None
         lines = (line for path in self.path.glob("steps-*.jsonl") for line in path.read_text().splitlines())
         steps = sorted((_step(json.loads(line)) for line in lines), key=lambda step: step.number)
-        mode = Report.from_json(json.loads(self._report.read_text())).mode if self._report.exists() else None
-        return Run(Answers(**json.loads(answers.read_text())), steps, mode)
+        return Run(Answers(**json.loads(answers.read_text())), steps, self.mode())
 
 
 def _step(values: dict[str, Any]) -> StepRecord:

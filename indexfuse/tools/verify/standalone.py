@@ -21,7 +21,15 @@ from indexfuse.indexer.step import Step
 from indexfuse.kernels.common.layout import HEAD_DIM, PAGE_BYTES, PAGE_SIZE
 from indexfuse.kernels.common.rows import Rows
 from indexfuse.kernels.select import reference
-from indexfuse.patches.common.harness.driver import CONTEXT_LENGTH, Copies, LayerStep, Observer, Reply, Tap
+from indexfuse.patches.common.harness.driver import (
+    CONTEXT_LENGTH,
+    Copies,
+    LayerStep,
+    Observer,
+    Reply,
+    Tap,
+    for_each,
+)
 from indexfuse.settings import Settings
 from indexfuse.tools.verify.truth import MODULES, indexer_tensors
 
@@ -89,8 +97,10 @@ class Standalone:
         self._tap.prepare(device)
         self._graph = self._capture_decode() if self._uses_kernels and device.type == "cuda" else None
 
-    def generate(self, prompts: Sequence[list[int]], new_tokens: int, *, logprobs: bool = True) -> list[Reply]:
-        return [self._answer(prompt, new_tokens) for prompt in prompts]
+    def generate(
+        self, prompts: Sequence[list[int]], new_tokens: int | Sequence[int], *, logprobs: bool = True
+    ) -> list[Reply]:
+        return list(map(self._answer, prompts, for_each(prompts, new_tokens)))
 
     def clear_prefix_cache(self) -> None:
         for layer in self._layers.values():

@@ -1,50 +1,106 @@
 import contextlib
+import itertools
 import multiprocessing
+import random
 import sys
 import threading
 from types import SimpleNamespace
 
-from indexfuse.patches.common.harness.driver import Launch
-from indexfuse.tools.bench import serving
-from indexfuse.tools.models import small as models
+import pytest
 
-MICROSECONDS_A_TOKEN, MICROSECONDS_A_STEP = 2, 100
+from indexfuse.indexer.mode import Mode
+from indexfuse.patches.common.harness.driver import for_each
+from indexfuse.tools.bench import serving, workloads
+from indexfuse.tools.models import small as models
+from tests.support import TARGET
+
+MICROSECONDS_A_STEP = 1000
 
 
 class ToyDriver:
-    """Its clock charges for prompt tokens that it has not cached, and for each step."""
+    """Its clock charges a microsecond for each prompt token that it has not cached, and a thousand a step."""
 
     def __init__(self, launch):
-        self.pace, self.cached = launch.engine_arguments["pace"], 0
+        self.launch, self.pace, self.cached = launch, launch.engine_arguments["pace"], []
 
     def clear_prefix_cache(self):
-        self.cached = 0
+        self.cached = []
 
-    def microseconds(self, prompt, new_tokens):
-        uncached, self.cached = max(len(prompt) - self.cached, 0), max(self.cached, len(prompt))
-        return self.pace * (uncached * MICROSECONDS_A_TOKEN + new_tokens * MICROSECONDS_A_STEP)
+    def generate(self, prompts, new_tokens, logprobs=True):
+        assert max(map(len, prompts)) + max(for_each(prompts, new_tokens)) <= self.launch.context_length
+        hits = [
+            max((len(each) for each in self.cached if prompt[: len(each)] == each), default=0)
+            for prompt in prompts
+        ]
+        self.cached += prompts
+        return self.pace * (
+            sum(map(len, prompts)) - sum(hits) + max(for_each(prompts, new_tokens)) * MICROSECONDS_A_STEP
+        )
 
 
-def test_prefill_is_timed_without_the_prefix_cache_and_decode_without_its_prefill(monkeypatch):
-    def serve_until_closed(launch, connection):
+@pytest.fixture
+def measure(monkeypatch):
+    def serve_until_closed(connection):
         with contextlib.suppress(EOFError):
-            serving._serve("toy", launch, connection)
+            serving._serve("toy", connection)
 
     @contextlib.contextmanager
-    def started(engine, model, arguments, enable, deterministic):
+    def started(engine, launch, enable):
         ours, theirs = multiprocessing.Pipe()
-        launch = Launch(model, engine_arguments={"pace": 1 if enable else 3})
-        threading.Thread(target=serve_until_closed, args=(launch, theirs)).start()
+        threading.Thread(target=serve_until_closed, args=[theirs]).start()
         with ours:
-            yield ours, model
+            ours.send(serving.replace(launch, engine_arguments={"pace": 1 if enable else 3}))
+            yield lambda *request: ours.send(request) or ours.recv()
 
     monkeypatch.setitem(sys.modules, "indexfuse.patches.toy.harness.driver", SimpleNamespace(Driver=ToyDriver))
     monkeypatch.setattr(serving, "_started", started)
-    monkeypatch.setattr(serving, "_microseconds", ToyDriver.microseconds)
+    monkeypatch.setattr(serving.RunFolder, "mode", lambda self: Mode(target=TARGET, scores=False))
+    monkeypatch.setattr(workloads, "microseconds", ToyDriver.generate)
     monkeypatch.setattr(models, "write_model", lambda *_: None)
-    prefill, step = 32768 * MICROSECONDS_A_TOKEN + MICROSECONDS_A_STEP, MICROSECONDS_A_STEP
-    assert serving.measure("toy", models.find_config("glm-5"), {}, False) == {
-        "prefill of 32K": (3 * prefill, prefill),
-        "decode step, 1x4K": (3 * step, step),
-        "decode step, 1x32K": (3 * step, step),
+    return lambda model: list(serving.measure("toy", models.find_config(model), {}, False))
+
+
+def test_each_case_times_only_what_its_name_says(measure):
+    results = measure("glm-5")
+    assert {(mode, timing.stock_us / timing.ours_us, timing.spread) for _, mode, timing in results} == {
+        ("selection alone", 3, 0)
     }
+    times, step = {case: timing.ours_us for case, _, timing in results}, MICROSECONDS_A_STEP
+    assert 48 * 60 < times.pop("48 short turns") - 3 * 8 * step < 48 * 116
+    assert times == {
+        "8K cached + 100 new": 100 + step,
+        "8K cached + 1000 new": 1000 + step,
+        "128K cached + 512 new": 512 + step,
+        "mixed traffic": 32 * 8 + 3 * 16384 + 48 * step,
+        "decode 1x8K": step,
+        "decode 32x32K": step,
+        "prefill of 32K": 32768 + step,
+    }
+
+
+@pytest.mark.parametrize("model", ["glm-5.2", "deepseek-v4", "qwen-qsa"])
+def test_other_models_take_one_case_of_each_kind(measure, model):
+    assert [case for case, *_ in measure(model)] == list(workloads.BRIEF_CASES)
+
+
+@pytest.mark.parametrize(("model", "heads"), [("deepseek-v3.2", 16), ("glm-5", 8)])
+def test_the_model_is_one_rank_of_eight_in_block_fp8(model, heads):
+    config = models.one_rank_config(models.find_config(model), 1)
+    indexers = [name for name in models.tensor_shapes(config, "vllm") if name.endswith("indexer.wk.weight")]
+    assert (config["num_attention_heads"], len(indexers), config["quantization_config"]["quant_method"]) == (
+        heads,
+        24,
+        "fp8",
+    )
+
+
+def test_noisy_rounds_go_on_until_the_ratio_is_known_despite_a_drift():
+    rng, clock = random.Random(0), itertools.count()
+
+    def side(microseconds):
+        return lambda case, number: microseconds * (1 + next(clock) / 500) * rng.gauss(1, 0.03)
+
+    timing = serving.take_turns("any", side(110), side(100))
+    assert timing.rounds > serving.MIN_ROUNDS
+    assert timing.spread <= serving.WANTED_SPREAD
+    assert timing.stock_us / timing.ours_us == pytest.approx(1.1, rel=0.02)

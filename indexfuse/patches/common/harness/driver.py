@@ -9,10 +9,8 @@ from typing import Any, Protocol
 import torch
 
 CONTEXT_LENGTH = 33792
-CACHE_TOKENS = 65536
 CHUNK_TOKENS = 4096
 MAX_REQUESTS = 4
-PREFILL_GRAPH_TOKENS = (128, 4096)
 
 # Nothing that a driver starts may listen on, or look for, an outside address.
 LOOPBACK = {
@@ -46,11 +44,16 @@ class Launch:
     deterministic: bool = False
     max_requests: int = MAX_REQUESTS
     chunk_tokens: int = CHUNK_TOKENS
+    context_length: int = CONTEXT_LENGTH
+    cache_tokens: int = 65536
     graphs: bool = True
+    prefill_graph_tokens: Sequence[int] = (128, 4096)
+    # Beside one for `max_requests`.
+    smaller_graphs: Sequence[int] = (1, MAX_REQUESTS)
 
     @property
     def decode_graph_requests(self) -> list[int]:
-        return sorted({1, MAX_REQUESTS, self.max_requests})
+        return sorted({*self.smaller_graphs, self.max_requests})
 
 
 @dataclass(frozen=True)
@@ -62,9 +65,15 @@ class Reply:
     selections: str = ""
 
 
+def for_each(prompts: Sequence[object], new_tokens: int | Sequence[int]) -> Sequence[int]:
+    return [new_tokens] * len(prompts) if isinstance(new_tokens, int) else new_tokens
+
+
 class Driver(Protocol):
-    def generate(self, prompts: Sequence[list[int]], new_tokens: int, *, logprobs: bool = True) -> list[Reply]:
-        """Greedy answers of exactly `new_tokens` tokens."""
+    def generate(
+        self, prompts: Sequence[list[int]], new_tokens: int | Sequence[int], *, logprobs: bool = True
+    ) -> list[Reply]:
+        """Greedy answers of exactly `new_tokens` tokens, which may be given for each prompt."""
 
     def clear_prefix_cache(self) -> None: ...
 

@@ -8,8 +8,7 @@ from sglang.srt.entrypoints.engine import Engine
 from sglang.srt.managers.io_struct import GenerateReqInput
 
 from indexfuse.indexer.config import Family, family_of, read_config
-from indexfuse.patches.common.harness import driver as harness
-from indexfuse.patches.common.harness.driver import Launch, Reply
+from indexfuse.patches.common.harness.driver import Launch, Reply, for_each
 
 # A running request holds up to five, and the rest serve the prefix cache.
 STATES_PER_REQUEST = 16
@@ -22,12 +21,12 @@ def arguments_for(launch: Launch) -> dict[str, Any]:
         "host": "127.0.0.1",
         "log_level": "info",
         "random_seed": 0,
-        "context_length": harness.CONTEXT_LENGTH,
-        "max_total_tokens": harness.CACHE_TOKENS,
+        "context_length": launch.context_length,
+        "max_total_tokens": launch.cache_tokens,
         "chunked_prefill_size": launch.chunk_tokens,
         "max_running_requests": launch.max_requests,
         "cuda_graph_bs_decode": launch.decode_graph_requests,
-        "cuda_graph_bs_prefill": list(harness.PREFILL_GRAPH_TOKENS),
+        "cuda_graph_bs_prefill": list(launch.prefill_graph_tokens),
     }
     family = family_of(read_config(launch.model))
     if family is Family.QSA:
@@ -56,11 +55,16 @@ class Driver:
         self._returns_selections = bool(arguments.get("enable_return_indexer_topk"))
         self._engine = Engine(**arguments)
 
-    def generate(self, prompts: Sequence[list[int]], new_tokens: int, *, logprobs: bool = True) -> list[Reply]:
+    def generate(
+        self, prompts: Sequence[list[int]], new_tokens: int | Sequence[int], *, logprobs: bool = True
+    ) -> list[Reply]:
         # Engine.generate cannot ask for the indexer's selections, so this goes one level below it.
         request = GenerateReqInput(
             input_ids=list(prompts),
-            sampling_params={"temperature": 0, "max_new_tokens": new_tokens, "ignore_eos": True},
+            sampling_params=[
+                {"temperature": 0, "max_new_tokens": count, "ignore_eos": True}
+                for count in for_each(prompts, new_tokens)
+            ],
             return_logprob=logprobs,
             return_indexer_topk=self._returns_selections,
         )

@@ -7,8 +7,7 @@ from typing import Any
 from vllm import LLM, SamplingParams
 
 from indexfuse.indexer.config import Family, family_of, read_config
-from indexfuse.patches.common.harness import driver as harness
-from indexfuse.patches.common.harness.driver import Launch, Reply
+from indexfuse.patches.common.harness.driver import Launch, Reply, for_each
 from indexfuse.patches.vllm import releases
 
 # For DSA, a bf16 MLA entry and an index key. The others' pools also hold compressor or recurrent states.
@@ -22,15 +21,15 @@ def arguments_for(launch: Launch) -> dict[str, Any]:
         "model": str(launch.model),
         "skip_tokenizer_init": True,
         "seed": 0,
-        "max_model_len": harness.CONTEXT_LENGTH,
+        "max_model_len": launch.context_length,
         "max_num_batched_tokens": launch.chunk_tokens,
         "max_num_seqs": launch.max_requests,
-        "kv_cache_memory_bytes": harness.CACHE_TOKENS * layers * LAYER_BYTES_PER_TOKEN[family],
+        "kv_cache_memory_bytes": launch.cache_tokens * layers * LAYER_BYTES_PER_TOKEN[family],
         # With the cache's size given, this is only how much memory must be free at the start.
         "gpu_memory_utilization": 0.1,
         "enable_prefix_caching": True,
         "compilation_config": releases.graph_sizes(
-            launch.decode_graph_requests, [*harness.PREFILL_GRAPH_TOKENS]
+            launch.decode_graph_requests, [*launch.prefill_graph_tokens]
         ),
     }
     if family is Family.V4:
@@ -48,14 +47,16 @@ class Driver:
             os.environ["VLLM_BATCH_INVARIANT"] = "1"
         self._engine = LLM(**arguments_for(launch))
 
-    def generate(self, prompts: Sequence[list[int]], new_tokens: int, *, logprobs: bool = True) -> list[Reply]:
-        greedy = SamplingParams(
-            temperature=0,
-            max_tokens=new_tokens,
-            ignore_eos=True,
-            detokenize=False,
-            logprobs=1 if logprobs else None,
-        )
+    def generate(
+        self, prompts: Sequence[list[int]], new_tokens: int | Sequence[int], *, logprobs: bool = True
+    ) -> list[Reply]:
+        options = {
+            "temperature": 0,
+            "ignore_eos": True,
+            "detokenize": False,
+            "logprobs": 1 if logprobs else None,
+        }
+        greedy = [SamplingParams(max_tokens=count, **options) for count in for_each(prompts, new_tokens)]
         answers = self._engine.generate([{"prompt_token_ids": ids} for ids in prompts], greedy, use_tqdm=False)
         return [_reply(answer) for answer in answers]
 
