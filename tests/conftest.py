@@ -32,6 +32,13 @@ def _fixed_seed_and_clean_switches(monkeypatch):
             monkeypatch.delenv(name)
 
 
+@pytest.fixture(autouse=True)
+def _no_plans_from_other_tests():
+    """A plan outlives what a test has patched."""
+    if plans := sys.modules.get("indexfuse.kernels.common.plans"):
+        plans.known_plans.clear()
+
+
 @pytest.fixture
 def write(tmp_path, monkeypatch):
     """Writes a file into a folder on `sys.path`. What was imported from there is forgotten afterwards."""

@@ -3,11 +3,14 @@
 import functools
 import inspect
 import pkgutil
-from collections.abc import Callable, Collection
+import sys
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 _VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
+_POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
+_MISSING = inspect.Parameter.empty
 
 
 class SeamError(Exception):
@@ -25,19 +28,24 @@ def resolve(target: str) -> Any:
 class Call:
     """The engine's own function, ready to run with the arguments that it was given."""
 
-    def __init__(self, function: Callable[..., Any], bound: inspect.BoundArguments) -> None:
-        self._function = function
-        self._bound = bound
+    __slots__ = ("_args", "_function", "_kwargs", "_places")
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        places: Mapping[str, int],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+    ) -> None:
+        self._function, self._places, self._args, self._kwargs = function, places, args, kwargs
 
     def __call__(self, /, **changes: Any) -> Any:
-        signature = self._bound.signature
-        bound = signature.bind_partial()
-        bound.arguments.update(self._bound.arguments)
+        args, kwargs = [*self._args], self._kwargs | changes
         # Other names go as keywords, so that the engine either collects or refuses them.
-        keywords: dict[str, Any] = {}
-        for name, value in changes.items():
-            (bound.arguments if name in signature.parameters else keywords)[name] = value
-        return self._function(*bound.args, **(bound.kwargs | keywords))
+        for name in changes:
+            if (place := self._places.get(name, len(args))) < len(args):
+                args[place] = kwargs.pop(name)
+        return self._function(*args, **kwargs)
 
 
 @dataclass(frozen=True)
@@ -74,7 +82,11 @@ def make_seam(target: str, handler: Callable[..., Any], ignores: Collection[str]
     owner = resolve(f"{module}:{owner_path}")
     signature = _signature(target, inspect.getattr_static(owner, name, None))
     shared, optional = _match_parameters(target, signature, handler, ignores)
-    defaults = {key: signature.parameters[key].default for key in shared}
+    # `signature.bind` would cost each layer of an eager step more than its launches do.
+    places = {
+        key: place for place, (key, each) in enumerate(signature.parameters.items()) if each.kind in _POSITIONAL
+    }
+    wanted = [(key, places.get(key, sys.maxsize), signature.parameters[key].default) for key in shared]
 
     def replace(function: Any) -> Any:
         if isinstance(function, classmethod | staticmethod):
@@ -82,10 +94,12 @@ def make_seam(target: str, handler: Callable[..., Any], ignores: Collection[str]
 
         @functools.wraps(function)
         def replacement(*args: Any, **kwargs: Any) -> Any:
-            bound = signature.bind(*args, **kwargs)
-            arguments = {key: bound.arguments.get(key, default) for key, default in defaults.items()}
-            arguments.update((key, kwargs[key]) for key in optional if key in kwargs)
-            return handler(Call(function, bound), **arguments)
+            count, arguments = len(args), {key: kwargs[key] for key in optional if key in kwargs}
+            for key, place, default in wanted:
+                value = arguments[key] = args[place] if place < count else kwargs.get(key, default)
+                if value is _MISSING:
+                    raise TypeError(f"{target} was called without {key}")
+            return handler(Call(function, places, args, kwargs), **arguments)
 
         return replacement
 

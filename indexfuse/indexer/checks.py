@@ -92,6 +92,13 @@ def check_plain_cache(cache: object, device: torch.device) -> torch.Tensor:
     return checked
 
 
+def check_scratch(scratch: object, least_bytes: int, device: torch.device) -> torch.Tensor:
+    checked = check_output("scratch", scratch, ("scores",), torch.float32, device)
+    if checked.nbytes < least_bytes or checked.data_ptr() % 16:
+        raise ValueError(f"scratch must start at a multiple of 16 bytes, and have at least {least_bytes}.")
+    return checked
+
+
 def check_integer(name: str, value: object, lowest: int, highest: int) -> None:
     if isinstance(value, bool) or not isinstance(value, int):
         raise TypeError(f"{name} must be an int, not {type(value).__name__}.")

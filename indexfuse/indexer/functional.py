@@ -1,26 +1,26 @@
 """The public functions. Each checks its arguments, and hands them to a kernel's launcher."""
 
-from typing import Any
-
 import torch
 
 from indexfuse.indexer import checks
 from indexfuse.indexer.checks import FLOATS, INTEGERS, check_input, check_tensor, kernel_device
 from indexfuse.indexer.spec import IndexerSpec, check_spec
 from indexfuse.kernels.attention.sparse import attend
+from indexfuse.kernels.common.addressing import dense
 from indexfuse.kernels.common.launch import target_of
 from indexfuse.kernels.common.layout import HEAD_DIM, LATENT_DIM, LATENT_ROPE_DIM, MAX_ATTENDED
+from indexfuse.kernels.common.plans import by_layout
 from indexfuse.kernels.common.rows import Rows
-from indexfuse.kernels.front.prepare import Encoder
+from indexfuse.kernels.front.prepare import Encoder, KeyTensors
 from indexfuse.kernels.score.operands import Operands
 from indexfuse.kernels.score.paged import score_rows
-from indexfuse.kernels.select.matrix import select_rows
+from indexfuse.kernels.select.matrix import ScoreRows, select_rows
 from indexfuse.kernels.select.paged import DEFAULT_SCRATCH_BYTES, MAX_SCRATCH_BYTES, PagedTopK, row_bytes_of
 
 
 def _key_tensors(
     spec: IndexerSpec, key: torch.Tensor, cache: torch.Tensor, **given: torch.Tensor
-) -> dict[str, Any]:
+) -> KeyTensors:
     wanted: dict[str, tuple[checks.Shape, tuple[torch.dtype, ...]]] = {
         **dict.fromkeys(("norm_weight", "norm_bias"), ((HEAD_DIM,), FLOATS)),
         "cos_sin": (("positions", spec.encoding.rope_dim), FLOATS),
@@ -29,7 +29,7 @@ def _key_tensors(
     tensors = {name: check_input(name, given[name], *form, key.device) for name, form in wanted.items()}
     if len(tensors["cos_sin"]) == 0:
         raise ValueError("cos_sin must have at least one row.")
-    return {**tensors, "cache": checks.check_cache(cache, key.device)}
+    return KeyTensors(**tensors, cache=checks.check_cache(cache, key.device))
 
 
 def prepare(
@@ -47,7 +47,7 @@ def prepare(
     gates = check_input("gates", gates, (len(q), spec.heads), FLOATS, q.device)
     norm = {"norm_weight": norm_weight, "norm_bias": norm_bias}
     tensors = _key_tensors(spec, key, cache, **norm, cos_sin=cos_sin, positions=positions, slots=slots)
-    return Encoder(spec.encoding, target_of(q.device)).prepare(q, key, gates, **tensors)
+    return Encoder(spec.encoding, target_of(q.device)).prepare(q, key, gates, tensors)
 
 
 def prepare_keys(
@@ -60,7 +60,7 @@ def prepare_keys(
     key = check_input("key", key, ("tokens", HEAD_DIM), FLOATS, kernel_device("key", key))
     norm = {"norm_weight": norm_weight, "norm_bias": norm_bias}
     tensors = _key_tensors(spec, key, cache, **norm, cos_sin=cos_sin, positions=positions, slots=slots)
-    Encoder(spec.encoding, target_of(key.device)).prepare_keys(key, **tensors)
+    Encoder(spec.encoding, target_of(key.device)).prepare_keys(key, tensors)
 
 
 def _operands(q_fp8: torch.Tensor, weights: torch.Tensor, cache: torch.Tensor, rows: Rows) -> Operands:
@@ -110,8 +110,26 @@ def select_topk(
     if starts is not None:
         check_tensor("starts", starts, (rows,), INTEGERS, device)
     out = checks.indices_output(out, rows, k, device)
-    select_rows(scores, lengths, starts, out, target_of(device))
+    select_rows(ScoreRows(scores, lengths, starts), out, target_of(device))
     return out
+
+
+@by_layout
+def _check_and_plan(
+    q_fp8: torch.Tensor, weights: torch.Tensor, cache: torch.Tensor, rows: Rows, k: int,
+    out: torch.Tensor | None, scratch: torch.Tensor | None, scratch_bytes: int,
+) -> tuple[PagedTopK, bool]:  # fmt: skip
+    """The plan, and whether any input must be copied. Checks read layouts only, so each passes only once."""
+    operands = _operands(q_fp8, weights, cache, rows)
+    out = checks.indices_output(out, len(rows), k, cache.device)
+    checks.check_flags(after_prepare=rows.settled)
+    row_bytes = row_bytes_of(rows.capacity(cache))
+    checks.check_integer("scratch_bytes", scratch_bytes, row_bytes, MAX_SCRATCH_BYTES)
+    if scratch is not None:
+        scratch_bytes = min(scratch_bytes, checks.check_scratch(scratch, row_bytes, cache.device).nbytes)
+    dense_rows = rows.dense()
+    copies = dense_rows is not rows or operands.queries is not q_fp8 or operands.weights is not weights
+    return PagedTopK(dense_rows, operands, out, target_of(cache.device), scratch_bytes), copies
 
 
 def topk_paged(
@@ -119,7 +137,8 @@ def topk_paged(
     block_table: torch.Tensor, lengths: torch.Tensor, k: int, *,
     requests: torch.Tensor | None = None, out: torch.Tensor | None = None, rows_per_request: int = 1,
     slot_table: torch.Tensor | None = None, offsets: torch.Tensor | None = None,
-    scratch_bytes: int = DEFAULT_SCRATCH_BYTES, after_prepare: bool = False,
+    scratch_bytes: int = DEFAULT_SCRATCH_BYTES, scratch: torch.Tensor | None = None,
+    after_prepare: bool = False,
 ) -> torch.Tensor:  # fmt: skip
     """`select_topk` of `score_paged`, with at most `scratch_bytes` of scores alive at a time.
 
@@ -128,15 +147,19 @@ def topk_paged(
     it is returned as `p + offsets[row]`. Either way the order stays that of the positions.
     A result that is negative or beyond int32 becomes -1, and counts in `bad_slots`.
 
+    With fp32 `scratch`, the scores go there instead of into new memory. Calls and graphs that run
+    one after the other can share it; those that may overlap must not.
+
     `after_prepare` promises that `lengths`, `requests` and `block_table` were written before the
     last `prepare` on this stream. The scorer then plans its work while that kernel still runs.
     """
     rows = Rows(block_table, lengths, requests, rows_per_request, slot_table, offsets, settled=after_prepare)
-    operands = _operands(q_fp8, weights, cache, rows)
-    out = checks.indices_output(out, len(rows), k, cache.device)
-    checks.check_flags(after_prepare=after_prepare)
-    checks.check_integer("scratch_bytes", scratch_bytes, row_bytes_of(rows.capacity(cache)), MAX_SCRATCH_BYTES)
-    PagedTopK(rows.dense(), operands, k, target_of(cache.device), scratch_bytes)(operands, out)
+    plan, copies = _check_and_plan(q_fp8, weights, cache, rows, k, out, scratch, scratch_bytes)
+    if copies:
+        q_fp8, weights, rows = dense(q_fp8), dense(weights), rows.dense()
+    if out is None:
+        out = weights.new_empty((weights.shape[0], k), dtype=torch.int32)
+    plan(rows, Operands(q_fp8, weights, cache), out, scratch)
     return out
 
 

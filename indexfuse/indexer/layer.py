@@ -11,12 +11,14 @@ from indexfuse.indexer.step import Plan, Step
 from indexfuse.kernels.common.addressing import dense
 from indexfuse.kernels.common.launch import has_kernels
 from indexfuse.kernels.common.layout import HEAD_DIM
+from indexfuse.kernels.common.plans import by_layout, layout_of
 from indexfuse.kernels.common.rows import Rows
+from indexfuse.kernels.common.scratch import graphs_scratch
 from indexfuse.kernels.score.operands import Operands
 from indexfuse.kernels.select import reference
 from indexfuse.kernels.select.gathered import EngineScorer, GatheredTopK, engine_is_faster
 from indexfuse.kernels.select.mapping import to_slots
-from indexfuse.kernels.select.matrix import select_rows
+from indexfuse.kernels.select.matrix import ScoreRows, select_rows
 from indexfuse.kernels.select.paged import PagedTopK
 
 
@@ -26,7 +28,10 @@ def _equal_weights(heads: int, device: torch.device) -> torch.Tensor:
     return torch.ones(1, heads, dtype=torch.float32, device=device)
 
 
-def _select_in_torch(rows: Rows, operands: Operands, out: torch.Tensor) -> None:
+_plan_paged = by_layout(PagedTopK)
+
+
+def _select_in_torch(rows: Rows, operands: Operands, out: torch.Tensor, scores: object) -> None:
     mapping = {name: vars(rows)[name] for name in ("requests", "rows_per_request", "slot_table", "offsets")}
     out[:] = reference.topk_paged(*operands, rows.block_table, rows.lengths, out.shape[1], **mapping)
 
@@ -55,37 +60,38 @@ class LayerIndexer:
         Rows that the step does not have become -1, or without `fill` stay as they were in `out`.
         """
         if out is None:
-            out = cache.new_empty(len(queries), self.spec.top_k, dtype=torch.int32)
+            out = cache.new_empty(queries.shape[0], self.spec.top_k, dtype=torch.int32)
         if weights is None:
-            weights = _equal_weights(queries.shape[1], cache.device).expand(len(queries), -1)
+            weights = _equal_weights(queries.shape[1], cache.device).expand(queries.shape[0], -1)
         if step.own_rows is not None and len(step.own_rows) != len(queries):
             queries, weights = queries[step.own_rows], weights[step.own_rows]
         operands = Operands(dense(queries), dense(weights), cache)
-        key = (out.shape, operands.layout())
-        if key not in step.plans:
+        key = layout_of((*operands, out))
+        if (plans := step.plans.get(key)) is None:
             # Checked once a step, because the kernels would read and write past the tensors' ends.
             if step.end > (rows := min(len(queries), len(weights), len(out))):
                 raise RuntimeError(
                     f"indexfuse: the step's metadata has {step.end} rows, but its layer has {rows}."
                 )
-            step.plans[key] = [self._plan(step, each, operands, out.shape[1]) for each in step.rows]
-        for plan in step.plans[key]:
-            plan(operands, out)
+            plans = step.plans[key] = [(each, self._plan(step, each, operands, out)) for each in step.rows]
+        held = graphs_scratch(cache.device) if self.mode.shares_scratch else None
+        for each, plan in plans:
+            plan(each, operands, out, held.scores if held else None)
         if fill and (step.gaps or step.end < out.shape[0]):
             for gap in (*step.gaps, slice(step.end, None)):
                 out[gap].fill_(-1)
         return out
 
-    def _plan(self, step: Step, rows: Rows, operands: Operands, k: int) -> Plan:
+    def _plan(self, step: Step, rows: Rows, operands: Operands, out: torch.Tensor) -> Plan:
         if not has_kernels(operands.cache.device):
-            return functools.partial(_select_in_torch, rows)
+            return _select_in_torch
         target = self.mode.target
         if step.multiprocessors is not None:
             target = replace(target, multiprocessors=step.multiprocessors)
-        arguments = (rows, operands, k, target, self.mode.scratch_bytes)
-        if self._engine_scorer is not None and engine_is_faster(*arguments, self.spec.tokens_per_key):
-            return GatheredTopK(*arguments, self._engine_scorer)
-        return PagedTopK(*arguments)
+        limits, k = (target, self.mode.scratch_bytes), out.shape[1]
+        if self._engine_scorer and engine_is_faster(rows, operands, k, *limits, self.spec.tokens_per_key):
+            return GatheredTopK(rows, operands, out, *limits, self._engine_scorer)
+        return _plan_paged(rows, operands, out, *limits)
 
     def select_all(
         self, step: Step, rows: int, cache: torch.Tensor, out: torch.Tensor | None = None
@@ -95,17 +101,12 @@ class LayerIndexer:
         unread = cache.new_empty(1, self.spec.heads, HEAD_DIM, dtype=dtype).expand(rows, -1, -1)
         return self.select(step, unread, None, cache, out, fill=out is None)
 
-    def select_from_scores(
-        self,
-        scores: torch.Tensor,
-        lengths: torch.Tensor,
-        out: torch.Tensor | int,
-        starts: torch.Tensor | None = None,
-    ) -> torch.Tensor:
-        """The selection alone, on the engine's scores [rows, columns]. `out` is int32 [rows, k], or k."""
+    def select_from_scores(self, rows: ScoreRows, out: torch.Tensor | int) -> torch.Tensor:
+        """The selection alone, on the engine's scores. `out` is int32 [rows, k], or k."""
         if isinstance(out, int):
-            out = scores.new_empty(len(scores), out, dtype=torch.int32)
-        select_rows(scores, lengths, starts, out, self.mode.target)
+            out = rows.scores.new_empty(rows.scores.shape[0], out, dtype=torch.int32)
+        held = graphs_scratch(out.device) if self.mode.shares_scratch else None
+        select_rows(rows, out, self.mode.target, held.tickets if held else None)
         return out
 
     def to_slots(

@@ -7,7 +7,8 @@ import torch
 from indexfuse.kernels.common.rows import Rows
 from indexfuse.kernels.score.operands import Operands
 
-Plan = Callable[[Operands, torch.Tensor], None]
+# Takes the rows, a layer's operands, the output, and memory for the scores if there is any.
+Plan = Callable[[Rows, Operands, torch.Tensor, torch.Tensor | None], None]
 
 
 class Step:
@@ -22,8 +23,8 @@ class Step:
     ) -> None:
         self.rows = [each.dense() for each in rows if len(each)]
         self.own_rows, self.multiprocessors = own_rows, multiprocessors
-        # By k and the operands' layout. The first layer plans, and the others reuse.
-        self.plans: dict[Hashable, list[Plan]] = {}
+        # For each of `rows`, by the layout of a layer's tensors. The first layer plans, and the others reuse.
+        self.plans: dict[Hashable, list[tuple[Rows, Plan]]] = {}
         ends = [0, *(each.start + len(each) for each in self.rows)]
         self.end = ends[-1]
         self.gaps = [

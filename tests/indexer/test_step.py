@@ -10,7 +10,7 @@ from indexfuse.indexer import layer as layer_module
 from indexfuse.indexer.layer import LayerIndexer
 from indexfuse.indexer.mode import Mode
 from indexfuse.indexer.step import Step, shared_step
-from indexfuse.kernels.common.launch import BoundKernel
+from indexfuse.kernels.common.launch import Launch
 from indexfuse.kernels.common.rows import Rows
 from indexfuse.kernels.select.reference import topk_paged
 from tests.indexer.support import SMALL
@@ -41,8 +41,8 @@ def test_a_step_goes_with_its_owner():
 
 
 def test_the_first_layer_plans_and_the_others_select_from_their_own_tensors(monkeypatch):
-    plans, plan = [], layer_module.PagedTopK
-    monkeypatch.setattr(layer_module, "PagedTopK", lambda *arguments: plans.append(1) or plan(*arguments))
+    plans, plan = [], layer_module._plan_paged
+    monkeypatch.setattr(layer_module, "_plan_paged", lambda *arguments: plans.append(1) or plan(*arguments))
     cache, table = filled_cache([70, 30])
     lengths = ints([70, 30])
     step = Step(Rows(table, lengths))
@@ -67,9 +67,9 @@ def test_metadata_with_more_rows_than_its_layer_is_refused():
 
 
 def test_a_step_gets_only_the_multiprocessors_that_the_engine_leaves(monkeypatch):
-    grids, launch = [], BoundKernel.__call__
+    grids, launch = [], Launch.__call__
     monkeypatch.setattr(
-        BoundKernel, "__call__", lambda *fixed, **rest: grids.append(fixed[1]) or launch(*fixed, **rest)
+        Launch, "__call__", lambda self, tensors: grids.append(self._programs) or launch(self, tensors)
     )
     cache, table = filled_cache([2000])
     inputs, picks = (*queries(1, 4), cache), []

@@ -13,6 +13,7 @@ from indexfuse.kernels.attention.sparse import attend
 from indexfuse.kernels.common.layout import PAGE_BYTES
 from indexfuse.kernels.common.rows import Rows
 from indexfuse.kernels.front.project import Matrix
+from indexfuse.kernels.select.matrix import ScoreRows
 from indexfuse.patches.common import warm_up as warm_up_module
 from indexfuse.patches.common.choice import Gpu, Setup, choose_mode
 from indexfuse.patches.common.warm_up import POSITIONS, SLOTS, warm_up, warm_up_attention
@@ -92,8 +93,8 @@ class DSAWorker:
         lengths, table = integers(rows, misalign=misalign), integers(rows, table_width, misalign=misalign)
         scores = torch.empty(rows, table_width * 64 + misalign)[:, misalign:]
         for per_row, each in ((None, scores), (lengths, scores), (lengths, scores.bfloat16())):
-            picked = self.layer.select_from_scores(each, lengths, 2048, per_row)
-            self.layer.to_slots(picked, table, picked, per_row)
+            for mapping in ({}, {"slot_table": table, "requests": per_row}):
+                self.layer.select_from_scores(ScoreRows(each, lengths, per_row, **mapping), 2048)
 
 
 class QSAWorker:
@@ -110,7 +111,7 @@ class QSAWorker:
             if self.mode.scores:
                 self.layer.select(Step(Rows(table, table[:, 0], **options)), q, None, self.cache)
             else:
-                self.layer.select_from_scores(table.float(), integers(rows), self.layer.spec.top_k)
+                self.layer.select_from_scores(ScoreRows(table.float(), integers(rows)), self.layer.spec.top_k)
 
 
 def workers(is_rocm):
@@ -148,7 +149,7 @@ def call_the_rest():
     worker = DSAWorker(IndexerSpec.from_config(V32), whole)
     worker.step(5, 40)
     worker.step(264, 512)
-    worker.select_alone(5, 5, 0)
+    worker.layer.to_slots(integers(2, 5), integers(2, 5), integers(2, 5))
     if TARGET.arch == 90:
         DSAWorker(IndexerSpec.from_config(GLM5), Mode(target=TARGET, pow2_scales=True)).step(5, 40)
     for dtype in (torch.bfloat16, torch.float8_e4m3fn):

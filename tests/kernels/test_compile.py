@@ -24,6 +24,7 @@ def test_every_kernel_compiles_once_and_fits_in_shared_memory(target):
         set() if target == "sm90" else HOPPER_ONLY
     )
     for _, size, has_workspace in report["shared"]:
-        assert size <= (DEFAULT_SHARED_BYTES - 4 * CELLS.value - 1024 if has_workspace else TARGETS[target][1])
+        ours = (4 * CELLS.value + 1024) * has_workspace
+        assert size + ours <= (TARGETS[target][1] if size > DEFAULT_SHARED_BYTES else DEFAULT_SHARED_BYTES)
     assert "_select_kernel" in report["served"] or "_select_packed_kernel" in report["served"]
     assert report["compiled_after_warm_up"] == []

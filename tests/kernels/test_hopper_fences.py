@@ -6,7 +6,7 @@ import re
 import pytest
 import torch
 
-from indexfuse.kernels.common.launch import KNOWN_GLUON
+from indexfuse.kernels.common.launch import KNOWN_TRITON
 from tests.kernels.offline import TARGETS, compile_instead_of_launching
 from tests.support import run_python
 
@@ -25,20 +25,21 @@ def compile_hopper_kernels():
     from indexfuse.kernels.common.launch import Target
     from indexfuse.kernels.common.rows import Rows
     from indexfuse.kernels.score.operands import Operands
-    from indexfuse.kernels.score.paged import bind_scorer
+    from indexfuse.kernels.score.paged import plan_scorer
 
     target, zeros = Target(90, 132), torch.zeros(4, dtype=torch.int32)
     q_fp8, cache = torch.zeros(4, 64, 128).to(torch.float8_e4m3fn), torch.zeros(1, 8448, dtype=torch.uint8)
     operands = Operands(q_fp8, torch.zeros(4, 64), cache)
-    score = bind_scorer(Rows(zeros[None], zeros, zeros), slice(0, 4), operands, target, scratch_pages=16)
-    score(**operands.pointers(0), scores=torch.zeros(1024), scores_stride=1, row_starts=zeros)
+    rows = Rows(zeros[None], zeros, zeros)
+    score = plan_scorer(rows, slice(0, 4), operands, target, scratch_pages=16)
+    score(operands.tensors(rows, scores=torch.zeros(1024), row_starts=zeros))
     q = torch.zeros(1, 32, 576, dtype=torch.bfloat16)
     for keys, width in [(q, 2048), (torch.zeros(1, 32, 656, dtype=torch.uint8), 8195)]:
         attend(q[..., :512], q[..., 512:], keys, zeros.new_zeros(1, width), 1.0, target, in_parts=False)
     return launched
 
 
-@pytest.mark.skipif(not KNOWN_GLUON, reason="the Triton kernels run instead")
+@pytest.mark.skipif(not KNOWN_TRITON, reason="the Triton kernels run instead")
 def test_on_sm90_a_barrier_and_a_fence_stand_between_each_copy_and_the_mma_that_reads_it():
     kernels = json.loads(run_python("-m", __name__, TRITON_INTERPRET=None).stdout)
     assert [name for name, *_ in kernels] == ["_score_bundles_kernel", *["_hopper_attention_kernel"] * 2]

@@ -11,7 +11,7 @@ from indexfuse.indexer.spec import IndexerSpec
 from indexfuse.kernels.common.addressing import dense
 from indexfuse.kernels.common.layout import HEAD_DIM
 from indexfuse.kernels.front import reference
-from indexfuse.kernels.front.prepare import FEW_TOKENS, Encoder
+from indexfuse.kernels.front.prepare import FEW_TOKENS, Encoder, KeyTensors
 from indexfuse.kernels.front.project import TOKEN_TILES, Matrix, Projector
 from indexfuse.kernels.front.project_keys import project_keys
 from indexfuse.kernels.select.gathered import EngineScorer
@@ -47,7 +47,7 @@ class Destination(NamedTuple):
 
 def linear_fp32(inputs: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
     """`inputs @ weight.T`, unrounded: gates rounded to bf16 would create ties between keys."""
-    if inputs.is_cuda and inputs.dtype == weight.dtype != torch.float32 and len(inputs):
+    if inputs.is_cuda and inputs.dtype == weight.dtype != torch.float32 and inputs.shape[0]:
         return torch.mm(inputs, weight.T, out_dtype=torch.float32)
     return inputs.float() @ weight.float().T
 
@@ -90,20 +90,18 @@ class DSALayer(LayerIndexer):
         self, hidden: torch.Tensor, latent: torch.Tensor, to: Destination, overlap: bool = False
     ) -> Queries:
         """Project, cache the keys, and return the queries. With `overlap`, captured GEMMs share two streams."""
-        weights, live = self.weights(), len(to.slots)
+        weights = self.weights()
         if self.mode.front is Front.SPLIT:
-            key, gates = (self._linear(hidden, part) for part in weights.key_gates.tensor_split([HEAD_DIM]))
-            return self.encode(weights.wq_b(latent), key, gates, to)
+            apart = [self._linear(hidden, part) for part in weights.key_gates.tensor_split([HEAD_DIM])]
+            return self.encode(weights.wq_b(latent), apart[0], apart[1], to)
         # Any copy is made now: the encoder reads these while the kernel before it still runs.
         tensors = _tensors(weights, to)
-        if self._projector and weights.formats() == self._formats and self._projector.accepts(hidden, latent):
+        if self._projector and self._projector.accepts(hidden, latent) and weights.formats() == self._formats:
             assert weights.query_matrix
-            q, key, gates = self._projector(
+            q, both = self._projector(
                 hidden, latent, weights.key_gates, weights.query_matrix, weights.key_matrix
             )
-            if live < hidden.shape[0]:
-                q, key, gates = q[:, :live], key[:, :live], gates[:, :live]
-            return self._encoder.prepare(q, key, gates, True, **tensors)
+            return self._encoder.prepare(q, both, None, tensors, after_project=True)
         # Outside a graph, a second stream costs more host time than the overlap saves.
         if overlap and self._side_stream is not None and torch.cuda.is_current_stream_capturing():
             main_stream = torch.cuda.current_stream()
@@ -111,44 +109,51 @@ class DSALayer(LayerIndexer):
             # The main stream's work goes first. The other order makes a graph fan out over new streams.
             q = weights.wq_b(latent)
             with torch.cuda.stream(self._side_stream):
-                key, gates = self.project(hidden, weights)
+                key, gates = self._project(hidden, weights)
             main_stream.wait_stream(self._side_stream)
             # SGLang goes on with the side stream at once, and must not get this memory while we read it.
             key.record_stream(main_stream)
-            gates.record_stream(main_stream)
+            if gates is not None:
+                gates.record_stream(main_stream)
         else:
-            (key, gates), q = self.project(hidden, weights), weights.wq_b(latent)
+            (key, gates), q = self._project(hidden, weights), weights.wq_b(latent)
         return self._encode(q, key, gates, tensors)
 
     def project(self, hidden: torch.Tensor, weights: Weights) -> tuple[torch.Tensor, torch.Tensor]:
         """The key and the gates, by GEMMs that suit any number of tokens."""
+        key, gates = self._project(hidden, weights)
+        return (key[:, :HEAD_DIM], key[:, HEAD_DIM:]) if gates is None else (key, gates)
+
+    def _project(self, hidden: torch.Tensor, weights: Weights) -> tuple[torch.Tensor, torch.Tensor | None]:
+        """In the `Encoder`'s form, which needs no views, at 2 µs of the host's time each."""
         both = self._linear(hidden, weights.key_gates)
-        return (both[:, :HEAD_DIM], both[:, HEAD_DIM:]) if weights.wk is None else (weights.wk(hidden), both)
+        return (both, None) if weights.wk is None else (weights.wk(hidden), both)
 
     def encode(self, q: torch.Tensor, key: torch.Tensor, gates: torch.Tensor, to: Destination) -> Queries:
         """The second half of `prepare`, for an owner that has made the projections."""
-        return self._encode(q, key, gates, _tensors(self.weights(), to))
+        if self.mode.front is not Front.SPLIT:
+            return self._encode(q, key, gates, _tensors(self.weights(), to))
+        live, tensors = len(to.slots), _tensors(self.weights(), to)
+        q = q[:live].reshape(live, gates.shape[1], HEAD_DIM)
+        return reference.prepare(self.spec.encoding, q, key[:live], gates[:live], **_for_torch(tensors))
 
     def _encode(
-        self, q: torch.Tensor, key: torch.Tensor, gates: torch.Tensor, tensors: dict[str, torch.Tensor]
+        self, q: torch.Tensor, key: torch.Tensor, gates: torch.Tensor | None, tensors: KeyTensors
     ) -> Queries:
-        live = tensors["slots"].shape[0]
-        q, key, gates = dense(q[:live].reshape(live, gates.shape[1], HEAD_DIM)), key[:live], gates[:live]
-        if self.mode.front is Front.SPLIT:
-            return reference.prepare(self.spec.encoding, q, key, gates, **tensors)
+        after_project = self._settled and tensors.slots.shape[0] <= FEW_TOKENS
         return self._encoder.prepare(
-            q, dense(key), dense(gates), self._settled and live <= FEW_TOKENS, **tensors
+            dense(q), dense(key), None if gates is None else dense(gates), tensors, after_project
         )
 
     def write_keys(self, hidden: torch.Tensor, to: Destination, key: torch.Tensor | None = None) -> None:
         """For steps in which every row selects all of its keys. An owner may bring `key`, projected."""
         weights = self.weights()
         if key is None:
-            key = self.project(hidden[: len(to.slots)], weights)[0]
+            key = self._project(hidden[: len(to.slots)], weights)[0]
         if self.mode.front is Front.SPLIT:
-            reference.prepare_keys(self.spec.encoding, key, **_tensors(weights, to))
+            reference.prepare_keys(self.spec.encoding, key[:, :HEAD_DIM], **_for_torch(_tensors(weights, to)))
         else:
-            self._encoder.prepare_keys(key, **_tensors(weights, to))
+            self._encoder.prepare_keys(dense(key), _tensors(weights, to))
 
     def _linear(self, hidden: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
         return (
@@ -158,12 +163,16 @@ class DSALayer(LayerIndexer):
         )
 
 
-def _tensors(weights: Weights, to: Destination) -> dict[str, torch.Tensor]:
-    return {
-        "norm_weight": weights.norm_weight.contiguous(),
-        "norm_bias": weights.norm_bias.contiguous(),
-        "cos_sin": weights.cos_sin.contiguous(),
-        "positions": to.positions[: to.slots.shape[0]].contiguous(),
-        "slots": to.slots.contiguous(),
-        "cache": to.cache,
-    }
+def _tensors(weights: Weights, to: Destination) -> KeyTensors:
+    return KeyTensors(
+        weights.norm_weight.contiguous(),
+        weights.norm_bias.contiguous(),
+        weights.cos_sin.contiguous(),
+        to.positions.contiguous(),
+        to.slots.contiguous(),
+        to.cache,
+    )
+
+
+def _for_torch(tensors: KeyTensors) -> dict[str, torch.Tensor]:
+    return {**tensors._asdict(), "positions": tensors.positions[: len(tensors.slots)]}

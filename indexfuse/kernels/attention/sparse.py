@@ -32,7 +32,7 @@ from indexfuse.kernels.attention.segments import (
 )
 from indexfuse.kernels.common.addressing import dense, offset_type, operand_view
 from indexfuse.kernels.common.counters import ATTENTION_LAUNCHES, BAD_SLOTS, count, count_launch
-from indexfuse.kernels.common.launch import INTERPRETED, KNOWN_GLUON, BoundKernel, Target, kernel
+from indexfuse.kernels.common.launch import INTERPRETED, KNOWN_TRITON, Launch, Target, kernel
 from indexfuse.kernels.common.primitives import (
     await_inputs,
     device_range,
@@ -57,7 +57,7 @@ def _suits_hopper(keys: torch.Tensor, values: torch.Tensor | None, target: Targe
     """Its asynchronous copies need aligned tokens, and its language changes between releases."""
     return (
         target.arch == 90
-        and KNOWN_GLUON
+        and KNOWN_TRITON
         and values is None
         and keys.dtype != torch.float8_e4m3fn
         and not any(address % 16 for address in (keys.data_ptr(), *keys.stride()[:2]))
@@ -198,7 +198,9 @@ def attend(
             "value_page_stride": read_values.stride(0),
             "value_slot_stride": read_values.stride(1),
         }
-    BoundKernel(function, target, **shared, **of_values)(
+    Launch(
+        function,
+        target,
         programs * parts,
         device,
         q_latent=q_latent,
@@ -226,10 +228,10 @@ def attend(
         HEAD_TILE=tiling.heads,
         OFFSET=offset_type(keys, read_values),
         num_warps=tiling.warps,
-    )
+        **shared,
+        **of_values,
+    )()
     if parts > 1:
         merged = tiling.heads if INTERPRETED else 1
-        BoundKernel(_merge_kernel, target, **shared, HEAD_TILE=merged)(
-            rows * triton.cdiv(heads, merged), device
-        )
+        Launch(_merge_kernel, target, rows * triton.cdiv(heads, merged), device, **shared, HEAD_TILE=merged)()
     return out

@@ -1,4 +1,4 @@
-"""What Gluon has renamed between the releases that `launch.KNOWN_GLUON` admits."""
+"""What Gluon has renamed between the releases that `launch.KNOWN_TRITON` admits."""
 
 from typing import Any
 

@@ -2,20 +2,22 @@
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from types import MappingProxyType
+from typing import Any, NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from packaging.version import Version
 
+from indexfuse.kernels.common.addressing import operand_view
 from indexfuse.kernels.common.counters import counter_storage
 
 INTERPRETED: bool = triton.knobs.runtime.interpret
-# Gluon changes between releases. In later ones, the Triton kernels run.
-KNOWN_GLUON = Version(triton.__version__).release[:2] <= (3, 9)
+# Gluon and a binary's launcher change between releases. In later ones we use neither.
+KNOWN_TRITON = Version(triton.__version__).release[:2] <= (3, 9)
 
 
 _kernels: list[Any] = []
@@ -71,21 +73,87 @@ def compiled_variants() -> int:
     return sum(len(variants) for variants, *_ in caches)
 
 
-class BoundKernel:
-    """A kernel with the arguments that stay the same from one launch to the next."""
+class Place(NamedTuple):
+    """An argument that points `offset` elements into the tensor that each call brings under this name."""
 
-    def __init__(self, function: Any, target: Target, /, **fixed: Any) -> None:
-        self._function, self._counts = function, "counters" in function.arg_names
+    name: str
+    offset: int = 0
+
+
+class Temporary(NamedTuple):
+    """An argument that points to int32 cells, which only this launch uses."""
+
+    cells: int
+
+
+class Launch:
+    """A kernel with its grid and arguments. One that is not given is the `Place` of its own name.
+
+    Triton takes longer to choose a binary than to start it, so it is asked only once. Every call
+    must therefore bring tensors of the same layouts. Grids have one dimension, because the other
+    axes stop at 65535 programs.
+    """
+
+    def __init__(
+        self, function: Any, target: Target, programs: int, device: torch.device, /, **arguments: Any
+    ) -> None:
+        self._function, self._programs, self._device = function, programs, device
         # Fusion is stated, because Triton's default changes in 3.10.
-        self._fixed = {**fixed, "ARCH": target.arch, "enable_fp_fusion": True}
+        self.arguments = {**arguments, "ARCH": target.arch, "enable_fp_fusion": True}
         if target.arch >= 90:
-            self._fixed["launch_pdl"] = True
+            self.arguments["launch_pdl"] = True
         if not target.arch:
-            self._fixed.pop("maxnreg", None)
+            self.arguments.pop("maxnreg", None)
+        if "counters" in function.arg_names:
+            self.arguments["counters"] = counter_storage(device)
+        self.arguments |= {name: Place(name) for name in function.arg_names if name not in self.arguments}
+        self._bound: _Binary | None = None
 
-    def __call__(self, programs: int, device: torch.device, /, **changing: Any) -> None:
-        """Grids have one dimension, because the other axes stop at 65535 programs."""
-        if self._counts:
-            changing["counters"] = counter_storage(device)
-        with torch.cuda.device(device if device.type == "cuda" else -1):
-            self._function[(programs,)](**self._fixed, **changing)
+    def __call__(self, tensors: Mapping[str, Any] = MappingProxyType({})) -> None:
+        if self._bound is not None and torch.cuda.current_device() == self._device.index:
+            self._bound.start(self._programs, self._device, tensors)
+            return
+        values = {name: self._value(argument, tensors) for name, argument in self.arguments.items()}
+        with torch.cuda.device(self._device if self._device.type == "cuda" else -1):
+            compiled = self._function[(self._programs,)](**values)
+        if tensors and compiled is not None and KNOWN_TRITON and not INTERPRETED:
+            self._bound = _Binary(
+                compiled, [self.arguments[name] for name in self._function.arg_names], tensors
+            )
+
+    def _value(self, argument: Any, tensors: Mapping[str, Any]) -> Any:
+        if type(argument) is Temporary:
+            return torch.empty(argument.cells, dtype=torch.int32, device=self._device)
+        if type(argument) is not Place:
+            return argument
+        if (tensor := tensors[argument.name]) is None:
+            return None
+        if argument.offset:
+            tensor = tensor.as_strided((1,), (1,), tensor.storage_offset() + argument.offset)
+        return operand_view(tensor)
+
+
+class _Binary:
+    """What Triton chose for a launch, with the arguments in the form that its launcher takes."""
+
+    def __init__(self, compiled: Any, arguments: list[Any], tensors: Mapping[str, Any]) -> None:
+        self._run, self._stream_of = compiled.run, triton.runtime.driver.active.get_current_stream
+        # The three are for launch hooks.
+        self._handles = (compiled.function, compiled.packed_metadata, None, None, None)
+        self._values = [None if type(each) is Place else each for each in arguments]
+        self._places = [
+            (index, each.name, each.offset * tensors[each.name].itemsize)
+            for index, each in enumerate(arguments)
+            if type(each) is Place and tensors[each.name] is not None
+        ]
+        self._temporaries = [
+            (index, each.cells) for index, each in enumerate(arguments) if type(each) is Temporary
+        ]
+
+    def start(self, programs: int, device: torch.device, tensors: Mapping[str, Any]) -> None:
+        values = self._values.copy()
+        for index, name, offset in self._places:
+            values[index] = tensors[name].data_ptr() + offset
+        for index, cells in self._temporaries:
+            values[index] = torch.empty(cells, dtype=torch.int32, device=device)
+        self._run(programs, 1, 1, self._stream_of(device.index), *self._handles, *values)

@@ -19,6 +19,10 @@ def _interpreted_range(*bounds: Any, num_stages: Any = None) -> Iterator[Any]:
 device_range: Any = _interpreted_range if INTERPRETED else tl.range
 loop_condition: Any = (lambda condition, disable_licm: condition) if INTERPRETED else tl.condition
 _INTERPRETED = tl.constexpr(INTERPRETED)
+_LOAD_HALF, _LOAD_WORD = (
+    tl.constexpr(f"{{ .reg .pred p; setp.ne.b32 p, $2, 0; mov.b32 $0, $3; @p ld.global.u{bits} $0, [$1]; }}")
+    for bits in (16, 32)
+)
 
 
 @triton.jit
@@ -91,13 +95,14 @@ def load_operand(base, offsets, ARCH: tl.constexpr):
 
 @triton.jit
 def load_in_place(pointers, mask, other, ARCH: tl.constexpr):
-    """`tl.load` of 32-bit values that leaves each with the thread that holds its pointer.
+    """`tl.load` of values' bits, as int32, that leaves each with the thread that holds its pointer.
 
     `tl.load` chooses its own layout, and the code after it then pays to convert.
     """
+    IS_HALF: tl.constexpr = pointers.dtype.element_ty.primitive_bitwidth == 16
     if ARCH:
         values = tl.inline_asm_elementwise(
-            "{ .reg .pred p; setp.ne.b32 p, $2, 0; mov.b32 $0, $3; @p ld.global.b32 $0, [$1]; }",
+            _LOAD_HALF if IS_HALF else _LOAD_WORD,
             "=&r,l,r,r",
             [pointers, mask.to(tl.int32), other],
             dtype=tl.int32,
@@ -105,7 +110,8 @@ def load_in_place(pointers, mask, other, ARCH: tl.constexpr):
             pack=1,
         )
     else:
-        values = tl.load(pointers.to(tl.pointer_type(tl.int32)), mask=mask, other=other, volatile=True)
+        bits = pointers.to(tl.pointer_type(tl.uint16 if IS_HALF else tl.int32))
+        values = tl.load(bits, mask=mask, other=other, volatile=True).to(tl.int32)
     return values
 
 

@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 
 from indexfuse.kernels.common.addressing import dense
+from indexfuse.kernels.common.launch import Place
 from indexfuse.kernels.common.layout import keys_per_page
 
 
@@ -33,11 +34,14 @@ class Rows:
     settled: bool = False
 
     def __len__(self) -> int:
-        return len(self.lengths)
+        return self.lengths.shape[0]
 
     def dense(self) -> "Rows":
-        tensors = {name: value for name, value in vars(self).items() if isinstance(value, torch.Tensor)}
-        copies: dict[str, Any] = {name: dense(each) for name, each in tensors.items() if each.stride(-1) != 1}
+        copies: dict[str, Any] = {
+            name: dense(value)
+            for name, value in vars(self).items()
+            if isinstance(value, torch.Tensor) and value.stride(-1) != 1
+        }
         return replace(self, **copies, settled=False) if copies else self
 
     def capacity(self, cache: torch.Tensor) -> int:
@@ -48,11 +52,11 @@ class Rows:
         return [slice(first, min(first + size, len(self))) for first in range(0, len(self), size)]
 
     def arguments(self, chunk: slice, capacity: int) -> dict[str, Any]:
-        """What `visible_keys` and `request_of` take."""
+        """What `visible_keys` and `request_of` take. Each call brings `vars(rows)`."""
         return {
-            "lengths": self.lengths[chunk],
+            "lengths": Place("lengths", chunk.start),
             "capacity": capacity,
-            "requests": None if self.requests is None else self.requests[chunk],
+            "requests": Place("requests", chunk.start),
             "first_row": chunk.start,
             "row_count": chunk.stop - chunk.start,
             "rows_per_request": self.rows_per_request,

@@ -1,6 +1,6 @@
 """The query and key paths in one launch: its first programs write keys, the rest encode queries."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -15,7 +15,8 @@ from indexfuse.kernels.common.counters import (
     count_each,
     count_launch,
 )
-from indexfuse.kernels.common.launch import INTERPRETED, BoundKernel, Target, kernel
+from indexfuse.kernels.common.launch import INTERPRETED, Launch, Place, Target, kernel
+from indexfuse.kernels.common.plans import by_layout
 from indexfuse.kernels.common.primitives import await_inputs, release_next_kernel
 from indexfuse.kernels.front.transforms import (
     HEAD_DIM,
@@ -153,66 +154,89 @@ _NO_QUERIES = dict(
 )  # fmt: skip
 
 
+class KeyTensors(NamedTuple):
+    """`norm_weight` and `norm_bias` [128], `cos_sin` [positions, rope_dim] and a uint8 `cache` [pages, 8448].
+
+    `slots` [tokens] says how many tokens there are. `positions` and the projections may have more.
+    """
+
+    norm_weight: torch.Tensor
+    norm_bias: torch.Tensor
+    cos_sin: torch.Tensor
+    positions: torch.Tensor
+    slots: torch.Tensor
+    cache: torch.Tensor
+
+
 class Encoder:
-    """The query and key kernel for one encoding.
+    """The query and key kernel for one encoding. A key or query at a position outside `cos_sin` becomes NaN.
 
     Every last dimension is contiguous. Floats are bf16, fp16 or fp32, and integers int32 or int64.
-    Both methods take `norm_weight` and `norm_bias` [128], `cos_sin` [positions, rope_dim],
-    `positions` and `slots` [tokens], and a uint8 `cache` [pages, 8448]. A key or query at a position
-    outside `cos_sin` becomes NaN.
     """
 
     def __init__(self, encoding: layout.Encoding, target: Target) -> None:
-        self._kernel = BoundKernel(
-            _prepare_kernel,
-            target,
-            norm_eps=encoding.norm_eps,
-            ROPE_DIM=encoding.rope_dim,
-            INTERLEAVED=encoding.rope_interleaved,
-            HADAMARD=encoding.hadamard,
-            POW2_QUERY_SCALES=encoding.pow2_query_scales,
-            POW2_KEY_SCALES=encoding.pow2_key_scales,
-            KEYS=KEYS_PER_PROGRAM,
-            num_warps=WARPS,
-        )
+        self._constants = (encoding, target)
 
     def prepare(
-        self, q: torch.Tensor, key: torch.Tensor, gates: torch.Tensor, after_project: bool = False,
-        **tensors: torch.Tensor,
+        self, q: torch.Tensor, key: torch.Tensor, gates: torch.Tensor | None, tensors: KeyTensors,
+        after_project: bool = False,
     ) -> tuple[torch.Tensor, torch.Tensor]:  # fmt: skip
         """Cache `key` [tokens, 128]. Return `q` [tokens, heads, 128] in e4m3, and its fp32 weights.
 
-        Those are shaped like `gates` [tokens, heads]. With `after_project`, the three may have a first
-        dimension of partial sums, and the other tensors must be older than the previous kernel.
+        Those are shaped like `gates` [tokens, heads]. If that is None, the gates are further columns of
+        `key`. `q` may come as [tokens, heads * 128]. With `after_project`, the projections may have a first
+        dimension of partial sums, and `tensors` must be older than the previous kernel.
         """
-        tokens, heads = gates.shape[-2:]
-        q_fp8 = torch.empty(q.shape[-3:], dtype=torch.uint8, device=q.device)
-        weights = torch.empty(tokens, heads, dtype=torch.float32, device=q.device)
-        tile, parts = queries_per_program(tokens), len(q) if q.ndim == 4 else 1
-        queries = dict(
-            q=q, q_token_stride=q.stride(-3), q_head_stride=q.stride(-2),
-            q_part_stride=q.stride(0) if parts > 1 else 0, q_fp8=q_fp8, weights=weights,
-            gates=gates, gates_stride=gates.stride(-2), gate_scale=(heads * layout.HEAD_DIM) ** -0.5,
-            HEADS=heads, QUERIES=tile, QUERY_PARTS=parts,
-        )  # fmt: skip
-        self._launch(key, tensors, queries, tokens * -(-heads // tile), after_project, q, gates, q_fp8)
-        return q_fp8.view(torch.float8_e4m3fn), weights
-
-    def prepare_keys(self, key: torch.Tensor, **tensors: torch.Tensor) -> None:
-        """The key half of `prepare`, for steps in which every row selects all of its keys."""
-        self._launch(key, tensors, _NO_QUERIES, 0, False)
-
-    def _launch(
-        self, key: torch.Tensor, tensors: dict[str, torch.Tensor], queries: dict[str, Any],
-        query_programs: int, after_project: bool, *indexed: torch.Tensor,
-    ) -> None:  # fmt: skip
-        cache, cos_sin = tensors["cache"], tensors["cos_sin"]
-        tokens, parts = key.shape[-2], len(key) if key.ndim == 3 else 1
+        launch, (tokens, heads) = _plan(*self._constants, q, key, gates, tensors, after_project)
+        q_fp8 = q.new_empty((tokens, heads, layout.HEAD_DIM), dtype=torch.float8_e4m3fn)
+        weights = q.new_empty((tokens, heads), dtype=torch.float32)
         if tokens:
-            self._kernel(
-                -(-tokens // KEYS_PER_PROGRAM) + query_programs, key.device, **tensors, **queries,
-                key=key, key_stride=key.stride(-2), key_part_stride=key.stride(0) if parts > 1 else 0,
-                page_stride=cache.stride(0), pool_pages=len(cache),
-                cos_sin_stride=cos_sin.stride(0), max_positions=len(cos_sin), tokens=tokens,
-                AFTER_PROJECT=after_project, KEY_PARTS=parts, OFFSET=offset_type(key, cos_sin, cache, *indexed),
-            )  # fmt: skip
+            launch(dict(tensors._asdict(), q=q, key=key, gates=gates, q_fp8=q_fp8, weights=weights))
+        return q_fp8, weights
+
+    def prepare_keys(self, key: torch.Tensor, tensors: KeyTensors) -> None:
+        """The key half of `prepare`, for steps in which every row selects all of its keys."""
+        launch, (tokens, _) = _plan(*self._constants, None, key, None, tensors, False)
+        if tokens:
+            launch(dict(tensors._asdict(), key=key))
+
+
+@by_layout
+def _plan(
+    encoding: layout.Encoding, target: Target, q: torch.Tensor | None, key: torch.Tensor,
+    gates: torch.Tensor | None, tensors: KeyTensors, after_project: bool,
+) -> tuple[Launch, tuple[int, int]]:  # fmt: skip
+    """The launch, and the shape of its weights."""
+    tokens, cache, cos_sin = len(tensors.slots), tensors.cache, tensors.cos_sin
+    # Checked once a layout, because the kernel would read past the tensors' ends.
+    if tokens > (
+        rows := min(len(tensors.positions), key.shape[-2], tokens if q is None else q.shape[key.ndim - 2])
+    ):
+        raise RuntimeError(f"indexfuse: the step has {tokens} slots, but its layer has {rows} tokens.")
+    key_parts, indexed = len(key) if key.ndim == 3 else 1, [key, cos_sin, cache]
+    queries: dict[str, Any] = _NO_QUERIES
+    programs, heads = triton.cdiv(tokens, KEYS_PER_PROGRAM), 0
+    if q is not None:
+        if q.ndim == key.ndim:
+            q = q.unflatten(-1, (-1, layout.HEAD_DIM))
+        heads, tile, parts = q.shape[-2], queries_per_program(tokens), len(q) if q.ndim == 4 else 1
+        programs += tokens * triton.cdiv(heads, tile)
+        indexed += [q, key if gates is None else gates, torch.empty(q.shape[-3:], device="meta")]
+        queries = dict(
+            q_token_stride=q.stride(-3), q_head_stride=q.stride(-2),
+            q_part_stride=q.stride(0) if parts > 1 else 0,
+            gates=Place("key", layout.HEAD_DIM) if gates is None else Place("gates"),
+            gates_stride=(key if gates is None else gates).stride(-2),
+            gate_scale=(heads * layout.HEAD_DIM) ** -0.5, HEADS=heads, QUERIES=tile, QUERY_PARTS=parts,
+        )  # fmt: skip
+    launch = Launch(
+        _prepare_kernel, target, programs, key.device, **queries,
+        key_stride=key.stride(-2), key_part_stride=key.stride(0) if key_parts > 1 else 0,
+        norm_eps=encoding.norm_eps, page_stride=cache.stride(0), pool_pages=len(cache),
+        cos_sin_stride=cos_sin.stride(0), max_positions=len(cos_sin), tokens=tokens,
+        ROPE_DIM=encoding.rope_dim, INTERLEAVED=encoding.rope_interleaved, HADAMARD=encoding.hadamard,
+        POW2_QUERY_SCALES=encoding.pow2_query_scales, POW2_KEY_SCALES=encoding.pow2_key_scales,
+        AFTER_PROJECT=after_project, KEY_PARTS=key_parts, KEYS=KEYS_PER_PROGRAM, OFFSET=offset_type(*indexed),
+        num_warps=WARPS,
+    )  # fmt: skip
+    return launch, (tokens, heads)

@@ -5,26 +5,25 @@ along its inputs until every multiprocessor has work. The `Encoder` adds the par
 """
 
 import bisect
-import functools
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 
-from indexfuse.kernels.common.addressing import operand_view
 from indexfuse.kernels.common.counters import PROJECT_LAUNCHES, count_launch
-from indexfuse.kernels.common.launch import INTERPRETED, BoundKernel, Target, kernel
+from indexfuse.kernels.common.launch import INTERPRETED, Launch, Target, kernel
 from indexfuse.kernels.common.layout import HEAD_DIM
+from indexfuse.kernels.common.plans import by_layout
 from indexfuse.kernels.common.primitives import await_inputs, device_range, dot, load_fp8, release_next_kernel
 
 TOKEN_TILES = (16, 32, 64)
 SCALE_BLOCK = tl.constexpr(128)
 
 
-@dataclass(frozen=True)
-class Matrix:
+class Matrix(NamedTuple):
     """bf16 [outputs, inputs], or e4m3 with an fp32 scale for each 128 x 128 block."""
 
     weight: torch.Tensor
@@ -150,13 +149,16 @@ def _cut(slabs: int, wanted_parts: int) -> tuple[int, int]:
     return parts, slabs // parts
 
 
-@functools.cache
-def _bind(
-    key_shape: torch.Size, codes: int, query_shape: torch.Size, scaled: bool, token_tile: int, target: Target
-) -> tuple[BoundKernel, int, int, int]:
-    """The kernel, its programs, and the parts of the keys and of the queries. `codes` counts FP8 key rows."""
+@by_layout
+def _plan(
+    hidden: torch.Tensor, latent: torch.Tensor, key_gates: torch.Tensor, queries: Matrix, keys: Matrix | None,
+    target: Target,
+) -> tuple[Launch, tuple[int, ...], tuple[int, ...]]:  # fmt: skip
+    """The launch, and the shapes of its outputs for queries and for keys."""
+    tokens, scaled, codes = len(hidden), queries.scales is not None, HEAD_DIM if keys else 0
+    token_tile = TOKEN_TILES[bisect.bisect_left(TOKEN_TILES, tokens)]
     tiling = tiling_for(scaled, token_tile)
-    (key_outputs, hidden_size), (query_outputs, latent_size) = key_shape, query_shape
+    (key_outputs, hidden_size), (query_outputs, latent_size) = key_gates.shape, queries.weight.shape
     slab = math.gcd(tiling.slab, hidden_size, latent_size)
     # The keys' parts must be the gates' too, and hold whole blocks.
     unit = max(slab, SCALE_BLOCK.value) if codes else slab
@@ -165,14 +167,15 @@ def _bind(
     key_programs, code_programs = (
         key_parts * triton.cdiv(each, tiling.outputs) for each in (key_outputs, codes)
     )
-    bound = BoundKernel(
-        _project_kernel, target, key_programs=key_programs, code_programs=code_programs,
+    programs = key_programs + code_programs + query_parts * triton.cdiv(query_outputs, tiling.outputs)
+    launch = Launch(
+        _project_kernel, target, programs, hidden.device, tokens=tokens, hidden_stride=hidden.stride(0),
+        latent_stride=latent.stride(0), key_programs=key_programs, code_programs=code_programs,
         HIDDEN=hidden_size, KEY_OUTPUTS=codes + key_outputs, KEY_SLABS=key_units * unit // slab,
         CODE_OUTPUTS=codes, LATENT=latent_size, QUERY_OUTPUTS=query_outputs, QUERY_SLABS=query_slabs,
         OUTPUT_TILE=tiling.outputs, SLAB=slab, TOKEN_TILE=token_tile, num_warps=4, num_stages=tiling.stages,
     )  # fmt: skip
-    programs = key_programs + code_programs + query_parts * triton.cdiv(query_outputs, tiling.outputs)
-    return bound, programs, key_parts, query_parts
+    return launch, (query_parts, tokens, query_outputs), (key_parts, tokens, codes + key_outputs)
 
 
 class Projector:
@@ -194,9 +197,7 @@ class Projector:
                 keys is None or (keys.is_readable() and keys.scales is not None and queries.scales is not None)
             )
         )
-        self._most_tokens = most_tokens if suits else 0
-        shapes = (key_gates.shape, HEAD_DIM if keys else 0, queries.weight.shape, queries.scales is not None)
-        self._launches = [_bind(*shapes, tile, target) for tile in TOKEN_TILES if suits]
+        self._most_tokens, self._target = most_tokens if suits else 0, target
 
     def accepts(self, hidden: torch.Tensor, latent: torch.Tensor) -> bool:
         return (
@@ -213,24 +214,20 @@ class Projector:
         key_gates: torch.Tensor,
         queries: Matrix,
         keys: Matrix | None = None,
-    ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-        """fp32 partial sums [parts, tokens, ...] of q [heads, 128], key [128] and gates [heads].
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """fp32 partial sums [parts, tokens, ...] of q [heads * 128], and of the key and gates [128 + heads].
 
         `hidden` [tokens, hidden] meets `key_gates` [128 + heads, hidden], and `latent` [tokens, rank]
         meets `queries` [128 * heads, rank]. With block-FP8 `keys` [128, hidden], `key_gates` has only
         the gates' rows. Ask `accepts` first.
         """
-        tokens = hidden.shape[0]
-        bound, programs, key_parts, query_parts = self._launches[bisect.bisect_left(TOKEN_TILES, tokens)]
-        key_out = hidden.new_empty(
-            key_parts, tokens, key_gates.shape[0] + HEAD_DIM * bool(keys), dtype=torch.float32
-        )
-        query_out = key_out.new_empty(query_parts, tokens, queries.weight.shape[0] // HEAD_DIM, HEAD_DIM)
-        bound(
-            programs, hidden.device, tokens=tokens,
-            hidden=hidden, hidden_stride=hidden.stride(0), key_weight=key_gates, key_out=key_out,
-            key_codes=keys and operand_view(keys.weight), key_scales=keys and keys.scales,
-            latent=latent, latent_stride=latent.stride(0), query_weight=operand_view(queries.weight),
-            query_scales=queries.scales, query_out=query_out,
+        launch, query_shape, key_shape = _plan(hidden, latent, key_gates, queries, keys, self._target)
+        query_out = hidden.new_empty(query_shape, dtype=torch.float32)
+        key_out = query_out.new_empty(key_shape)
+        tensors = dict(
+            hidden=hidden, key_weight=key_gates, key_out=key_out,
+            key_codes=keys and keys.weight, key_scales=keys and keys.scales,
+            latent=latent, query_weight=queries.weight, query_scales=queries.scales, query_out=query_out,
         )  # fmt: skip
-        return query_out, key_out[..., :HEAD_DIM], key_out[..., HEAD_DIM:]
+        launch(tensors)
+        return query_out, key_out

@@ -10,7 +10,8 @@ import triton
 import triton.language as tl
 
 from indexfuse.kernels.common.counters import PROJECT_LAUNCHES, count_launch
-from indexfuse.kernels.common.launch import INTERPRETED, BoundKernel, Target, kernel
+from indexfuse.kernels.common.launch import INTERPRETED, Launch, Target, kernel
+from indexfuse.kernels.common.plans import by_layout
 from indexfuse.kernels.common.primitives import await_inputs
 from indexfuse.kernels.front.project import TOKEN_TILES, multiply
 
@@ -35,25 +36,24 @@ def _project_keys_kernel(
     count_launch(counters, PROJECT_LAUNCHES)
 
 
-def project_keys(hidden: torch.Tensor, weight: torch.Tensor, target: Target) -> torch.Tensor:
-    """fp32 [tokens, outputs], from bf16 `hidden` [tokens, hidden] and bf16 `weight` [outputs, hidden]."""
+@by_layout
+def _plan(hidden: torch.Tensor, weight: torch.Tensor, target: Target) -> Launch:
     tokens, (outputs, hidden_size) = len(hidden), weight.shape
-    out = hidden.new_empty(tokens, outputs, dtype=torch.float32)
-    if not tokens:
-        return out
     # On an H200 with V3.2's sizes: 12 µs up to 64 tokens and 32 µs for 4096, against vLLM's 52 and 76.
     token_tile, stages = (TOKEN_TILES[0], 8) if tokens <= TOKEN_TILES[-1] else (TOKEN_TILES[-1], 3)
     output_tile = triton.next_power_of_2(outputs) if INTERPRETED else OUTPUT_TILE
-    BoundKernel(_project_keys_kernel, target, HIDDEN=hidden_size, OUTPUTS=outputs, num_warps=4)(
-        triton.cdiv(tokens, token_tile) * triton.cdiv(outputs, output_tile),
-        hidden.device,
-        hidden=hidden.contiguous(),
-        tokens=tokens,
-        weight=weight.contiguous(),
-        out=out,
-        OUTPUT_TILE=output_tile,
-        SLAB=math.gcd(SLAB, hidden_size),
-        TOKEN_TILE=token_tile,
-        num_stages=stages,
-    )
+    programs = triton.cdiv(tokens, token_tile) * triton.cdiv(outputs, output_tile)
+    return Launch(
+        _project_keys_kernel, target, programs, hidden.device, tokens=tokens, HIDDEN=hidden_size,
+        OUTPUTS=outputs, OUTPUT_TILE=output_tile, SLAB=math.gcd(SLAB, hidden_size), TOKEN_TILE=token_tile,
+        num_warps=4, num_stages=stages,
+    )  # fmt: skip
+
+
+def project_keys(hidden: torch.Tensor, weight: torch.Tensor, target: Target) -> torch.Tensor:
+    """fp32 [tokens, outputs], from bf16 `hidden` [tokens, hidden] and bf16 `weight` [outputs, hidden]."""
+    hidden, weight = hidden.contiguous(), weight.contiguous()
+    out = hidden.new_empty(hidden.shape[0], weight.shape[0], dtype=torch.float32)
+    if hidden.shape[0]:
+        _plan(hidden, weight, target)({"hidden": hidden, "weight": weight, "out": out})
     return out

@@ -7,7 +7,7 @@ import triton.language as tl
 from indexfuse.kernels.common import layout
 from indexfuse.kernels.common.addressing import operand_view
 from indexfuse.kernels.common.counters import PREPARE_LAUNCHES, count_launch
-from indexfuse.kernels.common.launch import BoundKernel, Target, kernel
+from indexfuse.kernels.common.launch import Launch, Target, kernel
 from indexfuse.kernels.common.primitives import await_inputs, encode_fp8, release_next_kernel
 from indexfuse.kernels.front.transforms import (
     HEAD_DIM,
@@ -136,7 +136,9 @@ def prepare_qsa(
     queries = torch.empty(q.shape, dtype=cache.dtype, device=q.device)
     if tokens:
         drop_stale(inputs, target)
-        BoundKernel(_prepare_qsa_kernel, target)(
+        Launch(
+            _prepare_qsa_kernel,
+            target,
             inputs.programs + triton.cdiv(tokens * heads, inputs.tile),
             q.device,
             q=q,
@@ -152,7 +154,7 @@ def prepare_qsa(
             HEIGHT_PAIRS=encoding.mrope_pairs[0],
             WIDTH_PAIRS=encoding.mrope_pairs[1],
             OFFSET=inputs.offset_type(q, queries, cos_sin, cache),
-        )
+        )()
         remember(inputs, target)
     return queries
 
@@ -184,7 +186,9 @@ def expand_groups(groups: torch.Tensor, lengths: torch.Tensor, target: Target) -
     rows, k = groups.shape
     out = groups.new_empty(rows, (k + 1) * layout.GROUP_SIZE - 1)
     if rows:
-        BoundKernel(_expand_kernel, target)(
+        Launch(
+            _expand_kernel,
+            target,
             rows * triton.cdiv(out.shape[1], PLACES_PER_PROGRAM.value),
             groups.device,
             groups=groups.contiguous(),
@@ -192,5 +196,5 @@ def expand_groups(groups: torch.Tensor, lengths: torch.Tensor, target: Target) -
             lengths=lengths.contiguous(),
             out=out,
             width=out.shape[1],
-        )
+        )()
     return out

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from indexfuse.kernels.common.launch import BoundKernel, Target, kernel
+from indexfuse.kernels.common.launch import Launch, Target, kernel
 from indexfuse.kernels.common.primitives import await_inputs, device_range, release_next_kernel
 from indexfuse.kernels.grouped.groups import TAGS, TokenInputs, Tokens, page_of, program_tokens
 
@@ -85,11 +85,14 @@ def remember(inputs: Tokens, target: Target) -> None:
 
 
 def _launch(function: object, inputs: Tokens, target: Target, **constants: int) -> None:
-    BoundKernel(function, target, **constants)(
+    Launch(
+        function,
+        target,
         inputs.programs,
         inputs.rows.device,
         **inputs.ring_arguments(),
         origins=inputs.state.origins,
         page_keys=inputs.page_keys,
         OFFSET=inputs.offset_type(),
-    )
+        **constants,
+    )()

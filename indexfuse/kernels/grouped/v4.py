@@ -6,7 +6,7 @@ import triton.language as tl
 
 from indexfuse.kernels.common import layout
 from indexfuse.kernels.common.counters import PREPARE_LAUNCHES, count_launch
-from indexfuse.kernels.common.launch import BoundKernel, Target, kernel
+from indexfuse.kernels.common.launch import Launch, Target, kernel
 from indexfuse.kernels.common.primitives import await_inputs, release_next_kernel
 from indexfuse.kernels.front.prepare import PAGE_SIZE, encode_queries, queries_per_program, store_keys
 from indexfuse.kernels.front.transforms import (
@@ -129,7 +129,9 @@ def prepare_v4(
     if tokens:
         drop_stale(inputs, target)
         query_tile = queries_per_program(tokens)
-        BoundKernel(_prepare_v4_kernel, target)(
+        Launch(
+            _prepare_v4_kernel,
+            target,
             inputs.programs + tokens * triton.cdiv(heads, query_tile),
             q.device,
             q=q,
@@ -150,6 +152,6 @@ def prepare_v4(
             POW2_KEY_SCALES=encoding.pow2_key_scales,
             QUERIES=query_tile,
             OFFSET=inputs.offset_type(q, gates, q_fp8, cos_sin, cache),
-        )
+        )()
         remember(inputs, target)
     return q_fp8.view(torch.float8_e4m3fn), weights

@@ -1,12 +1,12 @@
 """What one layer brings to scoring: its queries, their heads' weights and its cache."""
 
-from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import torch
 import triton
 
-from indexfuse.kernels.common.addressing import offset_type, operand_view
+from indexfuse.kernels.common.addressing import offset_type
+from indexfuse.kernels.common.launch import Place
 from indexfuse.kernels.common.rows import Rows
 
 # What the scoring kernels load or store in vectors.
@@ -44,10 +44,6 @@ class Operands(NamedTuple):
     weights: torch.Tensor
     cache: torch.Tensor
 
-    def layout(self) -> Hashable:
-        """All that a plan may depend on. Layers with equal layouts share theirs."""
-        return tuple([(each.shape, each.stride(), each.dtype, each.data_ptr() % 16) for each in self])
-
     @property
     def heads(self) -> int:
         return self.queries.shape[1]
@@ -66,15 +62,17 @@ class Operands(NamedTuple):
             return FEW_HEADS
         return max(MIN_COLUMNS, int(triton.next_power_of_2(self.heads)))
 
-    def layout_arguments(self, rows: Rows, bundle_rows: int) -> dict[str, Any]:
-        """With `pointers`, these make a kernel's `ScoringInputs`."""
+    def arguments(self, rows: Rows, chunk: slice, bundle_rows: int) -> dict[str, Any]:
+        """A kernel's `ScoringInputs`. Each call brings `tensors`."""
+        first = rows.start + chunk.start
         return {
+            "q_fp8": Place("queries", first * self.queries.stride(0)),
+            "weights": Place("weights", first * self.weights.stride(0)),
             "q_row_stride": self.queries.stride(0),
             "q_head_stride": self.queries.stride(1),
             "weights_stride": self.weights.stride(0),
             "page_stride": self.cache.stride(0),
             "pool_pages": len(self.cache),
-            "block_table": rows.block_table,
             "table_stride": rows.block_table.stride(0),
             "PAGE_KEYS": self.cache.shape[1] if self.is_plain else None,
             "HEADS": self.heads,
@@ -82,6 +80,5 @@ class Operands(NamedTuple):
             "OFFSET": offset_type(*self, rows.block_table),
         }
 
-    def pointers(self, first_row: int) -> dict[str, torch.Tensor]:
-        queries, weights = (self.queries[first_row:], self.weights[first_row:]) if first_row else self[:2]
-        return {"q_fp8": operand_view(queries), "weights": weights, "cache": operand_view(self.cache)}
+    def tensors(self, rows: Rows, **others: torch.Tensor) -> dict[str, Any]:
+        return dict(vars(rows), queries=self.queries, weights=self.weights, cache=self.cache, **others)

@@ -1,8 +1,6 @@
 """Scores straight from the paged cache: scale[j] * sum over heads of w[h] * relu(q[h] . key[j])."""
 
-import functools
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -11,7 +9,7 @@ import triton.language as tl
 
 from indexfuse.kernels.common import layout
 from indexfuse.kernels.common.counters import BAD_PAGES, count
-from indexfuse.kernels.common.launch import KNOWN_GLUON, BoundKernel, Target, kernel
+from indexfuse.kernels.common.launch import KNOWN_TRITON, Launch, Place, Target, kernel
 from indexfuse.kernels.common.primitives import (
     await_inputs,
     device_range,
@@ -101,30 +99,38 @@ def _load_page(inputs, table_row, pool_pages, index, last_page, OFFSET: tl.const
 
 
 @triton.jit
-def _load_plain(inputs, table_row, pool_pages, index, longest, OFFSET: tl.constexpr, ARCH: tl.constexpr):
-    """`_load_page` for a plain cache, where 64 keys may span pages of any size."""
-    wanted = index * PAGE_SIZE + tl.arange(0, PAGE_SIZE)
+def _gather_keys(
+    inputs, table_row, pool_pages, wanted, longest, OFFSET: tl.constexpr, ARCH: tl.constexpr
+):  # fmt: skip
+    """`_load_page` for keys that span pages: a plain cache's, or more than 64."""
     # Places past the end repeat the last key, so no load needs a mask. Unsigned division is cheaper.
-    positions, page_keys = tl.minimum(wanted, longest - 1).to(tl.uint32), tl.cast(inputs.page_keys, tl.uint32)
+    positions = tl.minimum(wanted, longest - 1).to(tl.uint32)
+    page_keys = tl.cast(PAGE_SIZE if inputs.page_keys is None else inputs.page_keys, tl.uint32)
     in_page = (positions % page_keys).to(tl.int32)
     pages = load_unstaged(table_row + (positions // page_keys).to(tl.int32), ARCH)
     in_pool = (pages >= 0) & (pages < pool_pages)
-    starts = tl.where(in_pool, pages, 0).to(OFFSET) * inputs.page_stride + in_page * HEAD_DIM
+    page_starts = tl.where(in_pool, pages, 0).to(OFFSET) * inputs.page_stride
+    starts = page_starts + in_page * HEAD_DIM
     keys = load_operand(inputs.cache, starts[:, None] + tl.arange(0, HEAD_DIM)[None, :], ARCH)
-    return keys, 1.0, in_pool[:, None], ((wanted < longest) & ~in_pool & (in_page == 0)).to(tl.int32)
+    scales = 1.0
+    if inputs.page_keys is None:
+        all_scales = (inputs.cache + PAGE_KEY_BYTES).to(tl.pointer_type(tl.float32))
+        scales = tl.load(all_scales + page_starts // 4 + in_page)[:, None]
+    return keys, scales, in_pool[:, None], ((wanted < longest) & ~in_pool & (in_page == 0)).to(tl.int32)
 
 
 @triton.jit
 def score_pages(
     inputs, first_row, last_row, request, first_page, end_page, destination, row_stride, members, limits,
     counters, HEADS: tl.constexpr, PADDED_HEADS: tl.constexpr, STAGES: tl.constexpr, WHOLE_PAGES: tl.constexpr,
-    OFFSET: tl.constexpr, ARCH: tl.constexpr,
+    OFFSET: tl.constexpr, ARCH: tl.constexpr, KEYS: tl.constexpr = PAGE_SIZE,
 ):  # fmt: skip
-    """Score one request's pages for a bundle. Row i writes its first `limits[i]` scores.
+    """Score one request's pages, of KEYS keys each, for a bundle. Row i writes its first `limits[i]` scores.
 
     With WHOLE_PAGES, each row whose limit is not zero may write to the end of `end_page`.
     """
     ROWS: tl.constexpr = members.shape[0]
+    GATHERS: tl.constexpr = inputs.page_keys is not None or KEYS != PAGE_SIZE
     table_row = inputs.block_table + tl.maximum(request, 0).to(OFFSET) * inputs.table_stride
     pool_pages = tl.where(request >= 0, inputs.pool_pages, 0)
     last_page = end_page - 1
@@ -133,7 +139,7 @@ def score_pages(
     release_next_kernel(ARCH)
 
     dims = tl.arange(0, HEAD_DIM)
-    in_page = tl.arange(0, PAGE_SIZE)
+    in_page = tl.arange(0, KEYS)
     columns = tl.arange(0, ROWS * PADDED_HEADS)
     # Padding repeats the last row or head, so it needs no mask; a padded head's weight is zero.
     row = tl.minimum(first_row + columns // PADDED_HEADS, last_row).to(OFFSET)
@@ -143,23 +149,23 @@ def score_pages(
     head_weights = tl.load(inputs.weights + row * inputs.weights_stride + head)
     half_weights = tl.where(columns % PADDED_HEADS < HEADS, 0.5 * head_weights, 0.0)
 
-    bad_pages = 0 if inputs.page_keys is None else tl.zeros_like(in_page)
+    bad_pages = tl.zeros_like(in_page) if GATHERS else 0
     for index in device_range(first_page, end_page, num_stages=STAGES):
-        if inputs.page_keys is None:
+        if not GATHERS:
             keys, scales, in_pool, missing = _load_page(
                 inputs, table_row, pool_pages, index, last_page, OFFSET, ARCH
             )
         else:
-            keys, scales, in_pool, missing = _load_plain(
-                inputs, table_row, pool_pages, index, longest, OFFSET, ARCH
+            keys, scales, in_pool, missing = _gather_keys(
+                inputs, table_row, pool_pages, index * KEYS + in_page, longest, OFFSET, ARCH
             )
         sums = add_shares(lane_shares(dot(keys, queries), half_weights, PADDED_HEADS))
         page_scores = tl.where(in_pool, sums * scales, float("-inf"))
-        positions = (index * PAGE_SIZE + in_page)[:, None]
+        positions = (index * KEYS + in_page)[:, None]
         wanted = limits[None, :] > (0 if WHOLE_PAGES else positions)
         store_in_place(destination + members[None, :] * row_stride + positions, page_scores, wanted, ARCH)
         bad_pages += missing
-    count(counters, BAD_PAGES, bad_pages if inputs.page_keys is None else tl.sum(bad_pages))
+    count(counters, BAD_PAGES, tl.sum(bad_pages) if GATHERS else bad_pages)
 
 
 @kernel(aligned=ALIGNED)
@@ -188,7 +194,7 @@ def _suits_hopper_scorer(operands: Operands, bundle_rows: int, target: Target) -
     addresses = (queries.data_ptr(), *queries.stride()[:2], cache.data_ptr(), cache.stride(0))
     return (
         target.arch == 90
-        and KNOWN_GLUON
+        and KNOWN_TRITON
         and not operands.is_plain
         and bundle_rows > 1
         and bundle_rows * operands.padded_heads(bundle_rows) >= MIN_WIDE_COLUMNS
@@ -196,27 +202,32 @@ def _suits_hopper_scorer(operands: Operands, bundle_rows: int, target: Target) -
     )
 
 
-def bind_scorer(
-    rows: Rows, chunk: slice, operands: Operands, target: Target, *, columns: int = 0,
+def plan_scorer(
+    rows: Rows, chunk: slice, operands: Operands, target: Target, *, out: torch.Tensor | None = None,
     scratch_pages: int = 0, skip_up_to: int = 0,
-) -> Callable[..., None]:  # fmt: skip
+) -> Launch:  # fmt: skip
     """The launch that scores at most `rows_per_launch` rows, except those of at most `skip_up_to` keys.
 
-    It takes `operands.pointers`, fp32 `scores`, `scores_stride` and `row_starts`. With `columns`,
-    `scores` is [rows, columns] and `row_starts` is None. With `scratch_pages`, `scores` is flat,
-    with 64 scores to a page. int32 `row_starts` [2 * rows] then receives each row's first page,
-    or NO_ROOM, and after those a zero for each row: the selection's tickets.
+    It takes `operands.tensors` and fp32 `scores`, which is laid out as `out` [rows, columns] is. With
+    `scratch_pages` instead, `scores` is flat, with 64 to a page. int32 `row_starts` [2 * rows] then
+    receives each row's first page, or NO_ROOM, and after those a zero for each row: the selection's tickets.
     """
     bundle_rows, row_count = bundle_rows_of(rows, operands, target), chunk.stop - chunk.start
     tiling, capacity = _tiling_for(row_count, operands, bundle_rows), rows.capacity(operands.cache)
     function = _score_kernel
     if scratch_pages and _suits_hopper_scorer(operands, bundle_rows, target):
         from indexfuse.kernels.score.hopper import _score_bundles_kernel as function
-    bound = BoundKernel(
+    most_work = triton.cdiv(row_count, bundle_rows) * layout.pages_for(capacity)
+    stride = 1 if out is None else out.stride(0)
+    return Launch(
         function,
         target,
-        **operands.layout_arguments(rows, bundle_rows),
-        **rows.arguments(chunk, capacity if scratch_pages else min(capacity, columns)),
+        max(1, min(most_work, target.multiprocessors * tiling.programs_per_multiprocessor)),
+        operands.cache.device,
+        **operands.arguments(rows, chunk, bundle_rows),
+        **rows.arguments(chunk, capacity if out is None else min(capacity, out.shape[1])),
+        **({} if out is None else {"scores": Place("scores", chunk.start * stride), "row_starts": None}),
+        scores_stride=stride,
         skip_up_to=skip_up_to,
         settled=int(rows.settled),
         scratch_pages=scratch_pages,
@@ -226,13 +237,9 @@ def bind_scorer(
         num_warps=WARPS,
         maxnreg=tiling.registers if target.arch == 90 else None,
     )
-    most_work = triton.cdiv(row_count, bundle_rows) * layout.pages_for(capacity)
-    programs = max(1, min(most_work, target.multiprocessors * tiling.programs_per_multiprocessor))
-    return functools.partial(bound, programs, operands.cache.device)
 
 
 def score_rows(rows: Rows, operands: Operands, out: torch.Tensor, target: Target) -> None:
     """Write each row's scores to fp32 `out` [rows, columns], and leave the columns past its length alone."""
     for chunk in rows.chunks(rows_per_launch(rows, bundle_rows_of(rows, operands, target))):
-        score = bind_scorer(rows, chunk, operands, target, columns=out.shape[1])
-        score(**operands.pointers(chunk.start), scores=out[chunk], scores_stride=out.stride(0), row_starts=None)
+        plan_scorer(rows, chunk, operands, target, out=out)(operands.tensors(rows, scores=out))

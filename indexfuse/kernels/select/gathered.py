@@ -13,11 +13,11 @@ import triton.language as tl
 from indexfuse.kernels.common import layout
 from indexfuse.kernels.common.addressing import offset_type
 from indexfuse.kernels.common.counters import BAD_PAGES, count
-from indexfuse.kernels.common.launch import BoundKernel, Target, kernel
+from indexfuse.kernels.common.launch import Launch, Place, Target, kernel
 from indexfuse.kernels.common.primitives import await_inputs, release_next_kernel
 from indexfuse.kernels.common.rows import Rows
 from indexfuse.kernels.score.operands import Operands
-from indexfuse.kernels.select.paged import bind_selector
+from indexfuse.kernels.select.paged import plan_selector
 
 # (q_fp8, (keys, scales), weights, starts, ends) -> fp32 [rows, keys], as `deep_gemm.fp8_mqa_logits`.
 EngineScorer = Callable[..., torch.Tensor]
@@ -77,37 +77,48 @@ def engine_is_faster(
 
 
 class GatheredTopK:
-    """`PagedTopK` for one request's prefill, with contiguous operands and a uint8 cache [pages, 8448]."""
+    """`PagedTopK` for one step's prefill of one request, with contiguous operands and a uint8 cache."""
 
     def __init__(
-        self, rows: Rows, operands: Operands, k: int, target: Target, scratch_bytes: int, scorer: EngineScorer
-    ) -> None:
+        self, rows: Rows, operands: Operands, out: torch.Tensor, target: Target, scratch_bytes: int,
+        scorer: EngineScorer,
+    ) -> None:  # fmt: skip
         cache, capacity = operands.cache, rows.capacity(operands.cache)
-        self._scorer, self._start, self._pages = scorer, rows.start, rows.block_table[0]
-        self._gather = BoundKernel(
-            _gather_kernel, target, page_stride=cache.stride(0), pool_pages=len(cache), pages=self._pages
-        )
-        self._ends = rows.lengths.clamp(0, capacity).int()
-        self._starts = torch.zeros_like(self._ends)
-        chunks = rows.chunks(
-            _rows_that_fit(rows, ROWS_PER_MULTIPROCESSOR * target.multiprocessors, scratch_bytes)
-        )
-        self._selectors = [(chunk, bind_selector(rows, chunk, capacity, k, target)) for chunk in chunks]
+        self._scorer, self._capacity = scorer, capacity
+        self._gather = Launch(
+            _gather_kernel, target, rows.block_table.shape[1], cache.device, pages=Place("block_table"),
+            page_stride=cache.stride(0), pool_pages=len(cache),
+            OFFSET=offset_type(cache, torch.empty(capacity, layout.HEAD_DIM, device="meta")),
+        )  # fmt: skip
+        ends = rows.lengths.clamp(0, capacity).int()
+        starts = torch.zeros_like(ends)
+        size = _rows_that_fit(rows, ROWS_PER_MULTIPROCESSOR * target.multiprocessors, scratch_bytes)
+        self._chunks = [
+            (
+                slice(rows.start + chunk.start, rows.start + chunk.stop),
+                (starts[chunk], ends[chunk]),
+                plan_selector(rows, chunk, capacity, out, target),
+            )
+            for chunk in rows.chunks(size)
+        ]
+        self._row_starts: dict[tuple[int, int], torch.Tensor] = {}
 
-    def __call__(self, operands: Operands, out: torch.Tensor) -> None:
-        queries, weights, out = (tensor[self._start :] for tensor in (*operands[:2], out))
-        keys = operands.cache.new_empty(len(self._pages) * layout.PAGE_SIZE, layout.HEAD_DIM)
-        scales, width = keys.new_empty(len(keys), dtype=torch.float32), offset_type(operands.cache, keys)
-        self._gather(len(self._pages), out.device, cache=operands.cache, keys=keys, scales=scales, OFFSET=width)
-        for chunk, select in self._selectors:
-            inputs = (queries[chunk], (keys.view(torch.float8_e4m3fn), scales), weights[chunk])
+    def __call__(self, rows: Rows, operands: Operands, out: torch.Tensor, scores: object = None) -> None:
+        """The engine's scorer brings its own memory for `scores`."""
+        keys = out.new_empty(self._capacity, layout.HEAD_DIM, dtype=torch.float8_e4m3fn)
+        scales = out.new_empty(self._capacity, dtype=torch.float32)
+        tensors = operands.tensors(rows, keys=keys, scales=scales, out=out)
+        self._gather(tensors)
+        for span, bounds, select in self._chunks:
             # Unnamed, one chunk's scores are freed before the next one's are made.
-            _select_from(self._scorer(*inputs, self._starts[chunk], self._ends[chunk]), select, out[chunk])
+            inputs = (operands.queries[span], (keys, scales), operands.weights[span], *bounds)
+            select(tensors | self._as_scratch(self._scorer(*inputs)))
 
-
-def _select_from(scores: torch.Tensor, select: Callable[..., None], out: torch.Tensor) -> None:
-    if scores.stride(0) % layout.PAGE_SIZE:
-        scores = scores.contiguous()
-    pages, row_starts = scores.stride(0) // layout.PAGE_SIZE, out.new_zeros(2 * len(out))
-    torch.arange(0, len(out) * pages, pages, out=row_starts[: len(out)])
-    select(scores=scores, row_starts=row_starts, out=out, out_stride=out.stride(0))
+    def _as_scratch(self, scores: torch.Tensor) -> dict[str, torch.Tensor]:
+        if scores.stride(0) % layout.PAGE_SIZE or scores.data_ptr() % 16:
+            scores = scores.clone(memory_format=torch.contiguous_format)
+        count, pages = shape = scores.shape[0], scores.stride(0) // layout.PAGE_SIZE
+        if shape not in self._row_starts:
+            self._row_starts[shape] = row_starts = scores.new_zeros(2 * count, dtype=torch.int32)
+            torch.arange(0, count * pages, pages, out=row_starts[:count])
+        return {"scores": scores, "row_starts": self._row_starts[shape]}

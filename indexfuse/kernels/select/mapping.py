@@ -6,7 +6,8 @@ import triton.language as tl
 
 from indexfuse.kernels.common.addressing import dense
 from indexfuse.kernels.common.counters import BAD_SLOTS, count
-from indexfuse.kernels.common.launch import BoundKernel, Target, kernel
+from indexfuse.kernels.common.launch import Launch, Target, kernel
+from indexfuse.kernels.common.plans import by_layout
 from indexfuse.kernels.common.primitives import await_inputs, release_next_kernel
 from indexfuse.kernels.common.rows import request_of
 from indexfuse.kernels.score.schedule import PAGE_SIZE
@@ -43,6 +44,12 @@ def store_selection(
     tl.store(out + row.to(tl.int64) * out_stride + places, selection, mask=places < k)
 
 
+@triton.jit
+def within_table(selection, request, table_width):
+    """The request for each position. One past the table's end belongs to none."""
+    return tl.where(selection // PAGE_SIZE < table_width, request, -1)
+
+
 @kernel()
 def _slots_kernel(
     positions, positions_stride, requests, k, slot_table, slot_table_stride, table_rows, table_width,
@@ -52,11 +59,20 @@ def _slots_kernel(
     release_next_kernel(ARCH)
     row, places = tl.program_id(0), tl.arange(0, BINS)
     selection = tl.load(positions + row.to(tl.int64) * positions_stride + places, mask=places < k, other=-1)
-    # A position past the table's end belongs to no request.
-    request = tl.where(
-        selection // PAGE_SIZE < table_width, request_of(row, True, requests, 0, 1, table_rows), -1
-    )
+    request = within_table(selection, request_of(row, True, requests, 0, 1, table_rows), table_width)
     store_selection(selection, row, request, k, slot_table, slot_table_stride, None, out, out_stride, counters)
+
+
+@by_layout
+def _plan_slots(
+    positions: torch.Tensor, slot_table: torch.Tensor, requests: torch.Tensor | None, out: torch.Tensor,
+    target: Target,
+) -> Launch:  # fmt: skip
+    return Launch(
+        _slots_kernel, target, len(positions), out.device, positions_stride=positions.stride(0),
+        slot_table_stride=slot_table.stride(0), table_rows=len(slot_table), table_width=slot_table.shape[1],
+        k=out.shape[1], out_stride=out.stride(0),
+    )  # fmt: skip
 
 
 def to_slots(
@@ -71,16 +87,11 @@ def to_slots(
     Row r's pages are row `requests[r]`, or r, of `slot_table` [requests, pages]. Both are int32 or int64.
     A position that has no page, or whose slot is beyond int32, gives -1 and counts in `bad_slots`.
     """
-    positions, slot_table = dense(positions), dense(slot_table)
-    if len(positions):
-        BoundKernel(_slots_kernel, target, k=out.shape[1], out=out, out_stride=out.stride(0))(
-            len(positions),
-            out.device,
-            positions=positions,
-            positions_stride=positions.stride(0),
-            requests=None if requests is None else dense(requests),
-            slot_table=slot_table,
-            slot_table_stride=slot_table.stride(0),
-            table_rows=len(slot_table),
-            table_width=slot_table.shape[1],
-        )
+    positions, slot_table, requests = (
+        dense(positions),
+        dense(slot_table),
+        None if requests is None else dense(requests),
+    )
+    if positions.shape[0]:
+        launch = _plan_slots(positions, slot_table, requests, out, target)
+        launch({"positions": positions, "slot_table": slot_table, "requests": requests, "out": out})

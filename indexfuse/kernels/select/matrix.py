@@ -1,6 +1,6 @@
 """Exact top-k of each row, in ascending position."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -8,18 +8,14 @@ import triton.language as tl
 
 from indexfuse.kernels.common.addressing import dense
 from indexfuse.kernels.common.counters import NAN_ROWS, SELECT_LAUNCHES, count, count_launch
-from indexfuse.kernels.common.launch import BoundKernel, Target, kernel
+from indexfuse.kernels.common.launch import Launch, Place, Target, Temporary, kernel
+from indexfuse.kernels.common.plans import by_layout
 from indexfuse.kernels.common.primitives import await_inputs, load_in_place, release_next_kernel
-from indexfuse.kernels.select.long_rows import (
-    HANDOVER_CELLS,
-    MAX_PARTS,
-    TILE,
-    UNSHARED_TILES,
-    load_tile,
-    select_long_row,
-)
+from indexfuse.kernels.select.lists import HANDOVER_CELLS, MAX_PARTS, TILE, load_tile
+from indexfuse.kernels.select.long_rows import UNSHARED_TILES, select_long_row
+from indexfuse.kernels.select.mapping import store_selection, within_table
 from indexfuse.kernels.select.radix import WARPS, best_of_tile, tile_indices, tile_mask
-from indexfuse.kernels.select.workspace import BINS, global_workspaces, open_workspace
+from indexfuse.kernels.select.workspace import BINS, open_workspace, workspaces_for
 
 # Bounds the generic twin's workspaces.
 MAX_ROWS_PER_LAUNCH = 2048
@@ -29,22 +25,25 @@ SHARING_REGISTERS = 64
 SOLE_REGISTERS = 72
 
 
-class SelectingKernel:
-    """A kernel built on `select_row`, with its grid and memory. Few rows are shared, or the GPU would idle."""
+def _parts_of(row_count: int, capacity: int, target: Target) -> int:
+    """Few rows are shared, or the GPU would idle."""
+    is_long = capacity > UNSHARED_TILES.value * TILE.value
+    return max(1, min(MAX_PARTS.value, target.multiprocessors // row_count)) if is_long else 1
 
-    def __init__(self, function: Any, target: Target, capacity: int, many_rows: bool, /, **fixed: Any) -> None:
-        parts = 1
-        if capacity > UNSHARED_TILES.value * TILE.value:
-            parts = max(1, min(MAX_PARTS.value, target.multiprocessors // fixed["row_count"]))
-        self._programs, self._has_shared_memory = fixed["row_count"] * parts, target.arch != 0
-        self._cells = self._programs * (HANDOVER_CELLS.value + 1) if parts > 1 else 1
-        registers = SHARING_REGISTERS if many_rows else SOLE_REGISTERS
-        self._kernel = BoundKernel(function, target, **fixed, num_warps=WARPS.value, maxnreg=registers)
 
-    def __call__(self, *, out: torch.Tensor, **changing: Any) -> None:
-        workspaces = None if self._has_shared_memory else global_workspaces(self._programs, out.device)
-        memory = {"handovers": out.new_empty(self._cells), "workspaces": workspaces}
-        self._kernel(self._programs, out.device, **changing, **memory, out=out)
+def selecting_launch(
+    function: Any, target: Target, device: torch.device, capacity: int, many_rows: bool, /, **arguments: Any
+) -> Launch:
+    """For a kernel that is built on `select_row`, and writes to `out`."""
+    parts = _parts_of(arguments["row_count"], capacity, target)
+    programs = arguments["row_count"] * parts
+    return Launch(
+        function, target, programs, device, **arguments,
+        # Any int32 pointer stands in for what no program touches.
+        handovers=Temporary(programs * (HANDOVER_CELLS.value + 1)) if parts > 1 else Place("out"),
+        workspaces=workspaces_for(programs, target),
+        num_warps=WARPS.value, maxnreg=SHARING_REGISTERS if many_rows else SOLE_REGISTERS,
+    )  # fmt: skip
 
 
 @triton.jit
@@ -79,54 +78,91 @@ def select_row(
             bits = load_in_place(scores + tile_indices(0, 1), tile_mask(length, 1), 0, ARCH)
             selection, _, has_nan, _ = best_of_tile(bits.to(tl.float32, bitcast=True), length, k, workspace)
         else:
-            selection, _, has_nan, _ = best_of_tile(load_tile(scores, 0, length, PADDING), length, k, workspace)
+            selection, _, has_nan, _ = best_of_tile(
+                load_tile(scores, 0, length, PADDING, ARCH), length, k, workspace
+            )
     count(counters, NAN_ROWS, finishes & has_nan)
     return finishes, tl.where(places < tl.minimum(length, k), selection, -1)
 
 
 @kernel()
 def _select_kernel(
-    scores, scores_stride, columns, lengths, starts, row_count, k, out, out_stride,
-    handovers, tickets, workspaces, counters, ARCH: tl.constexpr,
+    scores, scores_stride, columns, lengths, starts, has_starts, lengths_are_ends, first_row, row_count,
+    requests, has_requests, slot_table, slot_table_stride, table_rows, table_width, offsets,
+    k, out, out_stride, handovers, tickets, workspaces, counters, ARCH: tl.constexpr,
 ):  # fmt: skip
-    row, part, parts = row_and_part(row_count)
+    in_launch, part, parts = row_and_part(row_count)
+    row = first_row + in_launch
     await_inputs(ARCH)
     release_next_kernel(ARCH)
-    length = tl.load(lengths + row).to(tl.int64)
-    start = tl.zeros((), tl.int64) if starts is None else tl.load(starts + row).to(tl.int64)
+    start = tl.load(starts + row, mask=has_starts != 0, other=0).to(tl.int64)
+    length = tl.load(lengths + row).to(tl.int64) - start * lengths_are_ends
     length = tl.where(start < 0, 0, tl.maximum(tl.minimum(length, columns - start), 0)).to(tl.int32)
     row_scores = scores + row.to(tl.int64) * scores_stride + start
     finishes, selection = select_row(
-        row_scores, length, k, row, part, parts, handovers, tickets, workspaces, counters, False, 1, ARCH
+        row_scores, length, k, in_launch, part, parts, handovers, tickets, workspaces, counters, False, 1, ARCH
     )
     if finishes:
-        places = tl.arange(0, BINS)
-        tl.store(out + row.to(tl.int64) * out_stride + places, selection, mask=places < k)
+        request = tl.where(has_requests != 0, tl.load(requests + row, mask=has_requests != 0, other=0), row)
+        request = tl.where((request >= 0) & (request < table_rows), request, -1).to(tl.int32)
+        store_selection(
+            selection, row, within_table(selection, request, table_width), k, slot_table, slot_table_stride,
+            offsets, out, out_stride, counters,
+        )  # fmt: skip
     count_launch(counters, SELECT_LAUNCHES)
 
 
-def select_rows(
-    scores: torch.Tensor, lengths: torch.Tensor, starts: torch.Tensor | None, out: torch.Tensor, target: Target
-) -> None:
+class ScoreRows(NamedTuple):
+    """Row r has `lengths[r]` of `scores` [rows, columns], from column `starts[r]` on, or from 0.
+
+    Scores are fp32, bf16 or fp16, each with a kernel of its own. The other tensors are int32 or
+    int64, and may have further rows. The last three map positions, as those of `Rows` do.
+    """
+
+    scores: torch.Tensor
+    lengths: torch.Tensor
+    starts: torch.Tensor | None = None
+    # Whether `lengths` holds the column at which each row ends instead.
+    lengths_are_ends: bool = False
+    slot_table: torch.Tensor | None = None
+    requests: torch.Tensor | None = None
+    offsets: torch.Tensor | None = None
+
+
+@by_layout
+def _plan(rows: ScoreRows, out: torch.Tensor, target: Target) -> list[tuple[Launch, int]]:
+    """Each launch, and the tickets that it needs."""
+    (count, columns), table = rows.scores.shape, rows.slot_table
+    table_rows, table_width = (0, 0) if table is None else table.shape
+    # Flags instead of None, so that fewer variants compile.
+    optional = {name: each is not None for name, each in (("starts", rows.starts), ("requests", rows.requests))}
+    arguments = dict(
+        **{name: Place(name if given else "lengths") for name, given in optional.items()},
+        **{f"has_{name}": int(given) for name, given in optional.items()},
+        scores_stride=rows.scores.stride(0), columns=columns, lengths_are_ends=int(rows.lengths_are_ends),
+        slot_table_stride=0 if table is None else table.stride(0), table_rows=table_rows,
+        table_width=table_width, k=out.shape[1], out_stride=out.stride(0),
+    )  # fmt: skip
+    sizes = {first: min(count - first, MAX_ROWS_PER_LAUNCH) for first in range(0, count, MAX_ROWS_PER_LAUNCH)}
+    return [
+        (
+            selecting_launch(
+                _select_kernel, target, out.device, columns, True, **arguments, first_row=first, row_count=size
+            ),
+            size if _parts_of(size, columns, target) > 1 else 0,
+        )
+        for first, size in sizes.items()
+    ]
+
+
+def select_rows(rows: ScoreRows, out: torch.Tensor, target: Target, zeros: torch.Tensor | None = None) -> None:
     """Write each row's best positions to int32 `out` [rows, k], for k up to 2048.
 
-    `scores` is [rows, columns] in fp32, bf16 or fp16, each with a kernel of its own. Row r has
-    `lengths[r]` of them from column `starts[r]` on, or from 0. Both are int32 or int64 [rows].
+    `zeros` saves a launch. It has an int32 for each multiprocessor, and is all zeros again afterwards.
     """
-    scores, lengths, starts = dense(scores), dense(lengths), None if starts is None else dense(starts)
-    rows, columns = scores.shape
-    sizes = {
-        "scores_stride": scores.stride(0),
-        "columns": columns,
-        "k": out.shape[1],
-        "out_stride": out.stride(0),
-    }
-    for first in range(0, rows, MAX_ROWS_PER_LAUNCH):
-        row_count = min(rows - first, MAX_ROWS_PER_LAUNCH)
-        SelectingKernel(_select_kernel, target, columns, True, row_count=row_count, **sizes)(
-            scores=scores[first:],
-            lengths=lengths[first:],
-            starts=None if starts is None else starts[first:],
-            out=out[first:],
-            tickets=out.new_zeros(row_count),
-        )
+    rows = ScoreRows._make([dense(each) if isinstance(each, torch.Tensor) else each for each in rows])
+    tensors = dict(zip(rows._fields, rows, strict=True), out=out, tickets=out if zeros is None else zeros)
+    for launch, tickets in _plan(rows, out, target):
+        if tickets and zeros is None:
+            tensors["tickets"] = out.new_zeros(tickets)
+        launch(tensors)

@@ -67,7 +67,10 @@ def ranks_of(scores, present):
 
 @triton.jit
 def score_of(rank):
+    """The lowest score that has this rank or a better one."""
     bits = rank.to(tl.int32, bitcast=True)
+    # No score has the rank just ahead of zero's, which would come out as zero again.
+    bits -= (bits == 0x7FFFFFFF).to(tl.int32)
     return -(bits ^ ((~bits >> 31) | -0x80000000)).to(tl.float32, bitcast=True)
 
 

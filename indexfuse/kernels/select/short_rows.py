@@ -47,7 +47,7 @@ def _select_short_kernel(
     length = visible_keys(lengths, row, True, capacity)
     request = request_of(row, True, requests, first_row, rows_per_request, table_rows)
     start = tl.load(row_starts + row)
-    if start != NO_ROOM:
+    if (start != NO_ROOM) | (length <= k):
         destination = out + row.to(tl.int64) * out_stride
         if length > k:
             readable = positions < tl.cdiv(length, PAGE_SIZE) * PAGE_SIZE

@@ -4,9 +4,10 @@ Triton has no such memory. NVIDIA GPUs get shared memory through inline PTX; the
 is a slice of global memory. Put a `tl.debug_barrier()` between writing and reading.
 """
 
-import torch
 import triton
 import triton.language as tl
+
+from indexfuse.kernels.common.launch import Target, Temporary
 
 # The histogram comes first, with one spare bin. Once a threshold is known, its cells hold the winners.
 BINS = tl.constexpr(2048)
@@ -16,9 +17,9 @@ WARP_TOTALS = tl.constexpr(2080)
 LIST_ENTRIES = tl.constexpr(4096)
 LISTED_POSITIONS = tl.constexpr(2112)
 LISTED_SCORES = tl.constexpr(LISTED_POSITIONS.value + LIST_ENTRIES.value + 32)
-CELLS = tl.constexpr(LISTED_SCORES.value + LIST_ENTRIES.value + 32)
+# Whole KiB. Triton's swizzled buffers follow ours, and off that alignment an MMA sums in another order.
+CELLS = tl.constexpr(triton.cdiv(LISTED_SCORES.value + LIST_ENTRIES.value + 1, 256) * 256)
 
-# The alignment keeps Triton's own swizzled buffers, which follow ours, aligned.
 _DECLARE = tl.constexpr(f"{{ .shared .align 1024 .b32 cells[{CELLS.value}]; mov.u32 $0, cells; }}")
 _WRITE_LISTED = tl.constexpr(
     f"{{ .reg .pred p; setp.ne.b32 p, $4, 0; @p st.shared.b32 [$1+{4 * LISTED_POSITIONS.value}], $2;"
@@ -26,8 +27,8 @@ _WRITE_LISTED = tl.constexpr(
 )
 
 
-def global_workspaces(programs: int, device: torch.device) -> torch.Tensor:
-    return torch.empty(programs, CELLS.value, dtype=torch.int32, device=device)
+def workspaces_for(programs: int, target: Target) -> Temporary | None:
+    return None if target.arch else Temporary(programs * CELLS.value)
 
 
 @triton.jit

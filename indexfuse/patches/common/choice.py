@@ -59,6 +59,8 @@ class Setup:
     offers_scorer: bool = False
     # Set where the engine or its operator limits the memory for scores.
     reserved_bytes: int | None = None
+    # Whether two batches can be on the GPU at once.
+    overlaps_batches: bool = False
 
 
 def choose_mode(spec: IndexerSpec, gpu: Gpu, setup: Setup, settings: Settings) -> Mode:
@@ -80,6 +82,7 @@ def choose_mode(spec: IndexerSpec, gpu: Gpu, setup: Setup, settings: Settings) -
         front=Front.ENGINE,
         invariant=setup.deterministic,
         scratch_bytes=min(settings.scratch_bytes, setup.reserved_bytes or settings.scratch_bytes),
+        shares_scratch=not setup.overlaps_batches,
     )
     reasons = {
         "INDEXFUSE_SELECTION_ONLY is set": settings.selection_only,

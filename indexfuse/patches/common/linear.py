@@ -9,19 +9,23 @@ from indexfuse.indexer.families.dsa_layer import Weights
 from indexfuse.kernels.front.project import Matrix
 
 
+def _tensor(module: Any, name: str) -> Any:
+    """`getattr(module, name, None)`, which every layer of an eager step would pay 2 µs for."""
+    for members in (module._parameters, module._buffers, module.__dict__):
+        if name in members:
+            return members[name]
+    return None
+
+
 def matrix_of(linear: Any) -> Matrix | None:
     """The layer's matrix, if multiplying by it is all that the layer does. An adapter does more."""
-    if type(linear).__name__ != "ReplicatedLinear" or linear.bias is not None or linear._forward_hooks:
+    if type(linear).__name__ != "ReplicatedLinear" or linear._forward_hooks:
         return None
-    method = type(linear.quant_method).__name__
-    scales = getattr(linear, "weight_scale_inv", None)
-    if method != ("UnquantizedLinearMethod" if scales is None else "Fp8LinearMethod"):
+    weight, scales = _tensor(linear, "weight"), _tensor(linear, "weight_scale_inv")
+    method = "UnquantizedLinearMethod" if scales is None else "Fp8LinearMethod"
+    if _tensor(linear, "bias") is not None or type(linear.quant_method).__name__ != method:
         return None
-    return (
-        Matrix(linear.weight, scales)
-        if linear.weight.shape == (linear.output_size, linear.input_size)
-        else None
-    )
+    return Matrix(weight, scales) if weight.shape == (linear.output_size, linear.input_size) else None
 
 
 def join(first: Any, second: Any) -> None:
@@ -52,14 +56,15 @@ def weights_reader(indexer: Any, cos_sin: Callable[[], torch.Tensor]) -> Callabl
     wq_b, norm, layers = indexer.wq_b, indexer.k_norm, dict(indexer.named_children())
     merged, wk, gates = (layers.get(name) for name in ("wk_weights_proj", "wk", "weights_proj"))
 
+    project_queries = _caller(wq_b)
+
     def read() -> Weights:
-        shared = (_caller(wq_b), matrix_of(wq_b), norm.weight, norm.bias, cos_sin())
+        shared = (project_queries, matrix_of(wq_b), _tensor(norm, "weight"), _tensor(norm, "bias"), cos_sin())
         if merged is not None:
             return Weights(merged.weight, *shared)
-        assert gates is not None
-        matrix = matrix_of(wk)
-        if matrix and (both := _joined(matrix.weight, gates.weight)) is not None:
+        matrix, gate_weight = matrix_of(wk), _tensor(gates, "weight")
+        if matrix and (both := _joined(matrix.weight, gate_weight)) is not None:
             return Weights(both, *shared)
-        return Weights(gates.weight, *shared, _caller(wk), matrix)
+        return Weights(gate_weight, *shared, _caller(wk), matrix)
 
     return read

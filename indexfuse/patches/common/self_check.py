@@ -21,6 +21,7 @@ from indexfuse.kernels.common.rows import Rows
 from indexfuse.kernels.front.project import Matrix
 from indexfuse.kernels.front.reference import quantize, write_cache
 from indexfuse.kernels.score.reference import read_keys, score
+from indexfuse.kernels.select.matrix import ScoreRows
 from indexfuse.kernels.select.reference import select_topk
 from indexfuse.kernels.select.short_rows import SHORT_ROW
 from indexfuse.patches.common.choice import worker_device
@@ -54,7 +55,7 @@ def check_selection(layer: LayerIndexer, device: torch.device, keys: int = KEYS)
     # Rounding makes ties.
     k, scores = layer.spec.top_k, (_Draws(device).normal(2, keys) * 8).round()
     lengths = torch.tensor([keys, k + 70], dtype=torch.int32, device=device)
-    picks = (layer.select_from_scores(scores.to(dtype), lengths, k) for dtype in SCORE_TYPES)
+    picks = (layer.select_from_scores(ScoreRows(scores.to(dtype), lengths), k) for dtype in SCORE_TYPES)
     if not all(torch.equal(each, select_topk(scores, lengths, k)) for each in picks):
         raise Unsupported("the selection is not the reference's")
 

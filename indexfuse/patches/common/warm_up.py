@@ -14,10 +14,12 @@ from indexfuse.kernels.attention.sparse import attend
 from indexfuse.kernels.common.launch import Target
 from indexfuse.kernels.common.layout import HEAD_DIM, LATENT_DIM, LATENT_ROPE_DIM, keys_per_page, pages_for
 from indexfuse.kernels.common.rows import Rows
+from indexfuse.kernels.common.scratch import hold_scratch
 from indexfuse.kernels.front.prepare import FEW_TOKENS
 from indexfuse.kernels.front.project import TOKEN_TILES
 from indexfuse.kernels.score.paged import MAX_FEW_ROWS
 from indexfuse.kernels.select.gathered import ROWS_PER_MULTIPROCESSOR
+from indexfuse.kernels.select.matrix import ScoreRows
 from indexfuse.kernels.select.short_rows import SHORT_ROW
 from indexfuse.patches.common.choice import worker_device
 
@@ -38,16 +40,20 @@ def warm_up(
 ) -> None:  # fmt: skip
     """The selection alone never asks for the cache, which may then have any format."""
     zero = torch.zeros(1, dtype=torch.int32, device=worker_device())
+    if layer.mode.shares_scratch:
+        hold_scratch(zero.device, layer.mode.scratch_bytes if layer.mode.scores else 0)
     if isinstance(layer, DSALayer):
         _warm_up_front(layer, cache_of())
     if layer.mode.scores:
         for form in forms:
             _warm_up_scoring(layer, cache_of(), rows_per_request, form)
     else:
-        for dtype, starts in itertools.product(SCORE_TYPES, (None, zero)):
-            layer.select_from_scores(zero[None].to(dtype), zero, layer.spec.top_k, starts)
-    # These engines map positions to slots in a launch of its own.
-    if SLOTS in forms and (POSITIONS in forms or not layer.mode.scores):
+        for dtype, form in itertools.product(SCORE_TYPES, {*forms, POSITIONS}):
+            slot_table, offsets = zero[None] if form == SLOTS else None, zero if form == OFFSETS else None
+            rows = ScoreRows(zero[None].to(dtype), zero, slot_table=slot_table, offsets=offsets)
+            layer.select_from_scores(rows, layer.spec.top_k)
+    # An engine that wants both forms gets the slots from a launch of their own.
+    if SLOTS in forms and POSITIONS in forms:
         for requests in (None, zero):
             layer.to_slots(zero[None], zero[None], zero[None], requests)
 

@@ -16,6 +16,7 @@ from indexfuse.indexer.spec import IndexerSpec
 from indexfuse.indexer.step import Step, shared_step
 from indexfuse.kernels.common.layout import GROUP_SIZE
 from indexfuse.kernels.common.rows import Rows
+from indexfuse.kernels.select.matrix import ScoreRows
 from indexfuse.patches.common.choice import Setup
 from indexfuse.patches.common.warm_up import warm_up
 from indexfuse.patches.sglang import releases, start
@@ -57,13 +58,15 @@ def _replace_selection(context: PatchContext, layer: LayerIndexer) -> None:
     def select_ranges(
         call: Call, logits: torch.Tensor, row_starts: torch.Tensor, row_ends: torch.Tensor, topk: int
     ) -> torch.Tensor:
-        return layer.select_from_scores(logits, (row_ends - row_starts).int(), topk, row_starts.int())
+        return layer.select_from_scores(
+            ScoreRows(logits, row_ends.int(), row_starts.int(), lengths_are_ends=True), topk
+        )
 
     @context.replace(releases.QSA_DECODE_TOP_K)
     def select(
         call: Call, score: torch.Tensor, lengths: torch.Tensor, topk: int, row_starts: torch.Tensor | None
     ) -> torch.Tensor:
-        return layer.select_from_scores(score, lengths, topk, row_starts)
+        return layer.select_from_scores(ScoreRows(score, lengths, row_starts), topk)
 
 
 def _output(indexer: Any, q: torch.Tensor) -> torch.Tensor:

@@ -46,6 +46,13 @@ def field(owner: Any, name: str) -> Any:
     return None if _before(_FIRST_WITH[name]) else getattr(owner, name)
 
 
+def multiplexes() -> bool:
+    """Whether prefill and decode run at once, on streams of their own. The option has since gone."""
+    from sglang.srt.runtime_context import get_disagg
+
+    return bool(getattr(get_disagg(), "enable_pdmux", False))
+
+
 def stock_front(config: Any) -> tuple[bool, bool]:
     """Whether stock would fuse this model's DSA front, and whether it would rotate the keys."""
     from sglang.srt.environ import envs

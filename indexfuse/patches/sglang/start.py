@@ -54,6 +54,7 @@ def shared_setup(
     return Setup(
         deterministic=context.host.deterministic,
         unhandled=in_use(stock),
+        overlaps_batches=get_exec().overlap.enable_two_batch_overlap or releases.multiplexes(),
         why_selection_alone=in_use({**alone, **keeps_its_scorer}),
         **of_the_family,
     )

@@ -18,6 +18,7 @@ from indexfuse.indexer.spec import IndexerSpec
 from indexfuse.indexer.step import Step, shared_step
 from indexfuse.kernels.common.layout import GROUP_SIZE, pages_for
 from indexfuse.kernels.common.rows import Rows
+from indexfuse.kernels.select.matrix import ScoreRows
 from indexfuse.patches.common.choice import Setup
 from indexfuse.patches.common.conditions import in_use
 from indexfuse.patches.common.warm_up import POSITIONS, SLOTS, warm_up
@@ -113,7 +114,7 @@ def declare(context: PatchContext, spec: IndexerSpec, mode: Mode) -> None:
         out_page_indices: torch.Tensor, out_raw_indices: torch.Tensor | None,
     ) -> None:  # fmt: skip
         lengths, out = seq_lens.flatten(), out_page_indices if out_raw_indices is None else out_raw_indices
-        to_slots = out_raw_indices is None and isinstance(scores, Unscored)
+        to_slots = out_raw_indices is None
         if isinstance(scores, Unscored):
             route = scores.route
             step = shared_step(
@@ -124,7 +125,9 @@ def declare(context: PatchContext, spec: IndexerSpec, mode: Mode) -> None:
             )
             layer.select(step, scores.q_fp8, scores.weights, scores.cache, out)
         else:
-            layer.select_from_scores(scores, lengths, out)
+            layer.select_from_scores(
+                ScoreRows(scores, lengths, slot_table=page_tables if to_slots else None), out
+            )
         if not to_slots:
             layer.to_slots(out, page_tables, out_page_indices)
 

@@ -21,6 +21,7 @@ from indexfuse.indexer.spec import IndexerSpec
 from indexfuse.indexer.step import Step, shared_step
 from indexfuse.kernels.common.layout import GROUP_SIZE
 from indexfuse.kernels.common.rows import Rows
+from indexfuse.kernels.select.matrix import ScoreRows
 from indexfuse.kernels.select.paged import SMALL_SCRATCH_BYTES
 from indexfuse.patches.common.choice import Setup
 from indexfuse.patches.common.warm_up import warm_up
@@ -84,7 +85,7 @@ def declare(context: PatchContext, spec: IndexerSpec, mode: Mode) -> None:
     def select_alone(
         call: Call, logits: torch.Tensor, visible_blocks: torch.Tensor, block_indices: torch.Tensor
     ) -> None:
-        layer.select_from_scores(logits, visible_blocks, block_indices)
+        layer.select_from_scores(ScoreRows(logits, visible_blocks), block_indices)
 
     def warm_up_layer(attention: Any, rows_per_request: range) -> None:
         indexer = attention.indexer

@@ -4,6 +4,7 @@ import torch
 
 from indexfuse.hooks import Call, PatchContext
 from indexfuse.indexer.layer import LayerIndexer
+from indexfuse.kernels.select.matrix import ScoreRows
 from indexfuse.patches.common.conditions import on_rocm, refuse
 from indexfuse.patches.vllm import releases
 from indexfuse.patches.vllm.targets import AITER_OPS, AITER_PREFILL_TOP_K, PREFILL_TOP_K_OP, TOP_K
@@ -15,14 +16,14 @@ def declare(context: PatchContext, layer: LayerIndexer) -> None:
     """Seams bind by name, and each of vLLM's selectors has its own names for the same arguments."""
 
     def decode(call: Call, logits: Tensor, seq_lens: Tensor, topk_indices: Tensor, topk_tokens: int) -> None:
-        layer.select_from_scores(logits, seq_lens.flatten(), topk_indices[:, :topk_tokens])
+        layer.select_from_scores(ScoreRows(logits, seq_lens.flatten()), topk_indices[:, :topk_tokens])
 
     def prefill(
         call: Call, logits: Tensor, row_starts: Tensor | None, row_ends: Tensor, topk_indices: Tensor,
         topk_tokens: int,
     ) -> None:  # fmt: skip
-        lengths = row_ends if row_starts is None else row_ends - row_starts
-        layer.select_from_scores(logits, lengths, topk_indices[:, :topk_tokens], row_starts)
+        rows = ScoreRows(logits, row_ends, row_starts, lengths_are_ends=True)
+        layer.select_from_scores(rows, topk_indices[:, :topk_tokens])
 
     def prefill_op(
         call: Call, logits: Tensor, cu_seqlen_ks: Tensor, cu_seqlen_ke: Tensor, raw_topk_indices: Tensor,

@@ -45,6 +45,7 @@ def shared_setup(
     return Setup(
         deterministic=context.host.deterministic,
         unhandled=in_use(stock),
+        overlaps_batches=parallel.use_ubatching,
         chosen_top_k=in_use({f"sparse_indexer_topk_backend={top_k}": top_k != "auto"}),
         without_effect=in_use({name: name in os.environ for name in _TUNE_TOP_K}),
         why_selection_alone=in_use(

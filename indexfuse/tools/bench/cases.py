@@ -2,6 +2,7 @@
 
 import enum
 from dataclasses import dataclass, replace
+from typing import Any
 
 from indexfuse.indexer.config import Family
 
@@ -13,6 +14,7 @@ class Scope(enum.Enum):
     FRONT = "both projections and those kernels"
     WHOLE = "hidden states to indices"
     SELECT = "queries to indices"
+    TOP_K = "scores to indices"
     ATTEND = "indices to attention's output"
 
 
@@ -29,6 +31,10 @@ class Case:
     heads: int = 0
     # The length for which the page table and the graph are sized, if that is more than `keys`.
     capacity: int = 0
+    # Whether it is the public `topk_paged` that is timed, and not the layer.
+    public: bool = False
+    # The cap on the memory for scores, if it is not the default.
+    scratch_mib: int = 0
     # If set, the case is compared with our own time for this one, per key, and not with stock.
     against: "Case | None" = None
 
@@ -43,8 +49,11 @@ class Case:
             return f"{self.rows} token{'s' * (self.rows > 1)}{weights}"
         name = f"{self.rows if self.is_prefill else self.requests}x{_size(self.keys)}"
         name += f" in a {_size(self.capacity)} graph" if self.capacity else ""
-        name += f" against {_size(self.against.keys)}" if self.against else ""
+        name += f" under {self.scratch_mib} MiB" if self.scratch_mib else ""
+        if self.against and self.scope is not Scope.TOP_K and not self.scratch_mib:
+            name += f" against {_size(self.against.keys)}"
         name += f", {self.heads} heads" if self.heads else ""
+        name += ", topk_paged" if self.public else ""
         name += ", FP8 keys" if self.fp8 else ""
         return name + (f", {self.scores}" if self.scores != "normal" else "")
 
@@ -61,6 +70,10 @@ def _prefill(keys: int, rows: int = 4096) -> Case:
     return Case(Scope.WHOLE, 1, rows, keys, is_prefill=True)
 
 
+def _against(case: Case, **changes: Any) -> Case:
+    return replace(case, against=case, **changes)
+
+
 def _groups(*decode_shapes: tuple[int, int]) -> list[Case]:
     # From 8192 queries on, SGLang's V4 gathers its keys, as the baseline does.
     prefills = [_prefill(keys * K, 8192) for keys in (2, 16, 64)]
@@ -72,6 +85,7 @@ _GROUP_DECODES = ((1, 2), (1, 32), (16, 8), (64, 2), (64, 32))
 # The suite that runs whole engines. The others time one layer's kernels.
 SERVING = "serving"
 ATTENTION = "attention"
+HOST = "host"
 SUITES: dict[str, list[Case]] = {
     "encode": [Case(Scope.ENCODE, 1, tokens, 16 * K) for tokens in (1, 16, 128, 8192)],
     "front": [Case(Scope.FRONT, tokens, 1, 2 * K, fp8=fp8) for fp8 in (False, True) for tokens in (1, 16, 64)],
@@ -86,10 +100,20 @@ SUITES: dict[str, list[Case]] = {
         for scores in ("crowded", "rising")
     ],
     "scaling": [
-        *(replace(_decode(rows, 4 * K), capacity=K**2, against=_decode(rows, 4 * K)) for rows in (16, 256)),
-        replace(_decode(16, K**2), against=_decode(16, 100 * K)),
-        replace(_prefill(K**2, 1024), against=_prefill(100 * K, 1024)),
+        *(_against(_decode(rows, 4 * K), capacity=K**2) for rows in (16, 256)),
+        _against(_decode(16, 100 * K), keys=K**2),
+        _against(_prefill(100 * K, 1024), keys=K**2),
+        *(
+            _against(replace(_decode(rows, keys * K), scratch_mib=1024), scratch_mib=cap)
+            for rows, keys, cap in ((65, K, 256), (128, K, 256), (256, 257, 256), (64, 128, 16), (16, K, 16))
+        ),
+        *(
+            _against(Case(Scope.TOP_K, rows, 1, keys * K), scores=scores)
+            for rows, keys in ((1, 128), (64, 128), (16, K))
+            for scores in ("99% zeros", "all equal", "period 128", "smooth")
+        ),
     ],
+    HOST: [_prefill(8 * K, 100), _decode(16, 32 * K), replace(_decode(16, 32 * K), public=True)],
     ATTENTION: [
         replace(case, scope=Scope.ATTEND, heads=heads)
         for heads in (16, 64)

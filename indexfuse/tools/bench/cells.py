@@ -1,23 +1,25 @@
 """Checks and times one case."""
 
+import copy
+import functools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 
 from indexfuse.indexer.families.dsa_layer import Queries, linear_fp32
-from indexfuse.indexer.functional import score_paged
+from indexfuse.indexer.functional import score_paged, select_topk
 from indexfuse.indexer.spec import IndexerSpec
 from indexfuse.kernels.common.counters import read_counters
 from indexfuse.kernels.common.layout import HEAD_DIM, PAGE_BYTES, PAGE_SIZE
 from indexfuse.kernels.score.reference import read_keys
+from indexfuse.kernels.select import reference
 from indexfuse.kernels.select.gathered import EngineScorer
-from indexfuse.kernels.select.reference import select_topk
 from indexfuse.patches.common.harness.baseline import Indexer, Keys, Layer
 from indexfuse.tools.bench.cases import Case, Scope
-from indexfuse.tools.bench.inputs import make_layers, moved_bytes
+from indexfuse.tools.bench.inputs import make_layers, moved_bytes, rotated_count, scores_of
 from indexfuse.tools.bench.timing import Calls, median_microseconds, peak_bytes
 
 # The dense peak of an H100 or H200 SXM. bf16 runs at half of it.
@@ -64,7 +66,9 @@ def our_front(layer: Layer, case: Case, baseline: Indexer) -> Callable[[], Queri
 
 def ours(layer: Layer, case: Case, baseline: Indexer) -> Callable[[], Any]:
     front, step = our_front(layer, case, baseline), layer.step(to_slots=baseline.selects_slots, settled=True)
-    return front if case.scope is not Scope.WHOLE else lambda: layer.indexer.select(step, *front(), layer.cache)
+    indexer = copy.copy(layer.indexer)
+    indexer.mode = replace(indexer.mode, scratch_bytes=case.scratch_mib << 20 or indexer.mode.scratch_bytes)
+    return front if case.scope is not Scope.WHOLE else lambda: indexer.select(step, *front(), layer.cache)
 
 
 def stock(layer: Layer, case: Case, baseline: Indexer) -> Callable[[], Any]:
@@ -112,7 +116,7 @@ def check_selection(
         else:
             keys = read_keys(layer.cache, table[0], layer.keys)
             scores = engine_scorer(q_fp8[one], keys, weights[one], torch.zeros_like(length), length)
-        exact = select_topk(scores, length, layer.top_k)[0]
+        exact = reference.select_topk(scores, length, layer.top_k)[0]
         if as_slots:
             exact = torch.where(exact < 0, -1, table[0, exact // PAGE_SIZE] * PAGE_SIZE + exact % PAGE_SIZE)
         if not torch.equal(mine[row], exact):
@@ -136,13 +140,26 @@ def _floor(spec: IndexerSpec, case: Case, bandwidth: float) -> float:
     return floor
 
 
+def _selections(case: Case, k: int) -> Calls:
+    torch.manual_seed(0)
+    draws = [scores_of(case) for _ in range(rotated_count(case, 4 * case.rows * case.keys))]
+    lengths = draws[0].new_full((case.rows,), case.keys, dtype=torch.int32)
+    if not torch.equal(select_topk(draws[0], lengths, k), reference.select_topk(draws[0], lengths, k)):
+        raise WrongResultError("the selection is not the exact top-k, in order")
+    return [functools.partial(select_topk, scores, lengths, k) for scores in draws]
+
+
 def measure(spec: IndexerSpec, case: Case, baseline: Indexer, bandwidth: float) -> Timing:
+    if case.scope is Scope.TOP_K and case.against:
+        sides = [_selections(each, spec.top_k) for each in (case.against, case)]
+        return time_sides(sides[0], sides[1], [], 4 * case.rows * case.keys / bandwidth)
     layers = make_layers(spec, case, baseline)
     mine = [ours(layer, case, baseline) for layer in layers]
     if case.against is None:
         theirs, scale = [stock(layer, case, baseline) for layer in layers], 1.0
     else:
-        theirs = [ours(layer, case.against, baseline) for layer in make_layers(spec, case.against, baseline)]
+        others = layers if case.scratch_mib else make_layers(spec, case.against, baseline)
+        theirs = [ours(layer, case.against, baseline) for layer in others]
         scale = case.keys / case.against.keys
     borrowed = engine_parts(case, mine[0])
     if case.scope is Scope.WHOLE:

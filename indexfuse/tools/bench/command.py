@@ -16,8 +16,8 @@ from rich.table import Table
 from indexfuse.indexer.spec import Family, IndexerSpec
 from indexfuse.kernels.common.launch import INTERPRETED
 from indexfuse.patches.common.harness.driver import LOOPBACK
-from indexfuse.tools.bench import attention, cells, groups, serving
-from indexfuse.tools.bench.cases import ATTENTION, DEFAULT_MODELS, FAMILIES, SERVING, SUITES
+from indexfuse.tools.bench import attention, cells, groups, host, serving
+from indexfuse.tools.bench.cases import ATTENTION, DEFAULT_MODELS, FAMILIES, HOST, SERVING, SUITES
 from indexfuse.tools.bench.split import SplitBaseline
 from indexfuse.tools.bench.timing import bytes_per_microsecond
 from indexfuse.tools.models.small import find_config
@@ -25,8 +25,9 @@ from indexfuse.tools.verify.command import choose_engine
 
 Cell = dict[str, Any]
 
-# For suites that do not time DSA's indexer: the module of each engine's baseline, and what times a case.
+# For suites with a method of their own: the module of each engine's baseline, and what times a case.
 _OWN_METHODS: dict[str, tuple[str, Callable[..., cells.Timing]]] = {
+    HOST: ("baseline", host.measure),
     "v4": ("baseline", groups.measure),
     "qsa": ("qsa_baseline", groups.measure),
     ATTENTION: ("attention_baseline", attention.measure),

@@ -109,3 +109,16 @@ def paged_keys(case: Case, table: torch.Tensor) -> torch.Tensor:
             key_scales = key_scales * torch.linspace(1, 2, shape[0] * PAGE_SIZE, device=DEVICE).view(shape)
         codes[pages], scales[pages] = keys.view(torch.uint8), key_scales
     return cache
+
+
+def scores_of(case: Case) -> torch.Tensor:
+    """Ties, which ReLU makes, and patterns that a sample can misjudge."""
+    noise = randn(case.rows, case.keys)
+    if case.scores == "smooth":
+        waves = F.interpolate(noise[None, :, : case.keys // 512], case.keys, mode="linear")[0]
+        # The first tokens draw attention, whatever they say.
+        waves[:, :64] += 8
+        return waves + noise * 0.05
+    if case.scores == "period 128":
+        return noise[:, :128].repeat(1, case.keys // 128) + noise * 0.01
+    return {"normal": noise, "99% zeros": (noise - 2.33).relu(), "all equal": noise * 0}[case.scores]

@@ -1,6 +1,7 @@
-"""Times calls inside CUDA graphs, in interleaved rounds."""
+"""Times calls inside CUDA graphs, or on the host's clock, in interleaved rounds."""
 
 import statistics
+import time
 from collections.abc import Callable, Sequence
 
 import torch
@@ -42,6 +43,20 @@ def median_microseconds(*sides: Calls) -> list[float]:
         repeats = min(MAX_REPEATS, int(GRAPH_MICROSECONDS / _microseconds(graph)) + 1)
         graphs.append((_capture(calls, repeats) if repeats > 1 else graph, len(calls) * repeats))
     rounds = [[_microseconds(graph) / count for graph, count in graphs] for _ in range(ROUNDS)]
+    return [statistics.median(times) for times in zip(*rounds, strict=True)]
+
+
+def host_microseconds(*sides: Calls) -> list[float]:
+    """How long one call keeps the host busy. A round is too short to fill the GPU's queue."""
+
+    def one_round(calls: Calls) -> float:
+        torch.cuda.synchronize()
+        started = time.perf_counter()
+        for call in calls:
+            call()
+        return (time.perf_counter() - started) * 1e6 / len(calls)
+
+    rounds = [[one_round(calls) for calls in sides] for _ in range(4 * ROUNDS)]
     return [statistics.median(times) for times in zip(*rounds, strict=True)]
 
 

@@ -195,13 +195,13 @@ def test_either_tensor_decides_the_width_exactly_at_the_boundary(monkeypatch, la
     sliced = torch.empty(last + 17, dtype=torch.uint8, device=DEVICE)[16:]
     caches[large] = sliced.as_strided((2, 1, width), (last - width + 1, width, 1)).copy_(caches[large])
     assert largest_offset(caches[large]) == last
-    widths, launch = [], attention.BoundKernel.__call__
+    widths, launch = [], attention.Launch.__call__
 
-    def note_the_width(kernel, *arguments, **named):
-        widths.append((kernel._fixed | named)["OFFSET"])
-        launch(kernel, *arguments, **named)
+    def note_the_width(kernel):
+        widths.append(kernel.arguments["OFFSET"])
+        launch(kernel)
 
-    monkeypatch.setattr(attention.BoundKernel, "__call__", note_the_width)
+    monkeypatch.setattr(attention.Launch, "__call__", note_the_width)
     inputs, values = (*queries(1, 4), caches["keys"].view(FP8), ints([[0, 1]])), caches["values"].view(FP8)
     assert_close(sparse_attention(*inputs, SCALE, values=values), *inputs, values=values)
     assert widths == [expected]

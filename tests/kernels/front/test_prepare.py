@@ -3,21 +3,21 @@ import torch
 import triton
 import triton.language as tl
 
-from indexfuse.kernels.common.launch import BoundKernel
+from indexfuse.kernels.common.launch import Launch
 from indexfuse.kernels.common.layout import Encoding
 from indexfuse.kernels.common.primitives import await_inputs, encode_fp8, load_fp8
 from indexfuse.kernels.front import reference
-from indexfuse.kernels.front.prepare import FEW_TOKENS, Encoder
+from indexfuse.kernels.front.prepare import FEW_TOKENS, Encoder, KeyTensors
 from indexfuse.kernels.score import reference as score_reference
 from tests.support import DEVICE, POISON, TARGET, counting, ints, poisoned_cache, randn, same_bytes
 
 
-def prepare(encoding, *inputs, **tensors):
-    return Encoder(encoding, TARGET).prepare(*inputs, **tensors)
+def prepare(encoding, *inputs, after_project=False, **tensors):
+    return Encoder(encoding, TARGET).prepare(*inputs, KeyTensors(**tensors), after_project)
 
 
 def prepare_keys(encoding, key, **tensors):
-    Encoder(encoding, TARGET).prepare_keys(key, **tensors)
+    Encoder(encoding, TARGET).prepare_keys(key, KeyTensors(**tensors))
 
 
 def key_arguments(tokens, rope_dim=64, pages=3):
@@ -196,7 +196,7 @@ def test_generic_fp8_matches_torch_on_every_code_and_midpoint():
     midpoints = (exact + exact.roll(1)) / 2
     values = torch.cat([exact, midpoints, midpoints * (1 + 2**-23), midpoints * (1 - 2**-23)]).to(DEVICE)
     codes, decoded = torch.empty_like(values, dtype=torch.uint8), torch.empty_like(values)
-    BoundKernel(_generic_fp8_kernel, TARGET)(1, DEVICE, values=values, codes=codes, decoded=decoded, COUNT=1024)
+    Launch(_generic_fp8_kernel, TARGET, 1, DEVICE, values=values, codes=codes, decoded=decoded, COUNT=1024)()
     expected = values.to(torch.float8_e4m3fn)
     torch.testing.assert_close(decoded, expected.float(), rtol=0, atol=0, equal_nan=True)
     assert same_bytes(codes[~values.isnan()], expected.view(torch.uint8)[~values.isnan()])

@@ -36,11 +36,11 @@ def test_the_parts_add_up_to_both_products(tokens, heads, latent_size, fp8):
         weight = dequantize_blocks(matrix.weight, matrix.scales)
     assert can_project(hidden, latent, key_gates, matrix)
     with counting() as counted:
-        q, key, gates = Projector(key_gates, matrix, TARGET)(hidden, latent, key_gates, matrix)
+        q, key_and_gates = Projector(key_gates, matrix, TARGET)(hidden, latent, key_gates, matrix)
     assert counted.project_launches == 1
     both, expected = hidden.double() @ key_gates.double().T, latent.double() @ weight.double().T
-    torch.testing.assert_close(torch.cat([key, gates], 2).sum(0).double(), both, atol=1e-4, rtol=0)
-    assert (q.sum(0).flatten(1) - expected).norm() / expected.norm() < 1e-5
+    torch.testing.assert_close(key_and_gates.sum(0).double(), both, atol=1e-4, rtol=0)
+    assert (q.sum(0) - expected).norm() / expected.norm() < 1e-5
 
 
 def test_what_the_kernel_cannot_read_is_left_to_the_owner():

@@ -6,7 +6,7 @@ from indexfuse.kernels.common.rows import Rows
 from indexfuse.kernels.front import reference
 from indexfuse.kernels.score import reference as score_reference
 from indexfuse.kernels.score.operands import Operands
-from indexfuse.kernels.score.paged import bind_scorer
+from indexfuse.kernels.score.paged import plan_scorer
 from tests.support import DEVICE, TARGET, counting, filled_cache, ints, queries, same_bytes
 
 
@@ -59,8 +59,8 @@ def test_packed_bundles_have_the_bytes_of_single_rows(heads):
     query = queries(len(lengths), heads)
     packed, starts = torch.zeros(4096 * scale, device=DEVICE), ints([-5] * 2 * len(lengths))
     operands, rows = Operands(*query, cache), Rows(table, lengths, requests)
-    score = bind_scorer(rows, slice(0, len(rows)), operands, TARGET, scratch_pages=len(packed) // 64)
-    score(**operands.pointers(0), scores=packed, scores_stride=1, row_starts=starts)
+    score = plan_scorer(rows, slice(0, len(rows)), operands, TARGET, scratch_pages=len(packed) // 64)
+    score(operands.tensors(rows, scores=packed, row_starts=starts))
     expected = score_paged(*query, cache, table[requests], lengths)
     for row, length in enumerate(lengths.tolist()):
         assert same_bytes(packed[starts[row] * 64 :][:length], expected[row, :length])

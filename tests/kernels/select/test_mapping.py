@@ -2,9 +2,11 @@ import pytest
 import torch
 
 from indexfuse import topk_paged
+from indexfuse.kernels.select import reference as select_reference
 from indexfuse.kernels.select.mapping import to_slots
+from indexfuse.kernels.select.matrix import ScoreRows, select_rows
 from indexfuse.kernels.select.paged import row_bytes_of
-from tests.support import TARGET, counting, filled_cache, ints, queries
+from tests.support import TARGET, counting, filled_cache, ints, queries, randn
 
 TABLE = [[5, 2], [7, -1]]
 
@@ -51,3 +53,17 @@ def test_no_selector_wraps_a_slot_or_an_offset(selector, mapping):
     assert torch.equal(picked[0], positions[0] + (2**31 - 64))
     assert (picked[1:] == -1).all()
     assert (counted.bad_slots, counted.overflow_rows > 0) == (8 + 8 + 3, selector == "overflow")
+
+
+@pytest.mark.parametrize("requests", [None, [1, 0, 5]])
+def test_the_selection_alone_maps_as_a_second_launch_would(requests):
+    scores, starts, ends = randn(3, 400), ints([7, 0, 100, 0]), ints([300, 5, 400, 0])
+    table, requests = ints([[9, 4, 2], [3, 1, 8], [0, 6, -1]]), requests and ints(requests)
+    positions = select_reference.select_topk(scores, (ends - starts)[:3], 16, starts=starts[:3])
+    rows, (slots, expected, shifted) = ScoreRows(scores, ends, starts, True), positions.repeat(3, 1, 1)
+    select_rows(rows._replace(slot_table=table, requests=requests), slots, TARGET)
+    to_slots(positions, table, requests, expected, TARGET)
+    assert torch.equal(slots, expected)
+    select_rows(rows._replace(offsets=ints([10, 20, 2**31 - 1])), shifted, TARGET)
+    assert torch.equal(shifted[:2], (positions[:2] + ints([[10], [20]])).where(positions[:2] >= 0, -1))
+    assert (shifted[2, 1:] == -1).all()

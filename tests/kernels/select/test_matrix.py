@@ -1,3 +1,4 @@
+from collections import Counter
 from dataclasses import replace
 
 import pytest
@@ -8,8 +9,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from indexfuse import select_topk
 from indexfuse.kernels.common.launch import target_of
+from indexfuse.kernels.select import lists, long_rows
 from indexfuse.kernels.select import reference as select_reference
-from tests.support import DEVICE, counting, ints, randn
+from tests.support import DEVICE, TARGET, counting, ints, randn
 
 NAN, INF = float("nan"), float("inf")
 
@@ -62,19 +64,72 @@ def test_long_rows_match_a_stable_sort(pattern, lengths, k):
     )
 
 
-@pytest.mark.parametrize("others", ["low", "NaN"])
-def test_a_misleading_sample_loses_no_winner(others):
-    scores = torch.rand(65536)
-    if others == "NaN":
-        scores[5::8] = NAN
-    scores.view(-1, 64)[:, :4] += 1
-    assert (
-        select_one(scores, 2048) == select_reference.select_topk(scores[None], ints([65536]), 2048)[0].tolist()
+@pytest.fixture
+def scans(monkeypatch):
+    """Counts a selection's scans of its row, and the times that its list ran full."""
+    if DEVICE.type == "cuda":
+        pytest.skip("only the interpreter's calls can be counted")
+    counts = Counter()
+
+    def count(module, name):
+        function = getattr(module, name)
+        monkeypatch.setattr(module, name, lambda *arguments: counts.update([name]) or function(*arguments))
+
+    count(long_rows, "list_range")
+    count(lists, "_keep_best")
+    return counts
+
+
+def sampled_places(length):
+    stretch, runs = length // long_rows.SAMPLES.value, torch.arange(long_rows.SAMPLES.value // 2)
+    starts = runs * stretch + ((runs + 1) * long_rows.GOLDEN.value % 2**14 * stretch >> 14)
+    return (2 * starts[:, None] + torch.arange(2)).flatten()
+
+
+def is_exact(scores, k=2048):
+    return (
+        select_one(scores, k) == select_reference.select_topk(scores[None], ints([len(scores)]), k)[0].tolist()
     )
-    scores.view(-1, 64)[256:, :4] = 0
-    assert (
-        select_one(scores, 2048) == select_reference.select_topk(scores[None], ints([65536]), 2048)[0].tolist()
-    )
+
+
+MISLEADING = {
+    "high": lambda scores, sampled: scores.index_put_((sampled[:1000],), scores[sampled[:1000]] + 1),
+    "NaN": lambda scores, sampled: scores.fill_(NAN).index_put_((sampled[:1000],), torch.rand(1000)),
+    "tied": lambda scores, sampled: scores.index_fill_(0, sampled, 2.0),
+    "tied at the bottom": lambda scores, sampled: scores.fill_(NAN).index_fill_(0, sampled, -INF),
+}
+
+
+@pytest.mark.parametrize("kind", MISLEADING)
+def test_a_misleading_sample_loses_no_winner(kind):
+    assert is_exact(MISLEADING[kind](torch.rand(65536), sampled_places(65536)))
+
+
+def test_a_misleading_sample_costs_a_second_scan(scans):
+    select_one(MISLEADING["high"](torch.rand(65536), sampled_places(65536)), 2048)
+    assert scans["list_range"] == TARGET.multiprocessors + 1
+
+
+ORDINARY = {
+    "mostly zeros": lambda n: (torch.randn(n) - 2.33).relu(),
+    "zeros of both signs": lambda n: torch.randn(n) * 0,
+    "all equal": lambda n: torch.full((n,), 3.0),
+    "all infinite": lambda n: torch.full((n,), INF),
+    "period 64": lambda n: torch.randn(64).repeat(n // 64) + 0.01 * torch.randn(n),
+    "falling teeth": lambda n: -(torch.arange(n) % 128) + 0.01 * torch.randn(n),
+}
+
+
+@pytest.mark.parametrize("pattern", ORDINARY)
+def test_ties_and_periods_take_one_scan_and_never_fill_the_list(scans, pattern):
+    assert is_exact(ORDINARY[pattern](65536))
+    assert scans == {"list_range": TARGET.multiprocessors}
+
+
+@pytest.mark.parametrize("pattern", [*ORDINARY, "masked"])
+def test_ties_and_periods_are_selected_exactly(pattern):
+    scores = ORDINARY[pattern](40960) if pattern in ORDINARY else torch.randn(40960).sub(2.33).relu().log()
+    assert is_exact(scores, 1000)
 
 
 @pytest.mark.parametrize("pattern", ["normal", "rising", "few values"])
@@ -155,7 +210,7 @@ def test_half_precision_is_selected_exactly_and_without_a_copy(dtype, values):
     with counting() as counted, FloatTypes() as made:
         picked = select_topk(scores, lengths, 2048, starts=starts)
     assert torch.equal(picked, select_reference.select_topk(scores, lengths, 2048, starts=starts))
-    assert made.seen == {dtype}
+    assert made.seen <= {dtype}
     assert counted.nan_rows == 3 * (values == "any bits")
 
 

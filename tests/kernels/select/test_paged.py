@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -6,9 +8,10 @@ from indexfuse.kernels.common.rows import Rows
 from indexfuse.kernels.front import reference
 from indexfuse.kernels.select import paged as topk
 from indexfuse.kernels.select import reference as select_reference
-from indexfuse.kernels.select.paged import SCRATCH_PAGE_BYTES, bind_selector
+from indexfuse.kernels.select.overflow import PROGRAM_CELLS
+from indexfuse.kernels.select.paged import SCRATCH_PAGE_BYTES, plan_selector
 from tests.kernels.select.test_matrix import PATTERNS
-from tests.support import DEVICE, TARGET, captured, counting, filled_cache, ints, queries
+from tests.support import DEVICE, TARGET, captured, counting, filled_cache, ints, queries, randn
 
 
 def composed(q_fp8, weights, cache, table, lengths, k, **options):
@@ -45,6 +48,43 @@ def test_decode_rows_that_overflow_the_scratch_give_the_same_indices(drafts):
     assert 0 < counted.overflow_rows < len(lengths)
 
 
+@pytest.mark.parametrize(("programs", "k"), [(2, 2048), (5, 100)])
+def test_programs_share_the_rows_that_overflow(monkeypatch, programs, k):
+    target = replace(TARGET, multiprocessors=programs)
+    monkeypatch.setattr("indexfuse.indexer.functional.target_of", lambda device: target)
+    # The first rows fill the scratch. With five programs, one of them ends a shared row and begins another.
+    fillers = [-(-PROGRAM_CELLS * programs // 3)] * 3
+    lengths = [*fillers, 20000, 5, 17000, 3000]
+    cache, table = filled_cache(lengths)
+    q_fp8, weights = queries(len(lengths), 4)
+    # Most of this row's scores are zero.
+    weights[5, 1:] = 0
+    weights[5, 0] = -1
+    table[3, 200] = -1
+    inputs = (q_fp8, weights, cache, table, ints(lengths), k)
+    with counting() as counted:
+        picked = topk_paged(*inputs, scratch_bytes=4 * sum(fillers) + 3 * SCRATCH_PAGE_BYTES)
+    assert torch.equal(picked, composed(*inputs))
+    assert (counted.overflow_rows, counted.bad_pages) == (3, 1)
+
+
+def test_scores_go_to_the_scratch_that_the_caller_brings():
+    inputs, scratch = (*queries(2, 4), *filled_cache([90, 70]), ints([90, 70]), 8), randn(PROGRAM_CELLS)
+    assert torch.equal(topk_paged(*inputs, scratch=scratch), composed(*inputs))
+    assert torch.equal(scratch[:90], score_paged(*inputs[:-1])[0, :90])
+    for bad in (scratch[:64], scratch[1:]):
+        with pytest.raises(ValueError, match="scratch must"):
+            topk_paged(*inputs, scratch=bad)
+
+
+def test_a_call_that_passed_does_not_excuse_a_bad_one_like_it():
+    inputs = (*queries(1, 4), *filled_cache([9]), ints([9]))
+    topk_paged(*inputs, 1)
+    for k in (True, 1.0, [1]):
+        with pytest.raises(TypeError, match="k must be an int"):
+            topk_paged(*inputs, k)
+
+
 def test_scratch_follows_live_lengths_not_capacity():
     inputs = (*queries(8, 64), *filled_cache([100] * 8, table_width=16), ints([100] * 8), 32)
     with counting() as counted:
@@ -72,9 +112,8 @@ def test_short_rows_match_a_stable_sort(monkeypatch, pattern, k, is_prefill):
     rows = Rows(ints([[0] * 32]), lengths, lengths * 0 if is_prefill else None, 5)
     out, row_starts = ints([[-5] * k] * 5), ints([*range(0, 160, 32), *[0] * 5])
     with counting() as counted:
-        bind_selector(rows, slice(0, 5), 2048, k, TARGET)(
-            scores=scores, row_starts=row_starts, out=out, out_stride=k
-        )
+        select = plan_selector(rows, slice(0, 5), 2048, out, TARGET)
+        select(dict(vars(rows), scores=scores, row_starts=row_starts, out=out))
     assert torch.equal(out, select_reference.select_topk(scores, lengths, k))
     assert counted.nan_rows == sum(bool(scores[row, : lengths[row]].isnan().any()) for row in range(3))
 
@@ -119,6 +158,14 @@ def test_a_graph_captured_on_a_dummy_batch_replays_any_lengths(scratch_bytes):
         graph.replay()
     assert (counted.select_launches, counted.overflow_rows > 0) == (1, scratch_bytes < 256 << 20)
     assert torch.equal(picked, composed(*inputs))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("heads", [32, 64])
+def test_millions_of_overflowing_scores_round_as_the_others_do(heads):
+    cache, table = filled_cache([1 << 18])
+    inputs = (*queries(64, heads), cache, table.expand(64, -1), ints([1 << 18] * 64), 2048)
+    assert torch.equal(topk_paged(*inputs, scratch_bytes=16 << 20), topk_paged(*inputs))
 
 
 @pytest.mark.gpu

@@ -141,4 +141,4 @@ def test_scratch_does_not_creep_up_with_the_context():
         for context in range(4608, 1 << 18, 9 * 4608):
             table = ints([[0] * pages_for(context)])
             topk_paged(*inputs, cache, table, ints([1] * 24), 8, requests=requests, scratch_bytes=20 << 20)
-    assert sizes.seen == {16 << 20, 20 << 20}
+    assert sizes.seen - {0} == {16 << 20, 20 << 20}

@@ -66,7 +66,8 @@ def test_another_cache_layout_fails():
 
 
 def test_another_tie_rule_fails(monkeypatch):
-    def last_wins(scores, lengths, k):
+    def last_wins(rows, k):
+        scores, lengths = rows[:2]
         return select_reference.select_topk(
             scores + torch.arange(scores.shape[1], device=DEVICE) / 1024, lengths, k
         )
@@ -79,7 +80,11 @@ def test_another_tie_rule_fails(monkeypatch):
 def test_a_front_that_stores_no_keys_fails(monkeypatch):
     prepare = Encoder.prepare
     monkeypatch.setattr(
-        Encoder, "prepare", lambda *inputs, cache, **rest: prepare(*inputs, cache=cache.clone(), **rest)
+        Encoder,
+        "prepare",
+        lambda self, q, key, gates, to, *rest, **named: prepare(
+            self, q, key, gates, to._replace(cache=to.cache.clone()), *rest, **named
+        ),
     )
     with pytest.raises(Unsupported, match="fused keys"):
         self_check.check_front(SPEC, MODE, DEVICE)

@@ -252,9 +252,9 @@ def test_a_megakernel_runs_stock_and_keeps_the_fast_mix(start):
     assert (outcome("qsa-indexer").state, outcome("qsa-steady-mix").state) == (State.FAILED, State.NOT_NEEDED)
 
 
-def test_an_fp4_v4_cache_runs_stock(start):
+def test_an_fp4_v4_cache_gets_the_selection_alone(start):
     start("deepseek-v4", enable_deepseek_v4_fp4_indexer=True)
-    assert (outcome("v4-indexer").state, "FP4" in outcome("v4-indexer").detail) == (State.FAILED, True)
+    assert outcome("v4-indexer").detail == "selection alone: an FP4 index cache"
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ from sglang.srt.runtime_context import get_schedule
 from indexfuse.hooks import Call, PatchContext
 from indexfuse.indexer.layer import LayerIndexer
 from indexfuse.kernels.common.layout import PAGE_SIZE
+from indexfuse.kernels.select.matrix import ScoreRows
 from indexfuse.patches.common.conditions import on_rocm, refuse
 from indexfuse.patches.sglang import releases
 from indexfuse.patches.sglang.targets import DSA_INDEXER, DSA_ROCM_TOP_K, DSA_TOP_K
@@ -38,13 +39,13 @@ def declare(context: PatchContext, layer: LayerIndexer) -> None:
         attn_metadata: Any, topk_indices_offset: torch.Tensor, row_starts: torch.Tensor | None,
         batch_idx_list: torch.Tensor | None, force_unfused_topk: bool,
     ) -> torch.Tensor:  # fmt: skip
-        rows = len(logits)
-        picked = layer.select_from_scores(logits, lengths[:rows], topk, row_starts)
-        if force_unfused_topk or not envs.SGLANG_DSA_FUSE_TOPK.get():
-            return picked
-        if topk_transform_method == TopkTransformMethod.RAGGED:
-            return torch.where(picked < 0, picked, picked + topk_indices_offset[:rows, None].int())
-        # Only a prefill's metadata has this map. Any other step's table has a row for each query.
-        table = attn_metadata.real_page_table
-        requests = attn_metadata.token_to_batch_idx if batch_idx_list is None else batch_idx_list
-        return layer.to_slots(picked, table, picked, None if requests is None else requests[:rows].int())
+        mapping: dict[str, Any] = {}
+        if envs.SGLANG_DSA_FUSE_TOPK.get() and not force_unfused_topk:
+            if topk_transform_method == TopkTransformMethod.RAGGED:
+                mapping["offsets"] = topk_indices_offset.int()
+            else:
+                # Only a prefill's metadata has this map. Any other step's table has a row for each query.
+                requests = attn_metadata.token_to_batch_idx if batch_idx_list is None else batch_idx_list
+                mapping["requests"] = None if requests is None else requests.int()
+                mapping["slot_table"] = attn_metadata.real_page_table
+        return layer.select_from_scores(ScoreRows(logits, lengths, row_starts, **mapping), topk)

@@ -97,11 +97,11 @@ def test_speculation_is_untried_and_stops_the_worker(start):
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        ({"load_format": "sharded_state"}, "the split path"),
+        ({"cpu_offload_gb": 1}, "the split path"),
         ({"model": "glm-5", "config": {"quantization_config": {"quant_method": "fp8"}}}, "FP8 weights without"),
     ],
 )
-def test_what_the_checkpoint_brings_is_untried_too(start, options, cause):
+def test_what_the_weights_bring_is_untried_too(start, options, cause):
     with pytest.raises(StartupError, match=f"not known to be batch-invariant with {cause}"):
         start(**MODE, **kernels("fa3", "fa3"), **options)
 

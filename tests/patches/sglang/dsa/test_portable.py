@@ -41,7 +41,7 @@ def portable(start, monkeypatch):
     [
         ({"kv_cache_dtype": "fp8_e4m3"}, "a KV cache other than bf16"),
         ({"dsa_decode_backend": "tilelang"}, "the DSA backend tilelang"),
-        ({"enable_lora": True}, "the split path (LoRA may target the indexer)"),
+        ({"enable_lora": True}, "the engine's front (LoRA may target the indexer)"),
     ],
 )
 def test_what_needs_stock_kernels_is_refused_whole(start, portable, arguments, cause):

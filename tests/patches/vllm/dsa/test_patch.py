@@ -180,7 +180,7 @@ def test_an_fp4_cache_gets_the_selection_alone_and_is_never_read(start, tmp_path
     build_layer(worker.vllm_config, tmp_path, monkeypatch).indexer.k_cache.kv_cache = torch.zeros(2, 64, 68)
     with counting() as counted:
         worker.compile_or_warm_up_model()
-    assert (outcome().detail, counted.select_launches) == ("selection alone: an FP4 index cache", 4)
+    assert (outcome().detail, counted.select_launches) == ("selection alone: an FP4 index cache", 2)
 
 
 def test_micro_batches_are_refused_only_where_layers_share_selections(start):

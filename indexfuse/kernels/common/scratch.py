@@ -1,0 +1,33 @@
+"""Memory that all of a worker's graphs share. From a graph's own pool, each could take a block of its own."""
+
+from typing import NamedTuple
+
+import torch
+
+from indexfuse.kernels.common.launch import target_of
+
+
+class Scratch(NamedTuple):
+    scores: torch.Tensor
+    # One for each row that several programs can share. Kernels find them zero, and leave them so.
+    tickets: torch.Tensor
+
+
+_held: dict[torch.device, Scratch] = {}
+
+
+def hold_scratch(device: torch.device, size_in_bytes: int) -> None:
+    """Call this before any capture. The first call's size stays, because graphs keep the address."""
+    if device not in _held:
+        scores = torch.empty(size_in_bytes // 4, dtype=torch.float32, device=device)
+        _held[device] = Scratch(scores, scores.new_zeros(target_of(device).multiprocessors, dtype=torch.int32))
+
+
+def graphs_scratch(device: torch.device) -> Scratch | None:
+    """None in an eager step, whose launches another thread's could come between."""
+    held = _held.get(device)
+    return held if held is not None and is_capturing(device) else None
+
+
+def is_capturing(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()

@@ -1,0 +1,97 @@
+from dataclasses import replace
+
+import pytest
+import torch
+
+from indexfuse import IndexerSpec
+from indexfuse.indexer.layer import LayerIndexer
+from indexfuse.indexer.step import Step
+from indexfuse.kernels.common import scratch
+from indexfuse.kernels.common.rows import Rows
+from indexfuse.kernels.select.matrix import ScoreRows
+from indexfuse.patches.common.choice import HOPPER, Gpu, Setup, choose_mode
+from indexfuse.patches.common.warm_up import warm_up
+from indexfuse.settings import Settings
+from tests.indexer.support import SMALL
+from tests.support import DEVICE, TARGET, captured, filled_cache, ints, queries, randn
+
+SPEC = replace(IndexerSpec.from_config(SMALL), top_k=8)
+
+
+@pytest.fixture(autouse=True)
+def _nothing_held(monkeypatch):
+    monkeypatch.setattr(scratch, "_held", {})
+
+
+def worker(**setup):
+    mode = choose_mode(SPEC, Gpu(HOPPER, TARGET), Setup(**setup), Settings())
+    layer = LayerIndexer(SPEC, mode)
+    warm_up(layer, lambda: filled_cache([1])[0])
+    return layer
+
+
+def selection(layer, keys, table_width=None):
+    cache, table = filled_cache(keys, table_width)
+    step, inputs = Step(Rows(table, ints(keys))), (*queries(len(keys), SPEC.heads), cache)
+    return lambda: layer.select(step, *inputs)
+
+
+@pytest.mark.parametrize(
+    ("capturing", "overlaps", "shares"), [(True, False, True), (False, False, False), (True, True, False)]
+)
+def test_only_graphs_that_cannot_overlap_write_to_the_workers_scratch(monkeypatch, capturing, overlaps, shares):
+    worker()
+    select, held = (
+        selection(worker(overlaps_batches=overlaps), [100]),
+        scratch._held[DEVICE].scores[:100].zero_(),
+    )
+    expected = select()
+    monkeypatch.setattr(scratch, "is_capturing", lambda device: capturing)
+    assert torch.equal(select(), expected)
+    assert bool(held.any()) == shares
+
+
+def test_shared_tickets_are_zero_again_after_each_selection(monkeypatch):
+    layer, lengths = worker(why_selection_alone="a test"), ints([30000])
+    monkeypatch.setattr(scratch, "is_capturing", lambda device: True)
+    monkeypatch.setattr(torch.Tensor, "new_zeros", None)
+    for scores in randn(2, 1, 30000):
+        picked = layer.select_from_scores(ScoreRows(scores, lengths), 8)
+        assert torch.equal(picked[0].long(), scores[0].topk(8).indices.sort().values)
+    assert not scratch._held[DEVICE].tickets.any()
+
+
+@pytest.mark.gpu
+def test_25_graphs_add_no_scratch_to_the_workers():
+    layer = worker()
+    selects = [selection(layer, [3000] * rows, table_width=16384) for rows in range(1, 26)]
+    graphs = [captured(select) for select in selects]
+    pools = [
+        each
+        for each in torch.cuda.memory_snapshot()
+        if tuple(each["segment_pool_id"]) in {graph.pool() for graph, _ in graphs}
+    ]
+    assert 0 < max(each["total_size"] for each in pools) <= 20 << 20
+    for select, (graph, picked) in zip(selects, graphs, strict=True):
+        graph.replay()
+        assert torch.equal(picked, select())
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("in_graphs", [False, True])
+def test_batches_on_two_streams_keep_their_own_scores(in_graphs):
+    layer = worker(overlaps_batches=in_graphs)
+    selects, streams = (
+        [selection(layer, [60000] * 4) for _ in range(2)],
+        [torch.cuda.Stream() for _ in range(2)],
+    )
+    expected, graphs = [select() for select in selects], [captured(select) for select in selects]
+    torch.cuda.synchronize()
+    picks = []
+    for side in [0, 1] * 50:
+        with torch.cuda.stream(streams[side]):
+            picks.append(
+                (graphs[side][0].replay() or graphs[side][1].clone()) if in_graphs else selects[side]()
+            )
+    torch.cuda.synchronize()
+    assert all(torch.equal(picked, expected[turn % 2]) for turn, picked in enumerate(picks))
