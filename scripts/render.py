@@ -3,22 +3,21 @@
 import json
 import re
 import statistics
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 from indexfuse import patches
 from indexfuse.indexer.config import Family, family_of, read_config
 from indexfuse.tools.bench import chart
-from indexfuse.tools.bench.serving import DETERMINISTIC
+from indexfuse.tools.bench.serving import DETERMINISTIC, FULL
 from indexfuse.tools.models.small import find_config
 
 Record = dict[str, Any]
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-# The geometric mean that each suite aims for. Every cell aims for 1.0.
-TARGETS = {"front": 1.3, "decode": 1.15, "drafts": 1.1, "prefill": 1.1}
+SUMMARISED = ("front", "decode", "drafts", "prefill")
 _BLOCK = re.compile(r"(<!-- generated: (.+?) -->\n).*?(<!-- end -->)", re.DOTALL)
 
 
@@ -47,18 +46,28 @@ def _grouped(cells: Iterable[Record], *keys: str) -> dict[tuple[str, ...], list[
     return groups
 
 
-def _serving(cells: Sequence[Record], *, deterministic: bool) -> str:
-    cells = [cell for cell in cells if (cell["mode"] == DETERMINISTIC) == deterministic]
+def _serving(cells: Sequence[Record], show: Callable[[Record], str]) -> str:
+    """A column for each pair of engines. A case that one has no record of stays empty."""
+    pairs = _grouped(cells, "baseline", "model", "mode")
+    headings = (
+        ", ".join(names).removesuffix(f", {FULL}").removesuffix(f", {DETERMINISTIC}") for names in pairs
+    )
+    figures = [{cell["case"]: show(cell) for cell in group} for group in pairs.values()]
+    rows = ([case, *(each.get(case, "") for each in figures)] for (case,) in _grouped(cells, "case"))
+    return _table(["Case", *headings], rows, labels=1)
 
-    def times(cell: Record) -> str:
-        stock, ours = (cell[key] / 1000 for key in ("stock_us", "ours_us"))
-        digits = 2 if stock < 100 else 0
-        ratio = f"{1 / _ratio(cell):.2f} times" if deterministic else _marked(_ratio(cell))
-        return f"{stock:.{digits}f} → {ours:.{digits}f} ms ({ratio})"
 
-    rows = ([*names, *map(times, group)] for names, group in _grouped(cells, "baseline", "model").items())
-    cases = (case for (case,) in _grouped(cells, "case"))
-    return _table(["Engine", "Model", *cases], rows, labels=2)
+def _times(cell: Record) -> str:
+    stock, ours = (cell[key] / 1000 for key in ("stock_us", "ours_us"))
+    digits = 2 if stock < 10 else 1 if stock < 100 else 0
+    return f"{stock:.{digits}f} → {ours:.{digits}f} ms"
+
+
+_SERVING_FIGURES: dict[str, Callable[[Record], str]] = {
+    "serving ratios": lambda cell: f"{_marked(_ratio(cell))} ± {cell['spread'] * _ratio(cell):.2f}",
+    "serving times": _times,
+    DETERMINISTIC: lambda cell: f"{_times(cell)} ({1 / _ratio(cell):.2f} times)",
+}
 
 
 def _summary(cells: Sequence[Record]) -> str:
@@ -67,10 +76,10 @@ def _summary(cells: Sequence[Record]) -> str:
         per_engine = [map(_ratio, group) for group in _grouped(members, "baseline").values()]
         lower = [min(map(_ratio, group)) for group in _grouped(members, "model", "case").values()]
         means = [_marked(statistics.geometric_mean(ratios)) for ratios in (*per_engine, lower)]
-        return [f"`{suite}`", *means, f"{TARGETS[suite]:.2f}", _marked(min(lower))]
+        return [f"`{suite}`", *means, _marked(min(lower))]
 
-    engines = [name for (name,) in _grouped((c for c in cells if c["suite"] in TARGETS), "baseline")]
-    return _table(["Suite", *engines, "Lower of both", "Target", "Worst cell"], map(row, TARGETS), labels=1)
+    engines = [name for (name,) in _grouped((c for c in cells if c["suite"] in SUMMARISED), "baseline")]
+    return _table(["Suite", *engines, "Lower of both", "Worst cell"], map(row, SUMMARISED), labels=1)
 
 
 def _suite(cells: Sequence[Record]) -> str:
@@ -189,8 +198,10 @@ def _block(name: str) -> str:
     cells = _load("results.json")["cells"]
     if name == "summary":
         return _summary(cells)
-    if name in ("serving", "deterministic"):
-        return _serving([cell for cell in cells if cell["suite"] == "serving"], deterministic=name != "serving")
+    if name in _SERVING_FIGURES:
+        served = [cell for cell in cells if cell["suite"] == "serving"]
+        wanted = [cell for cell in served if (cell["mode"] == DETERMINISTIC) == (name == DETERMINISTIC)]
+        return _serving(wanted, _SERVING_FIGURES[name])
     return _suite([cell for cell in cells if cell["suite"] == name])
 
 
@@ -201,7 +212,7 @@ def rendered(page: Path) -> str:
 def main() -> None:
     for page in PAGES:
         page.write_text(rendered(page), encoding="utf-8")
-    cells = [cell for cell in _load("results.json")["cells"] if cell["suite"] in TARGETS]
+    cells = [cell for cell in _load("results.json")["cells"] if cell["suite"] in SUMMARISED]
     chart.draw(cells, ROOT / "docs" / "ratios.png")
 
 
