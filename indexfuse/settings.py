@@ -88,7 +88,9 @@ def unknown_variables(environment: Mapping[str, str]) -> dict[str, str | None]:
     """Variables that look like ours and are not, each with the setting that it nearly names, if any."""
     unknown = {}
     for variable, text in environment.items():
-        name = variable.upper().removeprefix("SGLANG_").removeprefix("VLLM_")
+        name = variable.upper().replace("-", "_").removeprefix("SGLANG_").removeprefix("VLLM_")
+        if difflib.get_close_matches(prefix := name.partition("_")[0], ["INDEXFUSE"], cutoff=0.8):
+            name = name.replace(prefix, "INDEXFUSE", 1)
         if variable in (*VARIABLES.values(), *SPLIT_VARIABLES) or _OF_A_SERVICE.search(name):
             continue
         if ours := re.fullmatch(r"(?:ENABLE_|USE_)?INDEX_?FUSE(?:_+(.*))?", name):

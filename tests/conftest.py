@@ -33,8 +33,10 @@ def _fixed_seed_and_clean_switches(monkeypatch):
 
 
 @pytest.fixture(autouse=True)
-def _no_plans_from_other_tests():
-    """A plan outlives what a test has patched."""
+def _no_plans_or_scratch_from_other_tests():
+    """Both outlive what a test has patched."""
+    if scratch := sys.modules.get("indexfuse.kernels.common.scratch"):
+        scratch._held.clear()
     if plans := sys.modules.get("indexfuse.kernels.common.plans"):
         plans.known_plans.clear()
 

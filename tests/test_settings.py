@@ -97,6 +97,8 @@ def test_options_as_people_type_them(options, expected):
         ("INDEXFUSE_ENABLE", "ture", True),
         ("INDEXFUSE_ENABLED", "1", True),
         ("INDEXFUSE_ENABLED", "0", False),
+        *((f"{prefix}ENABLE", "1", True) for prefix in ("INDEXFUZE_", "INDEXERFUSE_", "INDEXFUSE-")),
+        ("INDEXER_ENABLE", "1", False),
         ("INDEXFUSE_DISABLE", "1", False),
         ("INDEXFUSE_HADAMARD", "maybe", False),
     ],

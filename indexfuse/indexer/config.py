@@ -27,6 +27,7 @@ MODEL_TYPES = {
     Family.V4: ("deepseek_v4",),
     Family.QSA: ("qwen4_exp", "qwen4_exp_mtp", "qwen4_moe", "qwen4"),
 }
+_KNOWN_TYPES = {each for types in MODEL_TYPES.values() for each in types}
 ARCHITECTURES = {
     "DeepseekV32ForCausalLM": "deepseek_v32",
     "DeepseekV3ForCausalLM": "deepseek_v3",
@@ -59,14 +60,25 @@ def read_config(config: object) -> dict[str, Any]:
     return {**(values.get("text_config") or {}), **values, **nested}
 
 
-def model_type_of(values: Mapping[str, Any]) -> str:
-    """A config without a model_type goes by its architecture. With neither, the result is empty."""
-    if model_type := text(values, "model_type", ""):
-        return model_type.removesuffix("_text")
+def _architecture_of(values: Mapping[str, Any]) -> str:
     names = values.get("architectures") or [""]
     if not isinstance(names, list | tuple) or not isinstance(names[0], str):
         raise ValueError(f"config: architectures must be a list of names, not {names!r}.")
-    return ARCHITECTURES.get(names[0], names[0])
+    return names[0]
+
+
+def model_type_of(values: Mapping[str, Any]) -> str:
+    """Engines go by the architecture, so it outranks a known type. With neither, the result is empty."""
+    model_type, name = text(values, "model_type", "").removesuffix("_text"), _architecture_of(values)
+    is_stranger = model_type and model_type not in _KNOWN_TYPES
+    return model_type if is_stranger else ARCHITECTURES.get(name, model_type or name)
+
+
+def refuse_other_architectures(values: Mapping[str, Any]) -> None:
+    """A stranger may borrow a known type. Drafts and wrappers have names with other endings."""
+    stem, suffix, rest = (name := _architecture_of(values)).partition("ForCausalLM")
+    if suffix and not rest and stem.lower() not in (each.replace("_", "") for each in _KNOWN_TYPES):
+        raise UnsupportedModelError(f"config: the indexer of {name} is not handled.")
 
 
 def family_of(values: Mapping[str, Any]) -> Family | None:

@@ -13,7 +13,7 @@ from indexfuse.kernels.common.launch import has_kernels
 from indexfuse.kernels.common.layout import HEAD_DIM
 from indexfuse.kernels.common.plans import by_layout, layout_of
 from indexfuse.kernels.common.rows import Rows
-from indexfuse.kernels.common.scratch import graphs_scratch
+from indexfuse.kernels.common.scratch import held_scratch
 from indexfuse.kernels.score.operands import Operands
 from indexfuse.kernels.select import reference
 from indexfuse.kernels.select.gathered import EngineScorer, GatheredTopK, engine_is_faster
@@ -74,7 +74,7 @@ class LayerIndexer:
                     f"indexfuse: the step's metadata has {step.end} rows, but its layer has {rows}."
                 )
             plans = step.plans[key] = [(each, self._plan(step, each, operands, out)) for each in step.rows]
-        held = graphs_scratch(cache.device) if self.mode.shares_scratch else None
+        held = held_scratch(cache.device) if self.mode.shares_scratch else None
         for each, plan in plans:
             plan(each, operands, out, held.scores if held else None)
         if fill and (step.gaps or step.end < out.shape[0]):
@@ -105,7 +105,7 @@ class LayerIndexer:
         """The selection alone, on the engine's scores. `out` is int32 [rows, k], or k."""
         if isinstance(out, int):
             out = rows.scores.new_empty(rows.scores.shape[0], out, dtype=torch.int32)
-        held = graphs_scratch(out.device) if self.mode.shares_scratch else None
+        held = held_scratch(out.device) if self.mode.shares_scratch else None
         select_rows(rows, out, self.mode.target, held.tickets if held else None)
         return out
 

@@ -1,6 +1,6 @@
 """Copying one layer's checkpoint tensors into a module, in one call or in many."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import NamedTuple
 
 import torch
@@ -46,6 +46,7 @@ class WeightLoader:
                 f"{', '.join(alone)} arrived alone. A quantised matrix needs its scales, and the reverse."
             )
         _require_one_layer(self._sources.values())
+        _refuse_reordered_bias([name for name, _ in self._sources.values()])
         self._halves.clear()
 
     def load(self, tensors: NamedTensors, destinations: Mapping[str, torch.Tensor]) -> set[str]:
@@ -79,11 +80,16 @@ class WeightLoader:
 def _unquantised(new: _Pieces, earlier: _Pieces) -> _Piece:
     """Scales from an earlier call are stale, unless these values are their codes, cast to a wider type."""
     values, scales = new[Role.VALUES], new.get(Role.SCALES)
-    if scales is None and values.tensor.abs().max() > LARGEST_WEIGHT:
+    is_large = values.tensor.ndim == 2 and bool(values.tensor.abs().max() > LARGEST_WEIGHT)
+    if scales is None and is_large:
         scales = earlier.get(Role.SCALES)
     if scales is not None:
         raise CheckpointError(
             f"{scales.name} came with {values.name}, which is {values.tensor.dtype}, not FP8."
+        )
+    if is_large and any(values.tensor.equal(values.tensor.to(each).to(values.tensor.dtype)) for each in CODES):
+        raise CheckpointError(
+            f"{values.name} holds quantised codes, cast. Load them as saved, with their scales."
         )
     return values
 
@@ -119,13 +125,17 @@ def _read(tensors: NamedTensors, destinations: Mapping[str, torch.Tensor]) -> di
             # Loaders may reuse a tensor's memory for the next one.
             copy = checked.detach().to(parts[0].device, copy=True)
             arrived.setdefault(targets, {})[role] = _Piece(name, layer, copy)
-    ape = claimed.get(("compressor.ape", Role.VALUES))
-    if ape and any(name.endswith(SGLANG_COMPRESSOR) for name in layers):
-        raise CheckpointError(
-            f"{ape} came with {SGLANG_COMPRESSOR}, so SGLang may have reordered it. "
-            "Load it in a call of its own, from the original checkpoint."
-        )
+    _refuse_reordered_bias(layers)
     return arrived
+
+
+def _refuse_reordered_bias(names: Collection[str]) -> None:
+    for name in names:
+        if name.endswith(SGLANG_COMPRESSOR) and (ape := name.replace("wkv_gate.weight", "ape")) in names:
+            raise CheckpointError(
+                f"{ape} came with {name}, so SGLang may have reordered it. "
+                "Load it from the original checkpoint, under its full name there."
+            )
 
 
 def _checked(name: str, role: Role, tensor: object, parts: list[torch.Tensor]) -> torch.Tensor | None:

@@ -37,7 +37,7 @@ class Mode:
     # Whether the engine's scorer takes the long prefills for which it is faster.
     borrows_scorer: bool = False
     scratch_bytes: int = DEFAULT_SCRATCH_BYTES
-    # Whether no two of the worker's batches overlap, so that one scratch serves all of its graphs.
+    # Whether no two of the worker's batches overlap, so that one scratch serves all of its steps and graphs.
     shares_scratch: bool = False
 
     @classmethod

@@ -31,7 +31,7 @@ _OTHER_NAMES: dict[str, Targets] = {
     **{name: (f"{name}.weight",) for name in ("index_qk_proj", "q_layernorm", "k_layernorm")},
 }
 # Tools put these around one and the same layer.
-_WRAPPERS = ("", "model", "language_model", "self_attn", "attn", "compressor")
+_WRAPPERS = ("", "model", "language_model", "self_attn", "attn", "compressor", "module", "_orig_mod")
 
 
 class Role(enum.Enum):

@@ -36,6 +36,8 @@ class Rope:
     beta_slow: float = 1.0
     amplitude: float = 1.0
     truncate: bool = True
+    # How much of their own frequency YaRN's fast pairs keep.
+    extrapolation: float = 1.0
 
     @classmethod
     def from_config(cls, values: Mapping[str, Any]) -> "Rope":
@@ -71,8 +73,9 @@ class Rope:
             original,
             number(parameters, "beta_fast", 32.0) or 32.0,
             number(parameters, "beta_slow", 1.0) or 1.0,
-            number(parameters, "attention_factor", amplitude),
+            number(parameters, "attention_factor", amplitude * number(parameters, "attn_factor", 1.0)),
             boolean(parameters, "truncate", True),
+            number(parameters, "extrapolation_factor", 1.0),
         )
 
     def frequencies(self, dim: int) -> torch.Tensor:
@@ -89,6 +92,7 @@ class Rope:
         if self.truncate:
             first, last = math.floor(first), math.ceil(last)
         stretched = ((pairs - first) / max(last - first, 1e-3)).clamp(0, 1)
+        stretched += (1 - stretched) * (1 - self.extrapolation)
         return plain / self.factor * stretched + plain * (1 - stretched)
 
 

@@ -18,6 +18,7 @@ from indexfuse.indexer.config import (
     number,
     positive_integer,
     read_config,
+    refuse_other_architectures,
     section,
 )
 from indexfuse.indexer.rope import Rope, cos_sin_table, require_readable_table, rope_parameters
@@ -86,11 +87,10 @@ class IndexerSpec:
         check_flags(**conventions)
         values = read_config(config)
         family = _known_family(values)
-        if family is Family.QSA:
-            if chosen := [name for name, is_on in conventions.items() if is_on]:
-                raise ValueError(f"{chosen[0]} does not apply to QSA, whose cache has no rotation or scales.")
-            return _qsa_spec(values)
-        spec = _v4_spec(values) if family is Family.V4 else _dsa_spec(values)
+        if family is Family.QSA and (chosen := [name for name, is_on in conventions.items() if is_on]):
+            raise ValueError(f"{chosen[0]} does not apply to QSA, whose cache has no rotation or scales.")
+        spec = {Family.DSA: _dsa_spec, Family.V4: _v4_spec, Family.QSA: _qsa_spec}[family](values)
+        refuse_other_architectures(values)
         return replace(spec, encoding=replace(spec.encoding, **conventions))
 
     @property
@@ -173,6 +173,8 @@ def _v4_spec(values: Mapping[str, Any]) -> IndexerSpec:
     # transformers keeps the compressed layers' RoPE apart. A released config has it at the top.
     theta = {"rope_theta": number(values, "compress_rope_theta", 160000.0)}
     compressed = section(section(values, name), "compress")
+    if compressed and section(values, name).get("factor") not in (None, compressed.get("factor")):
+        raise ValueError(f"config: {name} has a factor beside its sections. Put the scaling into 'compress'.")
     parameters = {**theta, **compressed} if compressed else {**section(values, name), **theta}
     _require(values, "qk_rope_head_dim", GROUP_ROPE_DIM)
     _require_rope_share(values, parameters)

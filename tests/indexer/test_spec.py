@@ -289,3 +289,25 @@ def test_a_null_hides_no_value(config, nulls):
 def test_rope_scaling_added_to_a_saved_v4_config_wins():
     saved = {"main": {"rope_theta": 1e4}, "compress": {"rope_theta": 160000.0}}
     assert IndexerSpec.from_config(V4 | {"rope_parameters": saved}) == IndexerSpec.from_config(V4)
+
+
+def test_the_architecture_decides_as_in_the_engines():
+    with pytest.raises(UnsupportedModelError, match="OtherForCausalLM"):
+        IndexerSpec.from_config({**V32, "architectures": ["OtherForCausalLM"]})
+    for name, interleaved in (("GlmMoeDsaForCausalLM", True), ("DeepseekV3ForCausalLMNextN", False)):
+        config = {**V32, "model_type": "deepseek_v32", "architectures": [name], "indexer_rope_interleave": None}
+        assert IndexerSpec.from_config(config).encoding.rope_interleaved == interleaved
+
+
+def test_yarns_rarer_factors_count():
+    plain = IndexerSpec.from_config(V32).rope
+    scaling = {**YARN, "rope_type": "yarn", "attn_factor": 0.5, "extrapolation_factor": 0}
+    rope = IndexerSpec.from_config({**V32, "rope_scaling": scaling}).rope
+    assert rope.amplitude == plain.amplitude / 2
+    torch.testing.assert_close(rope.frequencies(64), Rope(rope.theta, 1).frequencies(64) / rope.factor)
+
+
+def test_scaling_beside_v4s_sections_is_not_dropped():
+    parameters = {"main": {}, "compress": {"rope_type": "default"}, "rope_type": "yarn", "factor": 4}
+    with pytest.raises(ValueError, match="beside its sections"):
+        IndexerSpec.from_config({**V4, "rope_scaling": None, "rope_parameters": parameters})

@@ -73,6 +73,8 @@ REFUSED = {
     "nvfp4": {"wk.weight": torch.ones(128, 128, dtype=torch.uint8)},
     "e5m2": {"wk.weight": FP8_ONES.to(torch.float8_e5m2)},
     "unknown-module": {"compressor.wkv.weight": torch.ones(256, 256)},
+    "cast-codes": {"wk.weight": 448 * FP8_ONES.bfloat16()},
+    "cast-int8": {"wk.weight": torch.full((128, 256), -127.0)},
     "transposed": {"wk.weight": torch.ones(256, 128)},
     "meta": {"wk.weight": torch.ones(128, 256, device="meta")},
     "fp8-norm": {"k_norm.weight": FP8_ONES[:, 0]},
@@ -94,6 +96,12 @@ def test_a_refused_tensor_is_named_and_nothing_changes(tensors):
     # No half of the refused call is left waiting for its partner.
     assert indexer.load_weights({"wk.weight": FP8_ONES}) == set()
     assert indexer.load_weights({"wk.weight": DEQUANTISED}) == {"wk.weight"}
+
+
+@pytest.mark.parametrize("wrapper", ["_orig_mod.", "module."])
+def test_a_compiled_or_distributed_model_names_the_same_layer(wrapper):
+    tensors = {f"{LAYER}k_norm.bias": torch.ones(128), f"{wrapper}{LAYER}wk.weight": DEQUANTISED}
+    assert loaded_indexer().load_weights(tensors) == {"k_norm.bias", "wk.weight"}
 
 
 def test_stray_scales_give_way_to_plain_weights_but_not_to_their_codes_in_bf16():

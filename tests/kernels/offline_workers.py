@@ -82,7 +82,7 @@ class DSAWorker:
         self.layer.write_keys(hidden, destination)
         queries = self.layer.prepare(hidden, latent, destination)
         cramped = LayerIndexer(self.layer.spec, replace(self.mode, scratch_bytes=table_width * 256))
-        for layer, requests in ((cramped, None), (self.layer, lengths)):
+        for layer, requests in ((cramped, None), (cramped, lengths), (self.layer, lengths)):
             table = integers(rows if requests is None else 1, table_width, misalign=misalign)
             slots = layer.select(Step(Rows(table, lengths, requests, slot_table=table)), *queries, self.cache)
         if self.mode.portable or self.mode.invariant:

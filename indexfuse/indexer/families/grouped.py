@@ -1,8 +1,10 @@
 """What the modules of V4 and QSA share: one key for each four tokens, and a state for open groups."""
 
-from typing import ClassVar
+from dataclasses import replace
+from typing import Any, ClassVar
 
 import torch
+from torch.utils.weak import WeakIdKeyDictionary
 
 from indexfuse.indexer.checks import FLOATS, INTEGERS, check_input, check_integer, check_table, check_tensor
 from indexfuse.indexer.families.module import IndexerModule, may_wait
@@ -17,6 +19,9 @@ from indexfuse.kernels.grouped.reference import first_tokens, foreign_cells, pag
 
 # More than the usual draft models propose in a step.
 DEFAULT_DRAFTS = 16
+
+# For each state's rows, the module and the cache of its last step. If both change, another layer has it.
+_last_users: Any = WeakIdKeyDictionary()
 
 
 class GroupedModule(IndexerModule):
@@ -62,8 +67,15 @@ class GroupedModule(IndexerModule):
             raise ValueError("state must be contiguous, and hold at least one request.")
         coordinates, page_keys = coordinates.long().contiguous(), keys_per_page(cache.shape)
         checked = Tokens(rows, positions, requests, coordinates, state, block_table, page_keys)
+        user = (id(self), cache.data_ptr())
+        changes_layer = all(map(int.__ne__, user, _last_users.get(state.rows, user)))
         if may_wait(device):
-            self._refuse_wrong_keys(checked, "positions" if rope_positions is None else "rope_positions")
+            usable = replace(state, tags=torch.full_like(state.tags, -1)) if changes_layer else state
+            name = "positions" if rope_positions is None else "rope_positions"
+            self._refuse_wrong_keys(replace(checked, state=usable), name)
+        if changes_layer:
+            state.tags.fill_(-1)
+        _last_users[state.rows] = user
         return checked
 
     def _refuse_wrong_keys(self, tokens: Tokens, coordinates_name: str) -> None:
@@ -91,7 +103,8 @@ class GroupedModule(IndexerModule):
             )
         raise ValueError(
             f"{step}: state lacks the tokens before it. With drafts={drafts} in new_state, a request can take "
-            "back that many tokens. It can skip none, and a new one starts at 0 or from a restored state."
+            "back that many tokens. It can skip none, and a new one starts at 0 or from a restored state. "
+            "Each layer needs a state of its own."
         )
 
     def _lacking(

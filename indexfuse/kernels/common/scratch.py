@@ -1,4 +1,4 @@
-"""Memory that all of a worker's graphs share. From a graph's own pool, each could take a block of its own."""
+"""Memory that all of a worker's steps share. From their own pools, its graphs could each take a block."""
 
 from typing import NamedTuple
 
@@ -23,11 +23,5 @@ def hold_scratch(device: torch.device, size_in_bytes: int) -> None:
         _held[device] = Scratch(scores, scores.new_zeros(target_of(device).multiprocessors, dtype=torch.int32))
 
 
-def graphs_scratch(device: torch.device) -> Scratch | None:
-    """None in an eager step, whose launches another thread's could come between."""
-    held = _held.get(device)
-    return held if held is not None and is_capturing(device) else None
-
-
-def is_capturing(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+def held_scratch(device: torch.device) -> Scratch | None:
+    return _held.get(device)

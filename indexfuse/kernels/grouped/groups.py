@@ -31,7 +31,8 @@ class GroupState:
     """Each request's latest tokens: `rows` [requests, ring, width] and int32 `tags` [requests, ring, 4].
 
     int32 `origins` [requests, ring, 2] has each entry's position and page, which tell requests apart.
-    It is apart from the tags, so that entries which a caller restores may go with other pages.
+    For a token that has no page yet, it has -2 minus the page before. It is apart from the tags, so that
+    entries which a caller restores may go with other pages.
     """
 
     rows: torch.Tensor

@@ -70,8 +70,9 @@ def first_tokens(inputs: Tokens) -> torch.Tensor:
 def foreign_cells(inputs: Tokens) -> torch.Tensor:
     """[requests, ring]: the entries of a request that had other pages."""
     kept, (origin, then) = inputs.state.tags[..., 0], inputs.state.origins.unbind(dim=2)
-    now = pages_of(inputs, torch.arange(len(kept), device=kept.device)[:, None], kept)
-    return (origin == kept) & (then >= 0) & (now >= 0) & (then != now)
+    witness = kept.long() - (then < -1) * GROUP_SIZE * inputs.page_keys
+    now = pages_of(inputs, torch.arange(len(kept), device=kept.device)[:, None], witness)
+    return (origin == kept) & (then != -1) & (now >= 0) & (then.where(then >= 0, -2 - then) != now)
 
 
 def drop_stale(inputs: Tokens) -> None:
@@ -127,7 +128,11 @@ def remember(inputs: Tokens) -> None:
     kept = inputs.is_live() & ((later_request != inputs.requests) | (later_position != inputs.positions + ring))
     cells = inputs.requests[kept].long(), inputs.positions[kept].long() % ring
     inputs.state.rows[cells], inputs.state.tags[cells] = inputs.rows[kept], _tags(inputs)[kept]
-    pages = pages_of(inputs, inputs.requests, inputs.positions)
+    pages, before = (
+        pages_of(inputs, inputs.requests, inputs.positions.long() - back)
+        for back in (0, GROUP_SIZE * inputs.page_keys)
+    )
+    pages = pages.where(pages >= 0, -2 - before.clamp(min=-1))
     inputs.state.origins[cells] = _as_tags(inputs.positions, pages)[kept]
 
 

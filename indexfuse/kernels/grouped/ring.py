@@ -5,7 +5,7 @@ import triton.language as tl
 
 from indexfuse.kernels.common.launch import Launch, Target, kernel
 from indexfuse.kernels.common.primitives import await_inputs, device_range, release_next_kernel
-from indexfuse.kernels.grouped.groups import TAGS, TokenInputs, Tokens, page_of, program_tokens
+from indexfuse.kernels.grouped.groups import GROUP_SIZE, TAGS, TokenInputs, Tokens, page_of, program_tokens
 
 CELLS_AT_ONCE = tl.constexpr(32)
 
@@ -32,8 +32,9 @@ def _drop_stale_kernel(
         kept = tl.load(state_tags + cells * TAGS, mask=mask, other=-1)
         is_known = (kept >= 0) & (tl.load(origins + cells * 2, mask=mask, other=-1) == kept)
         then = tl.load(origins + cells * 2 + 1, mask=is_known, other=-1)
-        now = page_of(kept, request[:, None], is_known, block_table, table_stride, table_width, page_keys)
-        is_foreign = (then >= 0) & (now >= 0) & (then != now)
+        witness = tl.where(then < -1, kept - GROUP_SIZE * page_keys, kept)
+        now = page_of(witness, request[:, None], is_known, block_table, table_stride, table_width, page_keys)
+        is_foreign = (then != -1) & (now >= 0) & (tl.where(then < 0, -2 - then, then) != now)
         tl.store(state_tags + cells * TAGS, -1, mask=mask & ((kept >= position[:, None]) | is_foreign))
 
 
@@ -72,6 +73,10 @@ def _remember_kernel(
     tl.store(state_rows + cell[:, None] * WIDTH + columns, values, mask=kept[:, None])
     tl.store(state_tags + cell * TAGS, _as_tag(position), mask=kept)
     page = page_of(position, request, kept, block_table, table_stride, table_width, page_keys)
+    earlier = position - GROUP_SIZE * page_keys
+    lacks_page = kept & (page < 0) & (earlier >= 0)
+    before = page_of(earlier, request, lacks_page, block_table, table_stride, table_width, page_keys)
+    page = tl.where(page >= 0, page, -2 - tl.maximum(before, -1))
     tl.store(origins + cell * 2, _as_tag(position), mask=kept)
     tl.store(origins + cell * 2 + 1, _as_tag(page), mask=kept)
     for axis in tl.static_range(3):

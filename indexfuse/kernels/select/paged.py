@@ -87,7 +87,7 @@ def plan_selector(rows: Rows, chunk: slice, capacity: int, out: torch.Tensor, ta
 class PagedTopK:
     """The launches that score `rows` and fill int32 `out` [the step's rows, k], for any inputs laid out alike.
 
-    It holds no memory: scratch lives only during a call, so that the layer's other work can reuse it.
+    It holds no memory. Scratch that the caller does not bring lives only during the call.
     """
 
     def __init__(

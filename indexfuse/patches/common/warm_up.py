@@ -86,7 +86,7 @@ def _warm_up_scoring(
         cramped.select_all(rows_of(count, count, 1, each), count, cache)
     # Short and long prefills have a selector each.
     for pages in (1, SHORT_ROW.value // keys_per_page(cache.shape) + 1):
-        layer.select_all(rows_of(most, 1, pages, None), most, cache)
+        cramped.select_all(rows_of(most, 1, pages, None), most, cache)
     if layer.mode.borrows_scorer:
         wave = ROWS_PER_MULTIPROCESSOR * layer.mode.target.multiprocessors
         queries = cache.new_zeros(wave, layer.spec.heads, HEAD_DIM).view(torch.float8_e4m3fn)

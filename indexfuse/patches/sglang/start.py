@@ -13,6 +13,7 @@ from indexfuse.hooks import Call, PatchContext
 from indexfuse.hooks.seams import resolve
 from indexfuse.kernels.common.layout import PAGE_SIZE
 from indexfuse.kernels.front.reference import quantize
+from indexfuse.kernels.score.paged import MAX_BUNDLE_ROWS
 from indexfuse.patches.common.choice import Setup
 from indexfuse.patches.common.conditions import in_use
 from indexfuse.patches.sglang import releases
@@ -83,7 +84,9 @@ def deep_gemm_scores(*arguments: Any) -> torch.Tensor:
 
 
 def tokens_per_decode_request() -> set[int]:
-    return {1, get_spec().speculative_num_draft_tokens or 1}
+    # Any other number shares its kernels with a power of two.
+    adaptive = (2, 4, MAX_BUNDLE_ROWS) if get_spec().speculative_adaptive else ()
+    return {1, get_spec().speculative_num_draft_tokens or 1, *adaptive}
 
 
 def index_cache(pool: Any, indexer: Any) -> torch.Tensor:

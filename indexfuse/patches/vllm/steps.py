@@ -10,6 +10,7 @@ from indexfuse.indexer.mode import Front, Mode
 from indexfuse.indexer.step import Step, shared_step
 from indexfuse.kernels.common.layout import PAGE_BYTES, pages_for
 from indexfuse.kernels.common.rows import Rows
+from indexfuse.kernels.common.scratch import hold_scratch
 from indexfuse.patches.vllm import releases
 
 
@@ -20,7 +21,10 @@ def pages_of(kv_cache: torch.Tensor) -> torch.Tensor:
 
 def reserve_scratch(mode: Mode, device: torch.device) -> None:
     """Memory profiling sees this, and leaves room for it beside the KV cache."""
-    torch.empty(mode.scratch_bytes, dtype=torch.uint8, device=device)
+    if mode.shares_scratch:
+        hold_scratch(device, mode.scratch_bytes)
+    else:
+        torch.empty(mode.scratch_bytes, dtype=torch.uint8, device=device)
 
 
 def decode_rows(decode: Any, tokens: int, settled: bool) -> Rows:

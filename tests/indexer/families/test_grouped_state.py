@@ -9,7 +9,7 @@ import torch
 from indexfuse.indexer.families import grouped
 from tests.indexer.grouped_support import SMALL_QSA, SMALL_V4, Sequence, loaded
 from tests.indexer.support import both_paths
-from tests.support import captured, counting, same_bytes
+from tests.support import captured, counting, ints, randn, same_bytes
 
 families = pytest.mark.parametrize("config", [SMALL_V4, SMALL_QSA], ids=["v4", "qsa"])
 
@@ -189,3 +189,37 @@ def test_a_coordinate_past_int32_does_not_wrap_in_the_state(fused, dtype):
     run.cache.view(torch.uint8).zero_()
     run.sequence.rope_positions[1, 0] = 2**32 + 5
     assert write(run, range(2), range(2, 4)).keys().isnan().all()
+
+
+@families
+@both_paths
+def test_a_state_that_another_layer_has_used_is_not_pooled_from(config, fused):
+    first, second = (start(config, fused) for _ in range(2))
+    second.state = first.state
+    write(first, range(6))
+    write(second, range(6))
+    with pytest.raises(ValueError, match="Each layer needs a state of its own"):
+        first.step(range(6, 8))
+    assert same_bytes(write(second, range(6, 12)).keys(), one_pass(second).keys())
+
+
+@both_paths
+@pytest.mark.parametrize("checked", [True, False])
+def test_tokens_without_a_page_yet_are_told_from_another_requests(fused, checked, monkeypatch):
+    monkeypatch.setattr(grouped, "may_wait", lambda device: checked)
+    indexer, hidden = loaded(SMALL_QSA, fused=fused), randn(20, 256, dtype=torch.bfloat16)
+    cache = hidden.new_zeros(4, 4, 128)
+
+    def resume(table):
+        state = indexer.new_state(1)
+        for span, pages in ((range(18), [0, -1]), (range(18, 20), table)):
+            tokens = {"positions": ints(span), "requests": ints([0] * len(span)), "block_table": ints([pages])}
+            indexer(hidden[span.start : span.stop], **tokens, state=state, cache=cache)
+        return cache[table[1], 0]
+
+    assert resume([0, 1]).isfinite().all()
+    if checked:
+        with pytest.raises(ValueError, match="a request with other pages"):
+            resume([2, 3])
+    else:
+        assert resume([2, 3]).isnan().all()

@@ -158,3 +158,8 @@ def test_the_bias_that_sglang_has_reordered_is_refused():
     tensors = {"compressor.ape": torch.ones(4, 256), "compressor.wkv_gate.weight": torch.ones(512, 256)}
     with pytest.raises(CheckpointError, match=r"compressor\.ape .*reordered"):
         new(SMALL_V4).load_weights(tensors)
+    streamed = loaded(SMALL_V4)
+    for name, tensor in tensors.items():
+        streamed.load_weights({f"model.indexer.{name}": tensor})
+    with pytest.raises(CheckpointError, match=r"compressor\.ape .*reordered"):
+        streamed._require_loaded()

@@ -18,11 +18,6 @@ from tests.support import DEVICE, TARGET, captured, filled_cache, ints, queries,
 SPEC = replace(IndexerSpec.from_config(SMALL), top_k=8)
 
 
-@pytest.fixture(autouse=True)
-def _nothing_held(monkeypatch):
-    monkeypatch.setattr(scratch, "_held", {})
-
-
 def worker(**setup):
     mode = choose_mode(SPEC, Gpu(HOPPER, TARGET), Setup(**setup), Settings())
     layer = LayerIndexer(SPEC, mode)
@@ -36,24 +31,19 @@ def selection(layer, keys, table_width=None):
     return lambda: layer.select(step, *inputs)
 
 
-@pytest.mark.parametrize(
-    ("capturing", "overlaps", "shares"), [(True, False, True), (False, False, False), (True, True, False)]
-)
-def test_only_graphs_that_cannot_overlap_write_to_the_workers_scratch(monkeypatch, capturing, overlaps, shares):
+@pytest.mark.parametrize("overlaps", [False, True])
+def test_only_batches_that_cannot_overlap_write_to_the_workers_scratch(overlaps):
     worker()
     select, held = (
         selection(worker(overlaps_batches=overlaps), [100]),
         scratch._held[DEVICE].scores[:100].zero_(),
     )
-    expected = select()
-    monkeypatch.setattr(scratch, "is_capturing", lambda device: capturing)
-    assert torch.equal(select(), expected)
-    assert bool(held.any()) == shares
+    select()
+    assert bool(held.any()) != overlaps
 
 
 def test_shared_tickets_are_zero_again_after_each_selection(monkeypatch):
     layer, lengths = worker(why_selection_alone="a test"), ints([30000])
-    monkeypatch.setattr(scratch, "is_capturing", lambda device: True)
     monkeypatch.setattr(torch.Tensor, "new_zeros", None)
     for scores in randn(2, 1, 30000):
         picked = layer.select_from_scores(ScoreRows(scores, lengths), 8)
@@ -80,7 +70,7 @@ def test_25_graphs_add_no_scratch_to_the_workers():
 @pytest.mark.gpu
 @pytest.mark.parametrize("in_graphs", [False, True])
 def test_batches_on_two_streams_keep_their_own_scores(in_graphs):
-    layer = worker(overlaps_batches=in_graphs)
+    layer = worker(overlaps_batches=True)
     selects, streams = (
         [selection(layer, [60000] * 4) for _ in range(2)],
         [torch.cuda.Stream() for _ in range(2)],
