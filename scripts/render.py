@@ -106,7 +106,7 @@ def _verified(records: Sequence[Record]) -> str:
         return f"{measure['stock']} → {measure['indexfuse']}"
 
     def row(record: Record) -> list[str]:
-        options = [name for name, value in record["options"].items() if value]
+        options = [value if name == "parallel" else name for name, value in record["options"].items() if value]
         arguments = record["engine_arguments"]
         options += ["returned top-k"] * bool(arguments.get("enable_return_indexer_topk"))
         return [

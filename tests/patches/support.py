@@ -93,10 +93,13 @@ class Watched:
         self._folder.set_stage(Stage("test", str(model)))
         self.inspector = Inspector(self._folder)
 
+    def records(self):
+        self._folder.finish(Answers("", "none", 0, 0, 0, False))
+        return self._folder.read().steps
+
     def finish(self, max_error=checks.MAX_SCORE_ERROR):
         """Asserts that every step selected exactly what the checkpoint's formula asks for."""
-        self._folder.finish(Answers("", "none", 0, 0, 0, False))
-        steps = self.steps = self._folder.read().steps
+        steps = self.steps = self.records()
         layers = [layer for step in steps for layer in step.layers]
         rows = [row for layer in layers for row in layer.rows]
         faults = [

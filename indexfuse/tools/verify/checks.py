@@ -1,5 +1,6 @@
 """Turns two runs, stock and patched, into measures and verdicts."""
 
+import collections
 import statistics
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -120,11 +121,30 @@ def measure_in_engine(stock: Run, ours: Run, top_k: int) -> list[Measure]:
     if mode and mode.portable:
         measures.append(our_attention(stock, ours, "reference"))
     measures += measure(stock, ours, fused=fused, top_k=top_k)
+    measures += _ranks_agree(stock, ours)
     # An engine's warm-up must leave nothing to compile on the request path.
     measures.append(
         _counted(stock, ours, "compiles", "warm_up", "our kernels compiled while serving", expected=False)
     )
     return [replace(each, stock="not run") for each in measures] if stock is NOT_RUN else measures
+
+
+def _agreement(run: Run) -> tuple[int, int]:
+    """Of the layer steps that several ranks took, on how many they selected alike, and how many there are."""
+    selections = collections.defaultdict(list)
+    for step in run.steps:
+        for layer in step.layers:
+            if layer.selections:
+                selections[step.stage, step.number, layer.layer, layer.positions].append(layer.selections)
+    shared = [set(each) for each in selections.values() if len(each) > 1]
+    return sum(len(each) == 1 for each in shared), len(shared)
+
+
+def _ranks_agree(stock: Run, ours: Run) -> Iterator[Measure]:
+    theirs, (alike, shared) = _agreement(stock), _agreement(ours)
+    if shared:
+        name = "layer steps with the same indices on all ranks"
+        yield Measure("ranks_agree", name, "{} of {}".format(*theirs), f"{alike} of {shared}", alike == shared)
 
 
 def _repeatable(stock: Run, ours: Run) -> Iterator[Measure]:

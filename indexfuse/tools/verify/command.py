@@ -23,7 +23,7 @@ from indexfuse.hooks.specs import check_skipped_names, plugin_manager
 from indexfuse.indexer.config import positive_integer, read_config
 from indexfuse.indexer.spec import Family, IndexerSpec
 from indexfuse.patches import ENGINES
-from indexfuse.patches.common.harness.driver import LOOPBACK, expert_ranks
+from indexfuse.patches.common.harness.driver import LOOPBACK, expert_ranks, parallelism
 from indexfuse.plugin.entry import OBSERVER_VARIABLE
 from indexfuse.settings import Settings
 from indexfuse.tools.models import small as models
@@ -145,6 +145,7 @@ def verify(request: Request, console: Console) -> dict[str, Any]:
             "fp8": request.fp8,
             "drafts": request.drafts,
             "deterministic": request.deterministic,
+            "parallel": parallelism(request.engine_arguments),
         },
         "engine_arguments": dict(request.engine_arguments),
         "torch": torch.__version__,
@@ -205,11 +206,15 @@ def _run(
 
     started, shown = time.monotonic(), ""
     with process_group(command, {**os.environ, **variables}, log) as process:
-        while process.poll() is None:
+        while process.poll() is None and not folder.first_error():
             if (label := folder.stage().label) != shown:
                 console.print(f"[dim]{time.monotonic() - started:4.0f} s[/] {side}: {label}", highlight=False)
                 shown = label
             time.sleep(0.1)
+    if error := folder.first_error():
+        raise RunError(
+            f"{error}\nA worker of the {side} run failed at '{folder.stage().label}', as shown above."
+        )
     run = folder.read()
     if run is None:
         code = process.returncode

@@ -1,8 +1,11 @@
 """Measures each observed step inside the engine's worker, where the live tensors are."""
 
+import contextlib
+import hashlib
 import importlib
 import os
-from collections.abc import Sequence
+import traceback
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import torch
@@ -31,6 +34,14 @@ class Inspector:
         self._steps = 0
         self._tensors: dict[int, dict[str, torch.Tensor]] = {}
         self._truths: dict[int, LayerTruth] = {}
+
+    @contextlib.contextmanager
+    def reporting_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception:
+            self._folder.add_error(traceback.format_exc())
+            raise
 
     def begin_step(self) -> bool:
         self._stage = self._folder.stage()
@@ -61,15 +72,20 @@ class Inspector:
             if picked.shape[1] > spec.top_k:
                 picked = groups_of(picked, step.positions + 1)
             valid = well_formed(picked, lengths)
-            malformed = int((~valid).sum())
+            is_own = torch.ones_like(valid)
+            if step.own_rows is not None:
+                is_own = torch.zeros_like(valid).index_fill_(0, step.own_rows, True)
+            malformed = int((is_own & ~valid).sum())
             unordered = int(((picked.diff(dim=1) < 0) & (picked[:, 1:] >= 0)).any(dim=1).sum())
             candidates = (valid & (lengths > spec.top_k)).nonzero().flatten().tolist()
             stride = max(1, len(candidates) // SAMPLED_ROWS)
             rows = [self._row(step, row, picked[row]) for row in candidates[::-stride]]
         replayed = step.recompute is not None
         difference = _replay_difference(step, spec.tokens_per_key) if replayed else ""
+        has_all = step.picked is not None and step.own_rows is None
+        digests = [_digest(each) for each in (step.positions, step.picked) if has_all and each is not None]
         return LayerRecord(
-            step.layer, malformed, unordered, rows, step.picked is not None, replayed, difference
+            step.layer, malformed, unordered, rows, step.picked is not None, replayed, difference, *digests
         )
 
     def _row(self, step: LayerStep, row: int, picked: torch.Tensor) -> Row:
@@ -87,6 +103,10 @@ class Inspector:
         shortfall = (quantized[~chosen].max() - quantized[chosen].min()).clamp(min=0) / _deviation(quantized)
         error = _mean((quantized - exact).square()).sqrt() / _deviation(exact)
         return Row(tokens, *torch.stack([shortfall, error, recall]).nan_to_num(torch.inf, torch.inf).tolist())
+
+
+def _digest(integers: torch.Tensor) -> str:
+    return hashlib.sha256(integers.int().cpu().contiguous().numpy().tobytes()).hexdigest()
 
 
 def _mean(values: torch.Tensor) -> torch.Tensor:

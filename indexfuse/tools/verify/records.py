@@ -43,6 +43,9 @@ class LayerRecord:
     replayed: bool
     # What an eager recomputation changed, if anything.
     replay_difference: str = ""
+    # Digests of the step's positions and of all its selections. Empty where ranks share the rows.
+    positions: str = ""
+    selections: str = ""
 
 
 @dataclass(frozen=True)
@@ -106,6 +109,16 @@ class RunFolder:
     def add_step(self, step: StepRecord) -> None:
         with (self.path / f"steps-{os.getpid()}.jsonl").open("a") as file:
             file.write(json.dumps(asdict(step)) + "\n")
+
+    def add_error(self, text: str) -> None:
+        draft = self.path / f"error-{os.getpid()}.new"
+        draft.write_text(text)
+        draft.replace(draft.with_suffix(".txt"))
+
+    def first_error(self) -> str:
+        """One rank's error makes the others fail too."""
+        first = min(self.path.glob("error-*.txt"), key=lambda path: path.stat().st_mtime_ns, default=None)
+        return "" if first is None else first.read_text()
 
     def finish(self, answers: Answers) -> None:
         (self.path / "answers.json").write_text(json.dumps(asdict(answers)))

@@ -276,3 +276,13 @@ def test_failed_check_exits_1_and_still_writes_json(inspect, stock, model, tmp_p
     assert main(["verify", "--engine", "none", "--model", str(model), "--json", str(output)]) == 1
     assert "FAILED: reference" in capsys.readouterr().out
     assert json.loads(output.read_text())[0]["checks"] == {"reference": False, "repeatable": True}
+
+
+def test_ranks_that_select_other_keys_for_the_same_rows_fail(inspect, ours, stock):
+    def verdicts(*ranks):
+        run = replace(ranks[0], steps=[step for rank in ranks for step in rank.steps])
+        return checks.verdicts(checks.measure_in_engine(inspect(stock), run, TOP_K))
+
+    first, other = inspect(ours), inspect(ours, lambda layer: replace(layer, picked=layer.picked.flip(0)))
+    assert "ranks_agree" not in verdicts(first)
+    assert (verdicts(first, first)["ranks_agree"], verdicts(first, other)["ranks_agree"]) == (True, False)

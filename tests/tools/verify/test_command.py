@@ -10,6 +10,7 @@ import torch
 import triton
 from safetensors.torch import load_file, save_file
 
+from indexfuse.patches.common.harness.driver import parallelism
 from indexfuse.tools.cli import main
 from indexfuse.tools.models import small as models
 from indexfuse.tools.verify import command
@@ -17,6 +18,13 @@ from tests.tools.verify.support import tiny_config, write_config
 
 VERIFY = [sys.executable, "-m", "indexfuse", "verify"]
 WK = "model.layers.0.self_attn.indexer.wk.weight"
+SWALLOWING_WORKER = """
+import contextlib, pathlib, sys, time
+from indexfuse.tools.verify.inspector import Inspector, RunFolder
+with contextlib.suppress(IndexError):
+    Inspector(RunFolder(pathlib.Path(sys.argv[-2]))).reporting_errors()(lambda: [][0])()
+time.sleep(600)
+"""
 
 
 @pytest.fixture
@@ -77,6 +85,7 @@ def test_passes_without_a_gpu(tmp_path, new_user):
             "fp8": False,
             "drafts": 0,
             "deterministic": False,
+            "parallel": "",
         },
         "engine_arguments": {},
         "torch": torch.__version__,
@@ -105,6 +114,28 @@ def test_ctrl_c_stops_the_run_and_cleans_up(tmp_path, new_user):
         assert process.wait(timeout=20) == 130
         assert process.stderr.read() == "indexfuse: interrupted\n"
     assert not list((tmp_path / "scratch").glob("indexfuse-*"))
+
+
+def test_an_error_that_a_worker_swallows_ends_the_run_and_is_shown(checkpoint, monkeypatch, capsys):
+    worker = checkpoint / "worker"
+    worker.write_text(f"#!{sys.executable}\n{SWALLOWING_WORKER}")
+    worker.chmod(0o755)
+    monkeypatch.setattr(sys, "executable", str(worker))
+    assert main(["verify", "--engine=none", f"--model={checkpoint / 'config.json'}"]) == 2
+    assert "IndexError: list index out of range" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("arguments", "name"),
+    [
+        ({"tensor_parallel_size": 4}, "tp4"),
+        ({"tp_size": 2, "attn_dp_size": 2}, "dp2"),
+        ({"tp_size": 8, "dp_size": 2, "enable_dp_attention": True}, "tp4 dp2"),
+        ({"tensor_parallel_size": 1, "pipeline_parallel_size": 2}, "pp2"),
+    ],
+)
+def test_a_parallel_setup_is_named(arguments, name):
+    assert parallelism(arguments) == name
 
 
 def test_crashed_run_shows_its_log(checkpoint, monkeypatch, capsys):

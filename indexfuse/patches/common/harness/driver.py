@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import ContextDecorator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
@@ -33,6 +34,23 @@ def expert_ranks(engine_arguments: Mapping[str, Any]) -> int:
         if not isinstance(size, int) or size < 1:
             raise ValueError(f"--engine-arg {name} must be a positive integer, not {size!r}.")
     return int(math.prod(sizes.values()))
+
+
+def parallelism(engine_arguments: Mapping[str, Any]) -> str:
+    """Such as `tp4`, `dp2` or `tp2 pp2`. Empty for one rank."""
+
+    def size(*names: str) -> int:
+        return max((each for name in names if isinstance(each := engine_arguments.get(name), int)), default=1)
+
+    # SGLang's data-parallel attention divides its tensor-parallel ranks.
+    divides = engine_arguments.get("enable_dp_attention")
+    attention_groups = size("attn_dp_size", *(["dp_size"] if divides else []))
+    sizes = {
+        "tp": size("tensor_parallel_size", "tp_size") // max(attention_groups, 1),
+        "dp": size("data_parallel_size", "dp_size", "attn_dp_size"),
+        "pp": size("pipeline_parallel_size", "pp_size"),
+    }
+    return " ".join(f"{kind}{count}" for kind, count in sizes.items() if count > 1)
 
 
 @dataclass(frozen=True)
@@ -98,6 +116,8 @@ class LayerStep:
     picked: torch.Tensor | None
     # Set if a graph replayed: runs the indexer eagerly on the copied inputs, and returns `picked`.
     recompute: Callable[[], torch.Tensor | None] | None
+    # Set where ranks share a step's rows: those of `picked` that this rank has selected.
+    own_rows: torch.Tensor | None = None
 
 
 class Observer(Protocol):
@@ -105,6 +125,9 @@ class Observer(Protocol):
         """Whether this step is wanted."""
 
     def end_step(self, kind: str, layers: Sequence[LayerStep]) -> None: ...
+
+    def reporting_errors(self) -> ContextDecorator:
+        """A worker may swallow an exception, and leave the other ranks waiting."""
 
 
 @dataclass

@@ -72,6 +72,7 @@ def declare(context: PatchContext, observer: Observer) -> None:
         return call()
 
     @context.wrap(f"{RUNNER}.forward")
+    @observer.reporting_errors()
     def observe(call: Call, self: Any, forward_batch: Any) -> Any:
         if self.is_draft_worker or forward_batch.forward_mode.is_idle() or not observer.begin_step():
             return call()

@@ -85,6 +85,7 @@ def declare(context: PatchContext, observer: Observer) -> None:
 
     @context.wrap(f"{RUNNER}.execute_model")
     @torch.inference_mode()
+    @observer.reporting_errors()
     def observe(call: Call, self: Any, dummy_run: bool) -> Any:
         if dummy_run or not observer.begin_step():
             return call()

@@ -4,13 +4,17 @@
 import collections
 import operator
 import os
+from dataclasses import replace
 from types import SimpleNamespace
 from unittest.mock import MagicMock
 
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 
+from indexfuse.hooks.seams import make_seam
+from tests.patches.support import Watched
 from tests.patches.vllm.support import (
     K_CACHE,
     PAGES,
@@ -389,6 +393,49 @@ def test_sharded_hidden_states_take_the_front_that_gathers(start, tmp_path, monk
     assert (counted.prepare_launches, counted.select_launches) == (0, 1)
     assert layer.topk_indices_buffer[3, :5].tolist() == [0, 1, 2, 3, -1]
     assert reference.cache_views(layer.indexer.k_cache.kv_cache.flatten(1))[1][0, :4].all()
+
+
+@pytest.mark.parametrize("rank", [0, 1])
+def test_verify_follows_a_step_whose_rows_the_ranks_share(start, tmp_path, monkeypatch, request, rank):
+    shardq = pytest.importorskip("vllm.v1.attention.ops.shardq")
+    config = start().vllm_config
+    config.attention_config.sparse_mla_shard_q_min_tokens = 4
+    monkeypatch.setattr(shardq, "get_tp_group", lambda: SimpleNamespace(world_size=2, rank_in_group=rank))
+    layer, tokens = build_layer(config, tmp_path, monkeypatch), TOP_K + 9
+    hidden = F.pad(torch.randn(tokens, 256, dtype=torch.bfloat16), (0, 0, 0, 1))
+    projected = torch.cat([layer.fused_qkv_a_proj(hidden)[0], layer.indexer.wk_weights_proj(hidden)[0]], dim=1)
+    monkeypatch.setattr(attention, "sp_all_gather", lambda shard: projected)
+    monkeypatch.setattr(dsa_probe, "tensor_model_parallel_all_gather", lambda *_: hidden.view(torch.uint8))
+
+    def wrap(target):
+        return lambda handler: request.addfinalizer(make_seam(target, handler, None).install())
+
+    tap, watched = probe.LayerTap(target_layers=1), Watched(tmp_path)
+    dsa_probe.watch(SimpleNamespace(wrap=wrap), tap)
+    tap.prepare(hidden.device)
+    table = torch.arange(PAGES).int()[None]
+    metadata, _, positions = build_metadata(config, table, [range(tokens)], use_shardq=True)
+    batch = SimpleNamespace(num_reqs=1, num_draft_tokens=0, positions=positions, is_padding=None)
+    batch.num_scheduled_tokens, batch.is_prefilling_np = np.array([tokens]), np.array([True])
+    slots = dict.fromkeys((K_CACHE, layer.layer_name), metadata.slot_mapping)
+    state = SimpleNamespace(
+        input_batch=batch,
+        attn_metadata={K_CACHE: metadata, layer.layer_name: None},
+        slot_mappings_by_layer=slots,
+    )
+    watched.inspector.begin_step()
+    tap.start()
+    with set_forward_context(state.attn_metadata, config, slot_mapping=slots):
+        layer(positions, hidden.chunk(2)[rank])
+    copies = replace(tap.stop()[0], replayed=True)
+    step = probe.Batch(SimpleNamespace(vllm_config=config, execute_model_state=state))
+    described = dsa_probe.describe(step, 0, layer, copies)
+    assert 0 < len(described.own_rows) < tokens
+    watched.inspector.end_step(step.kind, [described])
+    (record,) = watched.records()[0].layers
+    assert (record.malformed_rows, record.replay_difference, record.selections) == (0, "", "")
+    assert len(record.rows) == (described.own_rows >= TOP_K).sum()
+    assert all(row.shortfall < 1e-5 and row.score_error < checks.MAX_SCORE_ERROR for row in record.rows)
 
 
 def test_warm_up_runs_every_kernel_and_leaves_the_cache_alone(start, tmp_path, monkeypatch):
