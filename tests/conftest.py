@@ -9,6 +9,10 @@ import torch
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
+    # Only now: Triton reads the variable when it is imported.
+    from tests.interpreter import skip_idle_work
+
+    skip_idle_work()
 
 ENGINES = ("sglang", "vllm")
 

@@ -26,11 +26,12 @@ def test_every_case_has_a_recorded_figure_for_each_default_model(suite):
 
 
 def test_the_table_gives_ratios_and_their_geometric_mean(capsys):
-    cells = [{**CELLS[0], "stock_us": stock, "ours_us": 10.0} for stock in (5.0, 80.0)]
+    names = {"suite": "decode", "model": "glm-5", "case": "1x8K", "gpu": "H100"}
+    cells = [{**names, "stock_us": stock, "ours_us": 10.0, "spread": 0.024} for stock in (5.0, 80.0)]
     Console(width=140).print(command.table(cells, "none"))
     title, _, *rows = capsys.readouterr().out.splitlines()
     assert "its split path" in title
-    assert [row.split()[-1] for row in rows] == ["0.50", "8.00", "2.00"]
+    assert [row.split()[-2:] for row in rows] == [["0.50", "±2.4%"], ["8.00", "±2.4%"], ["mean", "2.00"]]
 
 
 def test_the_chart_names_each_case_and_baseline(tmp_path):

@@ -4,6 +4,7 @@ import multiprocessing
 import random
 import sys
 import threading
+from array import array
 from types import SimpleNamespace
 
 import pytest
@@ -28,11 +29,10 @@ class ToyDriver:
 
     def generate(self, prompts, new_tokens, logprobs=True):
         assert max(map(len, prompts)) + max(for_each(prompts, new_tokens)) <= self.launch.context_length
-        hits = [
-            max((len(each) for each in self.cached if prompt[: len(each)] == each), default=0)
-            for prompt in prompts
-        ]
-        self.cached += prompts
+        # Bytes compare far faster than lists.
+        packed = [array("H", prompt).tobytes() for prompt in prompts]
+        hits = [max(map(len, filter(each.startswith, self.cached)), default=0) // 2 for each in packed]
+        self.cached += packed
         return self.pace * (
             sum(map(len, prompts)) - sum(hits) + max(for_each(prompts, new_tokens)) * MICROSECONDS_A_STEP
         )
