@@ -15,7 +15,7 @@ CONSTRAINTS := requirements/constraints.txt
 INSTALL := -m pip install --quiet --constraint $(CONSTRAINTS)
 SITE_PACKAGES := -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
 
-.PHONY: run test test-new-triton releases lint docs
+.PHONY: run test test-new-triton releases check-releases lint docs
 
 run: $(VENV)/.runtime
 	$(VENV)/bin/indexfuse verify $(ARGS)
@@ -28,12 +28,15 @@ test-new-triton: $(VENV)/.dev $(NEW_TRITON)
 	PYTHONPATH=$(abspath $(NEW_TRITON)) $(VENV)/bin/python -m pytest --numprocesses auto --maxprocesses 8 \
 		--dist worksteal -k "$(NEW_TRITON_TESTS)" tests/kernels tests/indexer
 
-$(NEW_TRITON): | $(VENV)/.runtime
+$(NEW_TRITON): | $(VENV)/.dev
 	$(VENV)/bin/python -m pip install --quiet --no-deps --no-compile --target $@ $(subst -,==,$(notdir $@))
 
 # Downloads the wheel of each supported release, and checks every patch against it.
 releases: $(TEST_VENV)/.engines
-	$(TEST_VENV)/bin/python -m scripts.releases $(ARGS)
+	$(TEST_VENV)/bin/python -m scripts.releases
+
+check-releases: $(TEST_VENV)/.engines
+	$(TEST_VENV)/bin/python -m scripts.releases --check
 
 lint: $(VENV)/.dev
 	$(VENV)/bin/ruff check .
