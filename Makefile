@@ -33,7 +33,7 @@ $(NEW_TRITON): | $(VENV)/.dev
 
 # Downloads the wheel of each supported release, and checks every patch against it.
 releases: $(TEST_VENV)/.engines
-	$(TEST_VENV)/bin/python -m scripts.releases
+	$(TEST_VENV)/bin/python -m scripts.releases $(ARGS)
 
 check-releases: $(TEST_VENV)/.engines
 	$(TEST_VENV)/bin/python -m scripts.releases --check
