@@ -133,6 +133,13 @@ class Launch:
         return operand_view(tensor)
 
 
+def _constant(argument: Any) -> Any:
+    """Given a tensor instead of its address, the launcher would ask the driver about it every time."""
+    if isinstance(argument, torch.Tensor):
+        return argument.data_ptr()
+    return None if type(argument) is Place else argument
+
+
 class _Binary:
     """What Triton chose for a launch, with the arguments in the form that its launcher takes."""
 
@@ -140,7 +147,7 @@ class _Binary:
         self._run, self._stream_of = compiled.run, triton.runtime.driver.active.get_current_stream
         # The three are for launch hooks.
         self._handles = (compiled.function, compiled.packed_metadata, None, None, None)
-        self._values = [None if type(each) is Place else each for each in arguments]
+        self._values = [_constant(each) for each in arguments]
         self._places = [
             (index, each.name, each.offset * tensors[each.name].itemsize)
             for index, each in enumerate(arguments)

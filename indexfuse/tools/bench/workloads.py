@@ -54,7 +54,8 @@ class Decode:
 
     requests: int
     context: int
-    steps: int = 64
+    # Enough that the prefills' noise, which is in both times, is a small part of their difference.
+    steps: int = 256
 
     def documents(self) -> list[list[int]]:
         return [tokens(self.context, index) for index in range(min(self.requests, MAX_DOCUMENTS))]
