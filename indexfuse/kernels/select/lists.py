@@ -44,12 +44,26 @@ def widened(scores):
 
 
 @triton.jit
+def _load_aligned_tile(scores):
+    """The bits of a whole tile of fp32. After a branch, Triton 3.9 would spill what `tl.load` gives."""
+    first, second, third, fourth = tl.inline_asm_elementwise(
+        "ld.global.v4.u32 {$0, $1, $2, $3}, [$4];", "=r,=r,=r,=r,l", [scores + tile_indices(0, 1) * RUN],
+        dtype=(tl.int32, tl.int32, tl.int32, tl.int32), is_pure=False, pack=1,
+    )  # fmt: skip
+    place = tl.arange(0, RUN)[None, :, None, None]
+    return tl.where(place < 2, tl.where(place == 0, first, second), tl.where(place == 2, third, fourth))
+
+
+@triton.jit
 def load_tile(scores, start, end, PADDING: tl.constexpr, ARCH: tl.constexpr):
     """Rows are readable up to a multiple of PADDING, which lets loads be vectors."""
     if PADDING == 1 and ARCH:
         # Without vectors, `tl.load` would pass every score through shared memory.
-        bits = load_in_place(scores + tile_indices(start, RUN), tile_mask(end - start, RUN), 0, ARCH)
         TYPE: tl.constexpr = scores.dtype.element_ty
+        if tl.float32 == TYPE and (end - start >= TILE) & ((scores + start).to(tl.int64) % 16 == 0):
+            bits = _load_aligned_tile(scores + start)
+        else:
+            bits = load_in_place(scores + tile_indices(start, RUN), tile_mask(end - start, RUN), 0, ARCH)
         tile = widened((bits if tl.float32 == TYPE else bits.to(tl.int16)).to(TYPE, bitcast=True))
     else:
         indices = tl.arange(0, TILE)
