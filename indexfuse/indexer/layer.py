@@ -11,7 +11,7 @@ from indexfuse.indexer.step import Plan, Step
 from indexfuse.kernels.common.addressing import dense
 from indexfuse.kernels.common.launch import has_kernels
 from indexfuse.kernels.common.layout import HEAD_DIM
-from indexfuse.kernels.common.plans import by_layout, layout_of
+from indexfuse.kernels.common.plans import by_layout, layouts_of
 from indexfuse.kernels.common.rows import Rows
 from indexfuse.kernels.common.scratch import held_scratch
 from indexfuse.kernels.score.operands import Operands
@@ -31,7 +31,7 @@ def _equal_weights(heads: int, device: torch.device) -> torch.Tensor:
 _plan_paged = by_layout(PagedTopK)
 
 
-def _select_in_torch(rows: Rows, operands: Operands, out: torch.Tensor, scores: object) -> None:
+def _select_in_torch(rows: Rows, operands: Operands, out: torch.Tensor, *scratch: object) -> None:
     mapping = {name: vars(rows)[name] for name in ("requests", "rows_per_request", "slot_table", "offsets")}
     out[:] = reference.topk_paged(*operands, rows.block_table, rows.lengths, out.shape[1], **mapping)
 
@@ -65,9 +65,10 @@ class LayerIndexer:
             weights = _equal_weights(queries.shape[1], cache.device).expand(queries.shape[0], -1)
         if step.own_rows is not None and len(step.own_rows) != len(queries):
             queries, weights = queries[step.own_rows], weights[step.own_rows]
-        operands = Operands(dense(queries), dense(weights), cache)
-        key = layout_of((*operands, out))
+        operands, key = Operands(queries, weights, cache), layouts_of((queries, weights, cache, out))
         if (plans := step.plans.get(key)) is None:
+            if (copies := (dense(queries), dense(weights)))[0] is not queries or copies[1] is not weights:
+                return self.select(step, *copies, cache, out, fill)
             # Checked once a step, because the kernels would read and write past the tensors' ends.
             if step.end > (rows := min(len(queries), len(weights), len(out))):
                 raise RuntimeError(
@@ -75,8 +76,9 @@ class LayerIndexer:
                 )
             plans = step.plans[key] = [(each, self._plan(step, each, operands, out)) for each in step.rows]
         held = held_scratch(cache.device) if self.mode.shares_scratch else None
+        scores, row_starts = (held.scores, held.row_starts) if held else (None, None)
         for each, plan in plans:
-            plan(each, operands, out, held.scores if held else None)
+            plan(each, operands, out, scores, row_starts)
         if fill and (step.gaps or step.end < out.shape[0]):
             for gap in (*step.gaps, slice(step.end, None)):
                 out[gap].fill_(-1)

@@ -7,8 +7,8 @@ import torch
 from indexfuse.kernels.common.rows import Rows
 from indexfuse.kernels.score.operands import Operands
 
-# Takes the rows, a layer's operands, the output, and memory for the scores if there is any.
-Plan = Callable[[Rows, Operands, torch.Tensor, torch.Tensor | None], None]
+# Takes the rows, a layer's operands, the output, and the held `scores` and `row_starts`, if there are any.
+Plan = Callable[[Rows, Operands, torch.Tensor, torch.Tensor | None, torch.Tensor | None], None]
 
 
 class Step:

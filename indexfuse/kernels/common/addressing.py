@@ -22,7 +22,7 @@ def offset_type(*tensors: torch.Tensor) -> tl.dtype:
 
 def dense(tensor: torch.Tensor) -> torch.Tensor:
     """Kernels follow every stride but the last, which must be 1. This copies only if it is not."""
-    return tensor if tensor.stride(-1) == 1 else tensor.contiguous()
+    return tensor if tensor.stride()[-1] == 1 else tensor.contiguous()
 
 
 def operand_view(tensor: torch.Tensor) -> torch.Tensor:

@@ -19,6 +19,8 @@ INTERPRETED: bool = triton.knobs.runtime.interpret
 # Gluon and a binary's launcher change between releases. In later ones we use neither.
 KNOWN_TRITON = Version(triton.__version__).release[:2] <= (3, 9)
 
+# `torch.cuda.current_device` takes four more calls to get here. A build for the CPU binds nothing.
+_current_gpu: Any = getattr(torch._C, "_cuda_getDevice", None)
 
 _kernels: list[Any] = []
 
@@ -107,19 +109,17 @@ class Launch:
         if "counters" in function.arg_names:
             self.arguments["counters"] = counter_storage(device)
         self.arguments |= {name: Place(name) for name in function.arg_names if name not in self.arguments}
-        self._bound: _Binary | None = None
+        self._bound: Callable[[Mapping[str, Any]], bool] | None = None
 
     def __call__(self, tensors: Mapping[str, Any] = MappingProxyType({})) -> None:
-        if self._bound is not None and torch.cuda.current_device() == self._device.index:
-            self._bound.start(self._programs, self._device, tensors)
+        if self._bound is not None and self._bound(tensors):
             return
         values = {name: self._value(argument, tensors) for name, argument in self.arguments.items()}
         with torch.cuda.device(self._device if self._device.type == "cuda" else -1):
             compiled = self._function[(self._programs,)](**values)
         if tensors and compiled is not None and KNOWN_TRITON and not INTERPRETED:
-            self._bound = _Binary(
-                compiled, [self.arguments[name] for name in self._function.arg_names], tensors
-            )
+            arguments = [self.arguments[name] for name in self._function.arg_names]
+            self._bound = _bind(compiled, self._programs, self._device, arguments, tensors)
 
     def _value(self, argument: Any, tensors: Mapping[str, Any]) -> Any:
         if type(argument) is Temporary:
@@ -140,27 +140,31 @@ def _constant(argument: Any) -> Any:
     return None if type(argument) is Place else argument
 
 
-class _Binary:
-    """What Triton chose for a launch, with the arguments in the form that its launcher takes."""
+def _bind(
+    compiled: Any, programs: int, device: torch.device, arguments: list[Any], first: Mapping[str, Any]
+) -> Callable[[Mapping[str, Any]], bool]:
+    """Starts what Triton chose for the `first` tensors on later ones, unless another GPU is current."""
+    run, stream_of, gpu = compiled.run, triton.runtime.driver.active.get_current_stream, device.index
+    # The launcher's own arguments come first. The fourth is the stream, and the last three are for hooks.
+    head = [programs, 1, 1, None, compiled.function, compiled.packed_metadata, None, None, None]
+    constants, numbered = head + [_constant(each) for each in arguments], [*enumerate(arguments, len(head))]
+    places = [
+        (index, each.name, each.offset * first[each.name].itemsize)
+        for index, each in numbered
+        if type(each) is Place and first[each.name] is not None
+    ]
+    temporaries = [(index, each.cells) for index, each in numbered if type(each) is Temporary]
 
-    def __init__(self, compiled: Any, arguments: list[Any], tensors: Mapping[str, Any]) -> None:
-        self._run, self._stream_of = compiled.run, triton.runtime.driver.active.get_current_stream
-        # The three are for launch hooks.
-        self._handles = (compiled.function, compiled.packed_metadata, None, None, None)
-        self._values = [_constant(each) for each in arguments]
-        self._places = [
-            (index, each.name, each.offset * tensors[each.name].itemsize)
-            for index, each in enumerate(arguments)
-            if type(each) is Place and tensors[each.name] is not None
-        ]
-        self._temporaries = [
-            (index, each.cells) for index, each in enumerate(arguments) if type(each) is Temporary
-        ]
-
-    def start(self, programs: int, device: torch.device, tensors: Mapping[str, Any]) -> None:
-        values = self._values.copy()
-        for index, name, offset in self._places:
+    def start(tensors: Mapping[str, Any]) -> bool:
+        if _current_gpu() != gpu:
+            return False
+        values = constants.copy()
+        values[3] = stream_of(gpu)
+        for index, name, offset in places:
             values[index] = tensors[name].data_ptr() + offset
-        for index, cells in self._temporaries:
+        for index, cells in temporaries:
             values[index] = torch.empty(cells, dtype=torch.int32, device=device)
-        self._run(programs, 1, 1, self._stream_of(device.index), *self._handles, *values)
+        run(*values)
+        return True
+
+    return start

@@ -1,7 +1,7 @@
 """Plans are made once for each layout of their inputs, and hold none of those tensors."""
 
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any, TypeVar, cast
 
 import torch
@@ -16,15 +16,21 @@ MAX_PLANS = 1024
 known_plans: dict[Hashable, Any] = {}
 
 
-def layout_of(value: Any) -> tuple[Any, ...]:
+def layouts_of(values: Iterable[Any]) -> tuple[Any, ...]:
     """All that a plan may depend on. Triton compiles anew for pointers that are multiples of 16."""
-    if isinstance(value, torch.Tensor):
-        return value.shape, value.stride(), value.dtype, value.device, value.data_ptr() % 16
-    if isinstance(value, tuple):
-        return tuple(map(layout_of, value))
-    if type(value) is Rows:
-        return tuple(map(layout_of, vars(value).values()))
-    return type(value), value
+    layouts: list[Any] = []
+    for value in values:
+        if value is None:
+            layouts.append(None)
+        elif isinstance(value, torch.Tensor):
+            layouts.append((value.shape, value.stride(), value.dtype, value.device, value.data_ptr() % 16))
+        elif isinstance(value, tuple):
+            layouts.append(layouts_of(value))
+        elif type(value) is Rows:
+            layouts.append(layouts_of(vars(value).values()))
+        else:
+            layouts.append((type(value), value))
+    return tuple(layouts)
 
 
 def by_layout(plan: Planner) -> Planner:
@@ -32,7 +38,7 @@ def by_layout(plan: Planner) -> Planner:
 
     @functools.wraps(plan)
     def planned(*arguments: Any) -> Any:
-        key = (plan, *map(layout_of, arguments))
+        key = (plan, layouts_of(arguments))
         try:
             return known_plans[key]
         except (KeyError, TypeError):

@@ -21,6 +21,7 @@ from indexfuse.kernels.common.primitives import (
     store_in_place,
 )
 from indexfuse.kernels.common.rows import Rows
+from indexfuse.kernels.common.scratch import MAX_SCORED_ROWS
 from indexfuse.kernels.score.heads import add_shares, lane_shares
 from indexfuse.kernels.score.operands import ALIGNED, FEW_HEADS, Operands, ScoringInputs
 from indexfuse.kernels.score.schedule import score_share
@@ -71,7 +72,7 @@ def bundle_rows_of(rows: Rows, operands: Operands, target: Target) -> int:
 
 def rows_per_launch(rows: Rows, bundle_rows: int) -> int:
     """Every program reads all of a launch's lengths, and each launch costs about 10 µs of ramp."""
-    return 256 if rows.requests is None else 1024 * min(bundle_rows, 4)
+    return 256 if rows.requests is None else min(1024 * bundle_rows, MAX_SCORED_ROWS)
 
 
 def _tiling_for(row_count: int, operands: Operands, bundle_rows: int) -> Tiling:

@@ -103,8 +103,8 @@ class GatheredTopK:
         ]
         self._row_starts: dict[tuple[int, int], torch.Tensor] = {}
 
-    def __call__(self, rows: Rows, operands: Operands, out: torch.Tensor, scores: object = None) -> None:
-        """The engine's scorer brings its own memory for `scores`."""
+    def __call__(self, rows: Rows, operands: Operands, out: torch.Tensor, *scratch: object) -> None:
+        """The engine's scorer brings its own memory."""
         keys = out.new_empty(self._capacity, layout.HEAD_DIM, dtype=torch.float8_e4m3fn)
         scales = out.new_empty(self._capacity, dtype=torch.float32)
         tensors = operands.tensors(rows, keys=keys, scales=scales, out=out)

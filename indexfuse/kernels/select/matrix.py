@@ -130,8 +130,10 @@ class ScoreRows(NamedTuple):
 
 
 @by_layout
-def _plan(rows: ScoreRows, out: torch.Tensor, target: Target) -> list[tuple[Launch, int]]:
-    """Each launch, and the tickets that it needs."""
+def _plan(rows: ScoreRows, out: torch.Tensor, target: Target) -> list[tuple[Launch, int]] | None:
+    """Each launch, and the tickets that it needs. None if a tensor must be made dense first."""
+    if any(isinstance(each, torch.Tensor) and dense(each) is not each for each in rows):
+        return None
     (count, columns), table = rows.scores.shape, rows.slot_table
     table_rows, table_width = (0, 0) if table is None else table.shape
     # Flags instead of None, so that fewer variants compile.
@@ -160,9 +162,11 @@ def select_rows(rows: ScoreRows, out: torch.Tensor, target: Target, zeros: torch
 
     `zeros` saves a launch. It has an int32 for each multiprocessor, and is all zeros again afterwards.
     """
-    rows = ScoreRows._make([dense(each) if isinstance(each, torch.Tensor) else each for each in rows])
+    if (launches := _plan(rows, out, target)) is None:
+        rows = ScoreRows._make([dense(each) if isinstance(each, torch.Tensor) else each for each in rows])
+        launches = _plan(rows, out, target) or []
     tensors = dict(zip(rows._fields, rows, strict=True), out=out, tickets=out if zeros is None else zeros)
-    for launch, tickets in _plan(rows, out, target):
+    for launch, tickets in launches:
         if tickets and zeros is None:
             tensors["tickets"] = out.new_zeros(tickets)
         launch(tensors)

@@ -120,11 +120,14 @@ class PagedTopK:
                 self._launches.append(plan_overflow(operands, target, self._cells, arguments))
 
     def __call__(
-        self, rows: Rows, operands: Operands, out: torch.Tensor, scores: torch.Tensor | None = None
-    ) -> None:
-        """fp32 `scores`, at a multiple of 16 bytes, serves as the scratch if it is large enough."""
+        self, rows: Rows, operands: Operands, out: torch.Tensor,
+        scores: torch.Tensor | None = None, row_starts: torch.Tensor | None = None,
+    ) -> None:  # fmt: skip
+        """The last two are as in `Scratch`. `scores` must be aligned, and serves if it is large enough."""
         if scores is None or scores.shape[0] < self._cells:
             scores = out.new_empty(self._cells, dtype=torch.float32)
-        tensors = operands.tensors(rows, out=out, scores=scores, row_starts=out.new_empty(2 * self._chunk_rows))
+        if row_starts is None:
+            row_starts = out.new_empty(2 * self._chunk_rows)
+        tensors = operands.tensors(rows, out=out, scores=scores, row_starts=row_starts)
         for launch in self._launches:
             launch(tensors)

@@ -22,7 +22,7 @@ def test_later_calls_skip_triton_and_point_into_their_own_tensors(monkeypatch):
     driver = SimpleNamespace(active=SimpleNamespace(get_current_stream=lambda index: "stream"))
     monkeypatch.setattr(launch_module, "INTERPRETED", False)
     monkeypatch.setattr(launch_module.triton.runtime, "driver", driver)
-    monkeypatch.setattr(torch.cuda, "current_device", lambda: DEVICE.index)
+    monkeypatch.setattr(launch_module, "_current_gpu", lambda: DEVICE.index)
     launch = Launch(function, Target(80, 4), 7, DEVICE, shifted=Place("values", 3), cells=Temporary(5), count=9)
     first, second = randn(2, 8)
     for values in (first, second):
@@ -33,6 +33,9 @@ def test_later_calls_skip_triton_and_point_into_their_own_tensors(monkeypatch):
     assert head[:6] == [7, 1, 1, "stream", "function", "metadata"]
     assert head[9:] == [second.data_ptr(), second[3:].data_ptr(), None]
     assert (cells.shape, count, arch) == ((5,), 9, 80)
+    monkeypatch.setattr(launch_module, "_current_gpu", lambda: "another")
+    launch({"values": second, "absent": None})
+    assert (through_triton.call_count, binary.run.call_count) == (2, 1)
 
 
 def test_a_plan_is_made_again_for_all_that_a_kernel_is_compiled_for():

@@ -29,6 +29,11 @@ def _leave_rocm_shortcuts(context: PatchContext) -> None:
     context.wrap(DSA_ROCM_TOP_K)(lambda call: False)
 
 
+def _as_warmed_up(indices: torch.Tensor) -> torch.Tensor:
+    """Even where it has nothing to convert, `int()` goes through torch's dispatcher."""
+    return indices if indices.dtype is torch.int32 else indices.int()
+
+
 def declare(context: PatchContext, layer: LayerIndexer) -> None:
     if on_rocm():
         _leave_rocm_shortcuts(context)
@@ -39,13 +44,14 @@ def declare(context: PatchContext, layer: LayerIndexer) -> None:
         attn_metadata: Any, topk_indices_offset: torch.Tensor, row_starts: torch.Tensor | None,
         batch_idx_list: torch.Tensor | None, force_unfused_topk: bool,
     ) -> torch.Tensor:  # fmt: skip
-        mapping: dict[str, Any] = {}
+        slot_table = requests = offsets = None
         if envs.SGLANG_DSA_FUSE_TOPK.get() and not force_unfused_topk:
             if topk_transform_method == TopkTransformMethod.RAGGED:
-                mapping["offsets"] = topk_indices_offset.int()
+                offsets = _as_warmed_up(topk_indices_offset)
             else:
                 # Only a prefill's metadata has this map. Any other step's table has a row for each query.
                 requests = attn_metadata.token_to_batch_idx if batch_idx_list is None else batch_idx_list
-                mapping["requests"] = None if requests is None else requests.int()
-                mapping["slot_table"] = attn_metadata.real_page_table
-        return layer.select_from_scores(ScoreRows(logits, lengths, row_starts, **mapping), topk)
+                requests = None if requests is None else _as_warmed_up(requests)
+                slot_table = attn_metadata.real_page_table
+        rows = ScoreRows(logits, lengths, row_starts, False, slot_table, requests, offsets)
+        return layer.select_from_scores(rows, topk)
