@@ -4,6 +4,7 @@ import contextlib
 import importlib
 import multiprocessing
 import os
+import signal
 import statistics
 import sys
 import tempfile
@@ -37,6 +38,8 @@ FULL, SELECTION_ALONE, DETERMINISTIC = "full", "selection alone", "deterministic
 # A case ends once its spread is this small, or its time is up.
 WANTED_SPREAD, MIN_ROUNDS, CASE_SECONDS = 0.01, 5, 20.0
 WARM_ROUNDS = 2
+# For an engine that has been woken to finish with its last round.
+SETTLING_SECONDS = 0.02
 
 # Asks one engine for a round of a case, or with None to fill its cache for it.
 Side = Callable[[str, int | None], float]
@@ -80,6 +83,15 @@ def report_patch(startup: Startup) -> Patch:
 
 
 @contextlib.contextmanager
+def _awake(group: int) -> Iterator[None]:
+    """An idle scheduler spins, and would slow the other engine whenever the two share a core."""
+    os.killpg(group, signal.SIGCONT)
+    time.sleep(SETTLING_SECONDS)
+    yield
+    os.killpg(group, signal.SIGSTOP)
+
+
+@contextlib.contextmanager
 def _started(engine: str, launch: Launch, enable: bool) -> Iterator[Side]:
     ours, theirs = multiprocessing.Pipe()
     log, command = (
@@ -92,12 +104,13 @@ def _started(engine: str, launch: Launch, enable: bool) -> Iterator[Side]:
 
     def ask(case: str, number: int | None) -> float:
         try:
-            ours.send((case, number))
-            return float(ours.recv())
-        except (EOFError, ConnectionError) as error:
+            with _awake(process.pid):
+                ours.send((case, number))
+                return float(ours.recv())
+        except (EOFError, ConnectionError, ProcessLookupError) as error:
             raise RuntimeError(f"{log_tail(log)}\n\nThe engine stopped. Its log ends above.") from error
 
-    with ours, process_group(command, variables, log, pass_fds=[theirs.fileno()]):
+    with ours, process_group(command, variables, log, pass_fds=[theirs.fileno()]) as process:
         theirs.close()
         ours.send(launch)
         yield ask
@@ -164,7 +177,7 @@ def measure(
             max_requests=4 if is_brief else DECODING_REQUESTS,
             context_length=33 * K if is_brief else LONGEST_CONTEXT,
             cache_tokens=64 * K if is_brief else 160 * K,
-            prefill_graph_tokens=(128, 512, 1024, 1536),
+            prefill_graph_tokens=(128,) if is_brief else (128, 512, 1024, 1536),
             smaller_graphs=(1,) if is_brief else (1, 16),
         )
         yield from _measure_pair(

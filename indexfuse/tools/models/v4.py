@@ -37,7 +37,8 @@ def shrink(full: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def one_rank(config: Mapping[str, Any], layers: int) -> dict[str, Any]:
-    return {"num_attention_heads": 8, "o_groups": 1, "compress_ratios": [GROUP_SIZE, 128] * (layers // 2)}
+    """All 64 heads stay. FlashMLA takes no fewer, and SGLang pads them only under tensor parallelism."""
+    return {"compress_ratios": [GROUP_SIZE, 128] * (layers // 2)}
 
 
 def shapes(config: Mapping[str, Any], engine: str) -> Shapes:

@@ -1,6 +1,7 @@
 import contextlib
 import itertools
 import multiprocessing
+import os
 import random
 import sys
 import threading
@@ -13,6 +14,7 @@ from indexfuse.indexer.mode import Mode
 from indexfuse.patches.common.harness.driver import for_each
 from indexfuse.tools.bench import serving, workloads
 from indexfuse.tools.models import small as models
+from indexfuse.tools.processes import process_group
 from tests.support import TARGET
 
 MICROSECONDS_A_STEP = 1000
@@ -92,6 +94,15 @@ def test_the_model_is_one_rank_of_eight_in_block_fp8(model, heads):
         24,
         "fp8",
     )
+
+
+def test_an_engine_runs_only_during_its_own_rounds(tmp_path):
+    with process_group([sys.executable, "-c", "while True: pass"], {}, tmp_path / "log") as engine:
+        for changes in (os.WSTOPPED, os.WSTOPPED | os.WCONTINUED):
+            with serving._awake(engine.pid):
+                woken = os.waitid(os.P_PID, engine.pid, changes | os.WNOHANG)
+            assert os.waitid(os.P_PID, engine.pid, os.WSTOPPED).si_code == os.CLD_STOPPED
+        assert woken.si_code == os.CLD_CONTINUED
 
 
 def test_noisy_rounds_go_on_until_the_ratio_is_known_despite_a_drift():
