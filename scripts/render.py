@@ -10,6 +10,7 @@ from typing import Any
 from indexfuse import patches
 from indexfuse.indexer.config import Family, family_of, read_config
 from indexfuse.tools.bench import chart
+from indexfuse.tools.bench.cases import DEFAULT_MODELS, SERVING
 from indexfuse.tools.bench.serving import DETERMINISTIC, FULL
 from indexfuse.tools.models.small import find_config
 
@@ -64,10 +65,16 @@ def _times(cell: Record) -> str:
 
 
 _SERVING_FIGURES: dict[str, Callable[[Record], str]] = {
-    "serving ratios": lambda cell: f"{_marked(_ratio(cell))} ± {cell['spread'] * _ratio(cell):.2f}",
-    "serving times": _times,
-    DETERMINISTIC: lambda cell: f"{_times(cell)} ({1 / _ratio(cell):.2f} times)",
+    "ratios": lambda cell: f"{_marked(_ratio(cell))} ± {cell['spread'] * _ratio(cell):.2f}",
+    "times": _times,
+    "costs": lambda cell: f"{_times(cell)} ({1 / _ratio(cell):.2f} times)",
 }
+
+
+def _serving_table_of(cell: Record) -> str:
+    if cell["mode"] == DETERMINISTIC:
+        return DETERMINISTIC
+    return "serving" if cell["model"] in DEFAULT_MODELS[Family.DSA] else "other models'"
 
 
 def _summary(cells: Sequence[Record]) -> str:
@@ -198,10 +205,10 @@ def _block(name: str) -> str:
     cells = _load("results.json")["cells"]
     if name == "summary":
         return _summary(cells)
-    if name in _SERVING_FIGURES:
-        served = [cell for cell in cells if cell["suite"] == "serving"]
-        wanted = [cell for cell in served if (cell["mode"] == DETERMINISTIC) == (name == DETERMINISTIC)]
-        return _serving(wanted, _SERVING_FIGURES[name])
+    table, _, figure = name.rpartition(" ")
+    if figure in _SERVING_FIGURES:
+        wanted = [cell for cell in cells if cell["suite"] == SERVING and _serving_table_of(cell) == table]
+        return _serving(wanted, _SERVING_FIGURES[figure])
     return _suite([cell for cell in cells if cell["suite"] == name])
 
 
