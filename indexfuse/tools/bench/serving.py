@@ -9,6 +9,7 @@ import statistics
 import sys
 import tempfile
 import time
+import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -89,6 +90,8 @@ def _awake(group: int) -> Iterator[None]:
     time.sleep(SETTLING_SECONDS)
     yield
     os.killpg(group, signal.SIGSTOP)
+    # The leader only waits for us, and must see it if we die.
+    os.kill(group, signal.SIGCONT)
 
 
 @contextlib.contextmanager
@@ -127,10 +130,14 @@ def summarise(pairs: Sequence[Sequence[float]]) -> Timing:
 
 
 def warm_up(case: str, sides: Sequence[Side]) -> None:
-    with ThreadPoolExecutor() as pool:
+    pool = ThreadPoolExecutor()
+    try:
         for number in (None, *range(-WARM_ROUNDS, 0)):
             for answer in [pool.submit(side, case, number) for side in sides]:
                 answer.result()
+    finally:
+        # After Ctrl-C, these threads end only once their engines have been killed.
+        pool.shutdown(wait=False)
 
 
 def take_turns(case: str, stock: Side, ours: Side) -> Timing:
@@ -195,4 +202,9 @@ if __name__ == "__main__":
     engine_name, descriptor = sys.argv[1:]
     # The engine's workers must not hold the pipe open after this process has died.
     os.set_inheritable(int(descriptor), False)
-    _serve(engine_name, Connection(int(descriptor)))
+    try:
+        _serve(engine_name, Connection(int(descriptor)))
+    except (EOFError, BrokenPipeError):
+        traceback.print_exc()
+        # The benchmark was killed, and paused workers would hold the GPU for ever.
+        os.killpg(0, signal.SIGKILL)

@@ -8,6 +8,7 @@ import torch
 from indexfuse import topk_paged
 from indexfuse.kernels.common import launch as launch_module
 from indexfuse.kernels.common import plans
+from indexfuse.kernels.common.counters import counter_storage
 from indexfuse.kernels.common.launch import Launch, Place, Target, Temporary
 from indexfuse.kernels.common.plans import by_layout
 from indexfuse.kernels.common.rows import Rows
@@ -17,7 +18,7 @@ from tests.support import DEVICE, filled_cache, ints, queries, randn
 
 def test_later_calls_skip_triton_and_point_into_their_own_tensors(monkeypatch):
     binary = SimpleNamespace(run=MagicMock(), function="function", packed_metadata="metadata")
-    function = MagicMock(arg_names=["values", "shifted", "absent", "cells", "count", "ARCH"])
+    function = MagicMock(arg_names=["values", "shifted", "absent", "counters", "cells", "count", "ARCH"])
     through_triton = function.__getitem__.return_value = MagicMock(return_value=binary)
     driver = SimpleNamespace(active=SimpleNamespace(get_current_stream=lambda index: "stream"))
     monkeypatch.setattr(launch_module, "INTERPRETED", False)
@@ -31,7 +32,7 @@ def test_later_calls_skip_triton_and_point_into_their_own_tensors(monkeypatch):
     assert through_triton.call_args.kwargs["shifted"].data_ptr() == first[3:].data_ptr()
     *head, cells, count, arch = binary.run.call_args.args
     assert head[:6] == [7, 1, 1, "stream", "function", "metadata"]
-    assert head[9:] == [second.data_ptr(), second[3:].data_ptr(), None]
+    assert head[9:] == [second.data_ptr(), second[3:].data_ptr(), None, counter_storage(DEVICE).data_ptr()]
     assert (cells.shape, count, arch) == ((5,), 9, 80)
     monkeypatch.setattr(launch_module, "_current_gpu", lambda: "another")
     launch({"values": second, "absent": None})

@@ -7,7 +7,10 @@ from indexfuse import IndexerSpec
 from indexfuse.indexer.layer import LayerIndexer
 from indexfuse.indexer.step import Step
 from indexfuse.kernels.common import scratch
+from indexfuse.kernels.common.launch import Target
 from indexfuse.kernels.common.rows import Rows
+from indexfuse.kernels.score.operands import Operands
+from indexfuse.kernels.score.paged import bundle_rows_of, rows_per_launch
 from indexfuse.kernels.select.matrix import ScoreRows
 from indexfuse.patches.common.choice import HOPPER, Gpu, Setup, choose_mode
 from indexfuse.patches.common.warm_up import warm_up
@@ -40,6 +43,22 @@ def test_only_batches_that_cannot_overlap_write_to_the_workers_scratch(overlaps)
     )
     select()
     assert bool(held.any()) != overlaps
+
+
+@pytest.mark.parametrize("heads", [4, 16, 32, 64])
+def test_the_held_row_starts_serve_the_largest_launch(heads):
+    worker()
+    rows = Rows(ints([[0]]), ints([0] * 20000), ints([0] * 20000))
+    operands = Operands(*queries(1, heads), filled_cache([1])[0])
+    most = rows_per_launch(rows, bundle_rows_of(rows, operands, Target(90, 132)))
+    assert len(scratch._held[DEVICE].row_starts) >= 2 * most
+
+
+def test_a_layer_copies_weights_whose_last_stride_is_not_one():
+    layer, (cache, table), (q_fp8, weights) = worker(), filled_cache([100, 90]), queries(2, SPEC.heads)
+    step = Step(Rows(table, ints([100, 90])))
+    expected = layer.select(step, q_fp8, weights, cache)
+    assert torch.equal(layer.select(step, q_fp8, weights.T.contiguous().T, cache), expected)
 
 
 def test_shared_tickets_are_zero_again_after_each_selection(monkeypatch):

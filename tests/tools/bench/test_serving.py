@@ -5,7 +5,9 @@ import os
 import random
 import sys
 import threading
+import time
 from array import array
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -14,7 +16,6 @@ from indexfuse.indexer.mode import Mode
 from indexfuse.patches.common.harness.driver import for_each
 from indexfuse.tools.bench import serving, workloads
 from indexfuse.tools.models import small as models
-from indexfuse.tools.processes import process_group
 from tests.support import TARGET
 
 MICROSECONDS_A_STEP = 1000
@@ -96,13 +97,52 @@ def test_the_model_is_one_rank_of_eight_in_block_fp8(model, heads):
     )
 
 
-def test_an_engine_runs_only_during_its_own_rounds(tmp_path):
-    with process_group([sys.executable, "-c", "while True: pass"], {}, tmp_path / "log") as engine:
-        for changes in (os.WSTOPPED, os.WSTOPPED | os.WCONTINUED):
-            with serving._awake(engine.pid):
-                woken = os.waitid(os.P_PID, engine.pid, changes | os.WNOHANG)
-            assert os.waitid(os.P_PID, engine.pid, os.WSTOPPED).si_code == os.CLD_STOPPED
-        assert woken.si_code == os.CLD_CONTINUED
+ENGINE_WITH_A_WORKER = """
+import subprocess, sys
+class Driver:
+    def __init__(self, launch):
+        worker = subprocess.Popen([sys.executable, "-c", "import time; time.sleep(600)"])
+        (launch.model / "worker").write_text(str(worker.pid))
+    def clear_prefix_cache(self): pass
+import indexfuse.patches
+sys.modules["indexfuse.patches.toy.harness.driver"] = sys.modules[__name__]
+"""
+
+
+def becomes(pid, states):
+    def state():
+        with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+            return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0]
+        return "Z"
+
+    return any(state() in states or time.sleep(0.02) for _ in range(1000))
+
+
+def test_workers_are_paused_between_rounds_and_die_with_a_killed_benchmark(tmp_path, monkeypatch):
+    (tmp_path / "sitecustomize.py").write_text(ENGINE_WITH_A_WORKER)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    ours, theirs = multiprocessing.Pipe()
+    monkeypatch.setattr(serving.multiprocessing, "Pipe", lambda: (ours, theirs))
+    with serving._started("toy", serving.Launch(tmp_path), False) as ask:
+        ask("prefill of 32K", None)
+        worker = int((tmp_path / "worker").read_text())
+        assert becomes(worker, "T")
+        with serving._awake(os.getpgid(worker)):
+            assert becomes(worker, "RS")
+        ours.close()
+        assert becomes(worker, "Z")
+
+
+def test_an_interrupted_warm_up_does_not_wait_for_the_other_engine():
+    killed, waited = threading.Event(), []
+
+    def interrupted(case, number):
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        serving.warm_up("any", [interrupted, lambda case, number: waited.append(killed.wait(10))])
+    assert not waited
+    killed.set()
 
 
 def test_noisy_rounds_go_on_until_the_ratio_is_known_despite_a_drift():
