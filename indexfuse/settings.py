@@ -1,6 +1,7 @@
 """The switches, parsed once into one frozen object."""
 
 import difflib
+import enum
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields
@@ -27,6 +28,14 @@ def nearest(word: str, valid: Iterable[str]) -> str:
     return difflib.get_close_matches(word, list(valid), n=1, cutoff=0)[0]
 
 
+class ShardRows(enum.StrEnum):
+    """Which prefills the tensor-parallel ranks split by rows."""
+
+    AUTO = "auto"
+    ALWAYS = "always"
+    NEVER = "never"
+
+
 @dataclass(frozen=True)
 class Settings:
     enable: bool = False
@@ -41,6 +50,7 @@ class Settings:
     portable: bool = False
     # Admits the deterministic modes where `batch_invariant` has not been seen to pass.
     assume_invariant: bool = False
+    shard_rows: ShardRows = ShardRows.AUTO
 
     @classmethod
     def from_environment(cls, environment: Mapping[str, str]) -> "Settings":
@@ -81,7 +91,8 @@ def read_options(options: object, source: str) -> dict[str, Any]:
 
 
 def as_options(values: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: sorted(value) if name == "skip" else value for name, value in values.items()}
+    plain: dict[str, Any] = {"skip": sorted, "shard_rows": str}
+    return {name: plain[name](value) if name in plain else value for name, value in values.items()}
 
 
 def unknown_variables(environment: Mapping[str, str]) -> dict[str, str | None]:
@@ -156,4 +167,10 @@ def _parse(name: str, label: str, value: object) -> Any:
                 f"from {_SCRATCH_MIB_RANGE[0]} to {_SCRATCH_MIB_RANGE[-1]}."
             )
         return int(text)
+    if name == "shard_rows":
+        word = _unquoted(value).lower()
+        # "On" could mean either of the other two.
+        if word not in (*ShardRows, *_NO):
+            raise SettingsError(f"{label} is {value!r}, but must be auto, always or never.")
+        return ShardRows.NEVER if word in _NO else ShardRows(word)
     return parse_boolean(label, value)

@@ -65,10 +65,15 @@ def preview_here(engine):
         use_vllms_gpu_models()
 
     from indexfuse.patches.common.invariance import ATTENTION_PATCH
+    from indexfuse.patches.common.row_shards import NOT_PARALLEL, ROW_SHARDS
     from indexfuse.tools.doctor.command import merged
     from indexfuse.tools.doctor.preview import FAMILY_MODELS, preview
 
     outcomes = {each.patch: each for each in merged(preview(engine, FAMILY_MODELS))}
+    if outcomes[ROW_SHARDS].detail == NOT_PARALLEL:
+        with mock.patch(f"indexfuse.patches.{engine}.row_shards.group_size", return_value=2):
+            shards = [each for each in merged(preview(engine, FAMILY_MODELS[:2])) if each.patch == ROW_SHARDS]
+        outcomes[ROW_SHARDS] = shards[0]
     # Older releases refuse the portable path by design.
     is_newest = importlib.metadata.version(engine) == RELEASES[engine][-1]
     for switch in ["INDEXFUSE_SELECTION_ONLY", *["INDEXFUSE_PORTABLE"] * is_newest]:

@@ -3,7 +3,7 @@ import json
 
 import pytest
 
-from indexfuse.settings import Settings, SettingsError, as_options, asks_for_the_plugin, read_options
+from indexfuse.settings import Settings, SettingsError, ShardRows, as_options, asks_for_the_plugin, read_options
 
 SPLIT = "DISABLE_DSA_INDEXER_FUSION"
 
@@ -44,6 +44,8 @@ def test_booleans_in_any_case_and_with_spaces(name, spellings, value):
         ({SPLIT: "off"}, Settings()),
         ({"INDEXFUSE_SKIP": " One, two,,"}, Settings(skip=frozenset({"one", "two"}))),
         ({"INDEXFUSE_SCRATCH_MIB": " 16 "}, Settings(scratch_mib=16)),
+        ({"INDEXFUSE_SHARD_ROWS": '"Always"'}, Settings(shard_rows=ShardRows.ALWAYS)),
+        ({"INDEXFUSE_SHARD_ROWS": "off"}, Settings(shard_rows=ShardRows.NEVER)),
         ({"INDEXFUSE_SCRATCH_MIB": "4096"}, Settings(scratch_mib=4096)),
     ],
 )
@@ -57,6 +59,7 @@ def test_environment(environment, expected):
         ("INDEXFUSE_ENABLE", "ture", "neither on"),
         (f"SGLANG_{SPLIT}", "yess", "neither on"),
         ("INDEXFUSE_PORTABL", "1", "Did you mean INDEXFUSE_PORTABLE"),
+        ("INDEXFUSE_SHARD_ROWS", "1", "must be auto, always or never"),
         ("INDEXFUSE_SCRATCH", "64", "Did you mean INDEXFUSE_SCRATCH_MIB"),
         ("INDEXFUSE_DISABLE", "1", "To turn that off, set INDEXFUSE_ENABLE to 0"),
         ("INDEXFUSE_NO_STRICT", "1", "To turn that off, set INDEXFUSE_STRICT to 0"),

@@ -74,24 +74,28 @@ class LayerIndexer:
                 raise RuntimeError(
                     f"indexfuse: the step's metadata has {step.end} rows, but its layer has {rows}."
                 )
-            plans = step.plans[key] = [(each, self._plan(step, each, operands, out)) for each in step.rows]
+            plans = [(part, self._plan(step, whole, part, operands, out)) for whole, part in step.parts]
+            step.plans[key] = plans
         held = held_scratch(cache.device) if self.mode.shares_scratch else None
         scores, row_starts = (held.scores, held.row_starts) if held else (None, None)
         for each, plan in plans:
             plan(each, operands, out, scores, row_starts)
+        if step.shards and step.shards.gathers:
+            step.shards.gather(out)
         if fill and (step.gaps or step.end < out.shape[0]):
             for gap in (*step.gaps, slice(step.end, None)):
                 out[gap].fill_(-1)
         return out
 
-    def _plan(self, step: Step, rows: Rows, operands: Operands, out: torch.Tensor) -> Plan:
+    def _plan(self, step: Step, whole: Rows, rows: Rows, operands: Operands, out: torch.Tensor) -> Plan:
         if not has_kernels(operands.cache.device):
             return _select_in_torch
         target = self.mode.target
         if step.multiprocessors is not None:
             target = replace(target, multiprocessors=step.multiprocessors)
         limits, k = (target, self.mode.scratch_bytes), out.shape[1]
-        if self._engine_scorer and engine_is_faster(rows, operands, k, *limits, self.spec.tokens_per_key):
+        # The two scorers round differently, so the choice must not depend on a rank's part.
+        if self._engine_scorer and engine_is_faster(whole, operands, k, *limits, self.spec.tokens_per_key):
             return GatheredTopK(rows, operands, out, *limits, self._engine_scorer)
         return _plan_paged(rows, operands, out, *limits)
 

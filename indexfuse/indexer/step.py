@@ -4,6 +4,7 @@ from collections.abc import Callable, Hashable
 
 import torch
 
+from indexfuse.indexer.sharding.shards import Shards
 from indexfuse.kernels.common.rows import Rows
 from indexfuse.kernels.score.operands import Operands
 
@@ -15,21 +16,30 @@ class Step:
     """`rows` come in order. A query row in none of them is padding, or another rank's.
 
     Where a layer has queries for other ranks' rows too, `own_rows` picks this rank's out of them.
+    With `shards`, all ranks have the same `rows`, and each works on its part.
     `multiprocessors` is set where the engine keeps the others for communication.
     """
 
     def __init__(
-        self, *rows: Rows, own_rows: torch.Tensor | None = None, multiprocessors: int | None = None
-    ) -> None:
+        self, *rows: Rows, own_rows: torch.Tensor | None = None, shards: Shards | None = None,
+        multiprocessors: int | None = None,
+    ) -> None:  # fmt: skip
         self.rows = [each.dense() for each in rows if len(each)]
-        self.own_rows, self.multiprocessors = own_rows, multiprocessors
-        # For each of `rows`, by the layout of a layer's tensors. The first layer plans, and the others reuse.
+        self.own_rows, self.shards, self.multiprocessors = own_rows, shards, multiprocessors
+        self.end = self.rows[-1].start + len(self.rows[-1]) if self.rows else 0
+        # Each of `rows`, with a part of it that this rank takes.
+        self.parts = [(each, each) for each in self.rows]
+        if shards:
+            spans = ((0, shards.bounds[0]), (shards.own.start, shards.own.stop), (shards.bounds[-1], self.end))
+            self.parts = [
+                (each, part) for each in self.rows for span in spans if len(part := each.between(*span))
+            ]
+        # For each of `parts`, by the layout of a layer's tensors. The first layer plans, and the others reuse.
         self.plans: dict[Hashable, list[tuple[Rows, Plan]]] = {}
-        ends = [0, *(each.start + len(each) for each in self.rows)]
-        self.end = ends[-1]
-        self.gaps = [
-            slice(end, each.start) for end, each in zip(ends, self.rows, strict=False) if end < each.start
-        ]
+        written = [part for _, part in self.parts] if shards and not shards.gathers else self.rows
+        ends = [0, *(each.start + len(each) for each in written)]
+        starts = [*(each.start for each in written), self.end]
+        self.gaps = [slice(end, start) for end, start in zip(ends, starts, strict=True) if end < start]
 
 
 def shared_step(owner: object, layer: Hashable, translate: Callable[[], Step], which: Hashable = None) -> Step:

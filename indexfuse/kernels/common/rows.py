@@ -44,6 +44,18 @@ class Rows:
         }
         return replace(self, **copies, settled=False) if copies else self
 
+    def between(self, start: int, end: int) -> "Rows":
+        """Those that are the step's rows from `start` to `end`. Any but all or none needs `requests`."""
+        first, last = (min(max(each - self.start, 0), len(self)) for each in (start, end))
+        if last - first == len(self):
+            return self
+        parts: dict[str, Any] = {
+            name: value[first:last]
+            for name in ("lengths", "requests", "offsets")
+            if (value := getattr(self, name)) is not None
+        }
+        return replace(self, **parts, start=self.start + first)
+
     def capacity(self, cache: torch.Tensor) -> int:
         """The most keys that a row can see."""
         return self.block_table.shape[1] * keys_per_page(cache.shape) if len(self.block_table) else 0

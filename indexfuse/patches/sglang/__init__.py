@@ -5,6 +5,7 @@ import functools
 from indexfuse.indexer.config import Family
 from indexfuse.patches.common.fault_log import fault_log_patch
 from indexfuse.patches.common.indexer_patch import UNORDERED, indexer_patch
+from indexfuse.patches.common.row_shards import row_shards_patch
 from indexfuse.patches.sglang.dsa import invariant
 from indexfuse.patches.sglang.engine import ENGINE, TESTED
 from indexfuse.patches.sglang.fixes import offset_width, qsa_gather_clamp, qsa_steady_mix, ray_actors
@@ -30,6 +31,14 @@ PATCHES = (
     qsa_gather_clamp.PATCH,
     invariant.ARGUMENTS,
     invariant.ATTENTION,
+    row_shards_patch(
+        ENGINE,
+        f"{RUNNER}.alloc_memory_pool",
+        ">=1.0.1",
+        TESTED,
+        why="On Hopper, every tensor-parallel rank runs a prefill's whole indexer, and pads its few "
+        "attention heads to 64.",
+    ),
     offset_width.GATHER,
     offset_width.TRITON_ATTENTION,
     ray_actors.PATCH,

@@ -17,7 +17,6 @@ _FIRST_WITH = {
     "enable_nvidia_megakernel": "0.5.23",
     "enable_fp4_indexer": "1",
     "enable_flashindexer": "1",
-    "shard_q_bounds": "1",
 }
 
 

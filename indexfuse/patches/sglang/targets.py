@@ -23,6 +23,7 @@ MLA = "sglang.srt.models.deepseek_v2:DeepseekV2AttentionMLA"
 
 V4_MODULE = f"{_ATTENTION}.dsv4.indexer"
 V4_BACKEND = f"{V4_MODULE}:C4IndexerBackendMixin"
+V4_ATTENTION_BACKEND = f"{_ATTENTION}.deepseek_v4_backend:DeepseekV4AttnBackend"
 V4_FORWARD = f"{V4_BACKEND}.forward_c4_indexer"
 
 QSA_MODULE = f"{_ATTENTION}.qsa.qsa_indexer"

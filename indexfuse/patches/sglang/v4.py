@@ -14,6 +14,7 @@ from sglang.srt.runtime_context import get_exec
 from indexfuse.hooks import Call, PatchContext
 from indexfuse.indexer.layer import LayerIndexer
 from indexfuse.indexer.mode import Mode
+from indexfuse.indexer.sharding.shards import shards_of
 from indexfuse.indexer.spec import IndexerSpec
 from indexfuse.indexer.step import Step, shared_step
 from indexfuse.kernels.common.layout import GROUP_SIZE, pages_for
@@ -67,7 +68,10 @@ def translate(route: Route, table: torch.Tensor, lengths: torch.Tensor, to_slots
                 table[:1, : max(pages_for(int(tokens[0]) // GROUP_SIZE), 1)],
             )
     rows = Rows(table, lengths, requests, slot_table=table if to_slots else None)
-    return Step(rows, multiprocessors=start.free_multiprocessors())
+    shards = shards_of(route.metadata)
+    # Data-parallel attention can pad a batch with rows that never reach the indexer.
+    fits = shards is not None and shards.bounds[-1] <= len(rows)
+    return Step(rows, shards=shards if fits else None, multiprocessors=start.free_multiprocessors())
 
 
 def setup_of(context: PatchContext) -> Setup:

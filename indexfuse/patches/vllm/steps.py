@@ -7,6 +7,7 @@ from vllm.forward_context import get_forward_context
 from vllm.utils import deep_gemm
 
 from indexfuse.indexer.mode import Front, Mode
+from indexfuse.indexer.sharding.shards import shards_of
 from indexfuse.indexer.step import Step, shared_step
 from indexfuse.kernels.common.layout import PAGE_BYTES, pages_for
 from indexfuse.kernels.common.rows import Rows
@@ -71,6 +72,7 @@ def translate(metadata: Any, mode: Mode) -> Step:
         *decode,
         *prefill_rows(prefill),
         own_rows=releases.shard_q_rows(prefill),
+        shards=shards_of(metadata),
         multiprocessors=multiprocessors,
     )
 

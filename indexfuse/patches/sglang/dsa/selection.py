@@ -5,15 +5,14 @@ from typing import Any
 import torch
 from sglang.srt.environ import envs
 from sglang.srt.layers.attention.dsa.dsa_topk_backend import TopkTransformMethod
-from sglang.srt.runtime_context import get_parallel
 
 from indexfuse.hooks import Call, PatchContext
 from indexfuse.indexer.mode import Front
+from indexfuse.indexer.sharding.shards import shards_of
 from indexfuse.indexer.step import Step, shared_step
 from indexfuse.kernels.common.layout import pages_for
 from indexfuse.kernels.common.rows import Rows
 from indexfuse.patches.common.layers import Layers
-from indexfuse.patches.sglang import releases
 from indexfuse.patches.sglang.dsa.front import cache_of, destination_of
 from indexfuse.patches.sglang.start import free_multiprocessors
 from indexfuse.patches.sglang.targets import DSA_INDEXER, DSA_METADATA
@@ -32,12 +31,9 @@ _METADATA_NAMES = (
 def translate(forward_batch: Any, metadata: Any, fused: bool, receives: bool) -> Step:
     attention, kind = metadata.attn_metadata, forward_batch.forward_mode
     count = sum(metadata.get_dsa_extend_len_cpu())
-    span, requests, drafts, columns = slice(0, count), None, 1, slice(None)
+    requests, drafts, columns = None, 1, slice(None)
     if kind.is_extend_without_speculative():
-        if (bounds := releases.field(attention, "shard_q_bounds")) is not None:
-            rank = get_parallel().attn_tp_rank
-            span = slice(*bounds[rank : rank + 2])
-        requests = metadata.get_token_to_batch_idx()[span]
+        requests = metadata.get_token_to_batch_idx()[:count]
         columns = slice(pages_for(max(metadata.get_indexer_seq_len_cpu().tolist(), default=0)))
     elif kind.is_target_verify() and count:
         # The table repeats a request's row for each draft token. One copy lets them share reads.
@@ -46,16 +42,15 @@ def translate(forward_batch: Any, metadata: Any, fused: bool, receives: bool) ->
     to_slots = metadata.topk_transform_method == TopkTransformMethod.PAGED
     rows = Rows(
         block_table=metadata.get_page_table_64()[::drafts, columns],
-        lengths=metadata.get_seqlens_expanded()[span],
+        lengths=metadata.get_seqlens_expanded()[:count],
         requests=requests,
         rows_per_request=drafts,
         slot_table=attention.real_page_table[::drafts, columns] if mapped and to_slots else None,
-        offsets=attention.topk_indices_offset[span] if mapped and not to_slots else None,
-        start=span.start,
+        offsets=attention.topk_indices_offset[:count] if mapped and not to_slots else None,
         settled=fused and requests is None,
     )
     # A pipeline's receive holds a multiprocessor.
-    return Step(rows, multiprocessors=free_multiprocessors(reserved=receives))
+    return Step(rows, shards=shards_of(attention), multiprocessors=free_multiprocessors(reserved=receives))
 
 
 def step_of(indexer: Any, layer: Any, batch: Any, metadata: Any) -> Step:

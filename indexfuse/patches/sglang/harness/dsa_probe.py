@@ -11,6 +11,7 @@ from sglang.srt.layers.attention.dsa.dsa_topk_backend import TopkTransformMethod
 from sglang.srt.model_executor.forward_context import ForwardContext, forward_context
 
 from indexfuse.hooks import Call, PatchContext
+from indexfuse.indexer.sharding.shards import shards_of
 from indexfuse.kernels.common.layout import PAGE_SIZE
 from indexfuse.patches.common.harness.driver import Copies, LayerStep
 from indexfuse.patches.sglang.harness.probe import Batch, LayerTap, positions_of_slots
@@ -68,6 +69,8 @@ def describe(batch: Batch, indexer: Any, copies: Copies) -> LayerStep:
 def _as_positions(batch: Batch, indexer: Any, indices: torch.Tensor | None) -> torch.Tensor | None:
     if indices is None:
         return None
+    if (shards := shards_of(batch.runner.attn_backend.forward_metadata)) and not shards.gathers:
+        shards.gather(indices := indices.clone())
     indices = indices[: len(batch.requests)].long()
     metadata = batch.runner.attn_backend.get_indexer_metadata(indexer.layer_id, batch.inputs)
     if metadata.force_unfused_topk or not envs.SGLANG_DSA_FUSE_TOPK.get():

@@ -1,0 +1,1 @@
+"""Tensor-parallel ranks that each take their own rows of a prefill."""
