@@ -6,9 +6,10 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 from indexfuse.indexer.mode import Front
+from indexfuse.indexer.sharding.shards import GATHERS, SHARED_ATTENTIONS
 from indexfuse.kernels.common.layout import MAX_TOP_K
 from indexfuse.patches.common.fault_log import MEANINGS
-from indexfuse.tools.verify.records import NOT_RUN, OTHER_ORDER, Row, Run
+from indexfuse.tools.verify.records import NOT_RUN, OTHER_ORDER, Row, Run, StepRecord
 
 # Hopper's FP8 dot products accumulate in about 14 bits.
 MAX_SHORTFALL = 0.005
@@ -53,6 +54,10 @@ def total(run: Run, counter: str) -> int:
     return sum(step.counters[counter] for step in run.steps)
 
 
+def exchanges_in(step: StepRecord) -> int:
+    return step.counters.get(GATHERS, 0) + step.counters.get(SHARED_ATTENTIONS, 0)
+
+
 def _worst(run: Run, error: Callable[[Row], float]) -> float:
     return max(map(error, _rows(run)), default=float("inf"))
 
@@ -68,8 +73,10 @@ def _reference(stock: Run, ours: Run, fused: bool, top_k: int) -> Iterator[Measu
         return lambda run: sum(getattr(layer, name) for step in run.steps for layer in step.layers)
 
     def selected_by_us(run: Run) -> int:
+        # A rank that gets none of a step's rows only takes part in the exchanges.
         return sum(
-            min(s.counters["select_launches"], sum(layer.scored for layer in s.layers)) for s in run.steps
+            min(s.counters["select_launches"] or exchanges_in(s), sum(layer.scored for layer in s.layers))
+            for s in run.steps
         )
 
     yield both("rows compared", lambda run: len(_rows(run)), "d", bool(_rows(ours)))

@@ -25,10 +25,10 @@ from indexfuse.indexer.spec import Family, IndexerSpec
 from indexfuse.patches import ENGINES
 from indexfuse.patches.common.harness.driver import LOOPBACK, expert_ranks, parallelism
 from indexfuse.plugin.entry import OBSERVER_VARIABLE
-from indexfuse.settings import Settings
+from indexfuse.settings import VARIABLES, Settings, ShardRows
 from indexfuse.tools.models import small as models
 from indexfuse.tools.processes import log_tail, process_group
-from indexfuse.tools.verify import checks, invariance
+from indexfuse.tools.verify import checks, invariance, sharded
 from indexfuse.tools.verify.records import FOLDER_VARIABLE, NOT_RUN, Run, RunFolder
 from indexfuse.tools.verify.session import Purpose, positions_needed
 from indexfuse.tools.verify.truth import check_indexer_tensors
@@ -123,6 +123,8 @@ def verify(request: Request, console: Console) -> dict[str, Any]:
             stock = run(enable=False, purpose=Purpose.VARIED_BATCHES)
         else:
             ours = run(enable=True)
+            if ours.splits_rows:
+                unsharded = run(enable=True, purpose=Purpose.UNSHARDED)
             stock = _stock_beside(ours, run, console)
 
     if engine == "none":
@@ -131,6 +133,8 @@ def verify(request: Request, console: Console) -> dict[str, Any]:
         measures = checks.measure_in_engine(stock, ours, spec.top_k)
     if request.deterministic:
         measures += invariance.measure(stock, ours, restarted)
+    elif ours.splits_rows:
+        measures += sharded.measure(ours, unsharded)
     record = {
         "engine": engine,
         "version": ours.answers.version,
@@ -182,7 +186,7 @@ def _run(
     enable: bool,
     purpose: Purpose = Purpose.PLAIN,
 ) -> Run:
-    side = _side(engine, enable) + " restarted" * (purpose is Purpose.RESTARTED)
+    side = _side(engine, enable) + f" {purpose.value}" * (purpose in (Purpose.RESTARTED, Purpose.UNSHARDED))
     folder = RunFolder(scratch / side)
     folder.path.mkdir()
     log = folder.log if request.logs is None else request.logs / f"{engine}-{side.replace(' ', '-')}.log"
@@ -191,6 +195,9 @@ def _run(
     variables[OBSERVER_VARIABLE] = f"{__package__}.inspector:probe_patch"
     # This run is what finds out whether a configuration is invariant.
     variables |= {"INDEXFUSE_STRICT": str(enable), "INDEXFUSE_ASSUME_INVARIANT": "1"}
+    # So that the checks do not depend on this machine's links.
+    never = purpose is Purpose.UNSHARDED or Settings.from_environment(os.environ).shard_rows is ShardRows.NEVER
+    variables[VARIABLES["shard_rows"]] = ShardRows.NEVER if never else ShardRows.ALWAYS
     if torch.cuda.device_count() == 0:
         # The interpreter uses one core. More threads would only spin beside it.
         variables |= {"TRITON_INTERPRET": "1", "OMP_NUM_THREADS": "1"}

@@ -11,6 +11,7 @@ from pathlib import Path
 import torch
 
 from indexfuse.hooks import Patch, PatchContext
+from indexfuse.indexer.sharding.shards import exchanges
 from indexfuse.indexer.spec import IndexerSpec
 from indexfuse.kernels.common.counters import read_counters
 from indexfuse.kernels.common.launch import compiled_variants
@@ -51,11 +52,13 @@ class Inspector:
             self._spec = IndexerSpec.from_config(self._stage.probed_model)
             self._tensors = indexer_tensors(Path(self._stage.probed_model))
         self._counters, self._variants = read_counters(), compiled_variants()
+        self._exchanges = exchanges.copy()
         return True
 
     def end_step(self, kind: str, layers: Sequence[LayerStep]) -> None:
         counters = read_counters().since(self._counters)._asdict()
         counters["compiles"] = compiled_variants() - self._variants
+        counters |= {name: count - self._exchanges[name] for name, count in exchanges.items()}
         self._steps += 1
         self._folder.add_step(
             StepRecord(self._stage.label, self._steps, kind, counters, [*map(self._layer, layers)])
@@ -82,8 +85,8 @@ class Inspector:
             rows = [self._row(step, row, picked[row]) for row in candidates[::-stride]]
         replayed = step.recompute is not None
         difference = _replay_difference(step, spec.tokens_per_key) if replayed else ""
-        has_all = step.picked is not None and step.own_rows is None
-        digests = [_digest(each) for each in (step.positions, step.picked) if has_all and each is not None]
+        all_picked = step.picked if step.own_rows is None else None
+        digests = [_digest(each) for each in (step.positions, all_picked) if each is not None]
         return LayerRecord(
             step.layer, malformed, unordered, rows, step.picked is not None, replayed, difference, *digests
         )

@@ -28,8 +28,8 @@ def restarted(launch: Launch) -> Launch:
     return replace(launch, chunk_tokens=OTHER_CHUNK_TOKENS, graphs=False)
 
 
-def _digest(reply: Reply) -> str:
-    return hashlib.sha256(repr((reply.tokens, reply.logprobs)).encode()).hexdigest()
+def digest(*replies: Reply) -> str:
+    return hashlib.sha256(repr([(each.tokens, each.logprobs) for each in replies]).encode()).hexdigest()
 
 
 def answer(driver: Driver, vocabulary: int, top_k: int, *, only_alone: bool = False) -> Digests:
@@ -46,10 +46,10 @@ def answer(driver: Driver, vocabulary: int, top_k: int, *, only_alone: bool = Fa
     subjects = [prompt(top_k // 4 + 3), prompt(top_k + top_k // 2 + 5)]
     digests: Digests = {ALONE: [], CACHED: []}
     for subject in subjects:
-        digests[ALONE] += map(_digest, from_scratch([subject]))
+        digests[ALONE] += map(digest, from_scratch([subject]))
         if not only_alone:
             (reply,) = driver.generate([subject], NEW_TOKENS)
-            digests[CACHED].append(_digest(reply) if reply.cached_tokens else NO_HIT)
+            digests[CACHED].append(digest(reply) if reply.cached_tokens else NO_HIT)
     if only_alone:
         return {ALONE: digests[ALONE]}
     for count in NEIGHBOURS:
@@ -57,7 +57,7 @@ def answer(driver: Driver, vocabulary: int, top_k: int, *, only_alone: bool = Fa
         others = [prompt(rng.randint(1, 200) + top_k * (index % 3 == 0)) for index in range(count)]
         place = rng.randint(0, count)
         replies = from_scratch([*others[:place], *subjects, *others[place:]])
-        digests[f"among {count} other{'s' * (count > 1)}"] = [*map(_digest, replies[place : place + 2])]
+        digests[f"among {count} other{'s' * (count > 1)}"] = [*map(digest, replies[place : place + 2])]
     return digests
 
 

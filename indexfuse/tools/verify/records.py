@@ -6,7 +6,9 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+from indexfuse.hooks.patcher import State
 from indexfuse.indexer.mode import Mode
+from indexfuse.patches.common.row_shards import ROW_SHARDS
 from indexfuse.plugin.report import Report
 
 # Names the folder of one run, in the engines that verify starts.
@@ -43,7 +45,7 @@ class LayerRecord:
     replayed: bool
     # What an eager recomputation changed, if anything.
     replay_difference: str = ""
-    # Digests of the step's positions and of all its selections. Empty where ranks share the rows.
+    # Digests of the step's positions and of all its selections, unless this rank has only some.
     positions: str = ""
     selections: str = ""
 
@@ -68,6 +70,8 @@ class Answers:
     returned_selections: bool
     # For `batch_invariant`: under each condition, a digest of each answer.
     digests: dict[str, list[str]] = field(default_factory=dict)
+    # For `sharded`: a digest of each stage's answers.
+    stages: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -76,6 +80,7 @@ class Run:
     steps: list[StepRecord] = field(default_factory=list)
     # From the worker's report. None where no indexer was replaced.
     mode: Mode | None = None
+    splits_rows: bool = False
 
 
 # Stands for a stock engine that cannot start on this GPU.
@@ -103,8 +108,11 @@ class RunFolder:
         draft.write_text(json.dumps(report.to_json()))
         draft.replace(self._report)
 
+    def report(self) -> Report | None:
+        return Report.from_json(json.loads(self._report.read_text())) if self._report.exists() else None
+
     def mode(self) -> Mode | None:
-        return Report.from_json(json.loads(self._report.read_text())).mode if self._report.exists() else None
+        return report.mode if (report := self.report()) else None
 
     def add_step(self, step: StepRecord) -> None:
         with (self.path / f"steps-{os.getpid()}.jsonl").open("a") as file:
@@ -130,7 +138,9 @@ class RunFolder:
             return None
         lines = (line for path in self.path.glob("steps-*.jsonl") for line in path.read_text().splitlines())
         steps = sorted((_step(json.loads(line)) for line in lines), key=lambda step: step.number)
-        return Run(Answers(**json.loads(answers.read_text())), steps, self.mode())
+        outcomes = report.outcomes if (report := self.report()) else ()
+        splits_rows = any((each.patch, each.state) == (ROW_SHARDS, State.APPLIED) for each in outcomes)
+        return Run(Answers(**json.loads(answers.read_text())), steps, self.mode(), splits_rows)
 
 
 def _step(values: dict[str, Any]) -> StepRecord:

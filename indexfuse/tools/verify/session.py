@@ -13,7 +13,7 @@ import torch
 
 from indexfuse.indexer.config import positive_integer, read_config
 from indexfuse.indexer.spec import Family, IndexerSpec
-from indexfuse.patches.common.harness.driver import CONTEXT_LENGTH, Driver, Launch
+from indexfuse.patches.common.harness.driver import CONTEXT_LENGTH, Driver, Launch, parallelism
 from indexfuse.tools.verify import invariance
 from indexfuse.tools.verify.records import Answers, RunFolder, Stage
 
@@ -27,6 +27,8 @@ WIDE_BATCH = 72
 
 class Purpose(enum.Enum):
     PLAIN = "plain"
+    # For `sharded`: the same prompts, with no prefill split by rows.
+    UNSHARDED = "unsharded"
     # The rest serve `batch_invariant`. This one adds its requests, in the engine's default mode.
     VARIED_BATCHES = "varied"
     DETERMINISTIC = "deterministic"
@@ -45,7 +47,7 @@ def positions_needed(*, brief: bool) -> int:
     return FIRST_PROMPT_TOKENS + BRIEF_NEW_TOKENS if brief else CONTEXT_LENGTH
 
 
-def _scenarios(vocabulary: int, budget: int, *, brief: bool, wide: bool) -> list[Scenario]:
+def _scenarios(vocabulary: int, budget: int, *, brief: bool, wide: bool, parallel: bool) -> list[Scenario]:
     """`budget` is top-k in tokens. The first scenario is also the one that is rerun."""
     rng = random.Random(0)
 
@@ -62,6 +64,9 @@ def _scenarios(vocabulary: int, budget: int, *, brief: bool, wide: bool) -> list
         Scenario("batch of 3", [prompt(length) for length in (70, 5003, 2500)], 12),
         Scenario("32K prompt", [prompt(32768)], 24),
     ]
+    if parallel:
+        # Fewer rows than ranks.
+        scenarios += [Scenario(f"{new} new on a cached 4K", [first + prompt(new)], 2) for new in (1, 3)]
     if wide:
         lengths = [budget + 100, *[5] * (WIDE_BATCH - 3)]
         scenarios.append(Scenario(f"batch of {len(lengths)}", [*map(prompt, lengths)], 6))
@@ -79,7 +84,7 @@ def _start(engine: str, launch: Launch, folder: RunFolder) -> Driver:
 
 
 def _launch_for(purpose: Purpose, launch: Launch) -> Launch:
-    if purpose is Purpose.PLAIN:
+    if purpose in (Purpose.PLAIN, Purpose.UNSHARDED):
         return launch
     most_requests = max(launch.max_requests, invariance.MAX_REQUESTS)
     launch = replace(launch, max_requests=most_requests, deterministic=purpose is not Purpose.VARIED_BATCHES)
@@ -94,22 +99,24 @@ def run(engine: str, launch: Launch, folder: RunFolder, purpose: Purpose = Purpo
     wide = engine != "none" and spec.family is Family.DSA
     if wide:
         launch = replace(launch, max_requests=WIDE_BATCH)
-    scenarios = (
-        [] if purpose is Purpose.RESTARTED else _scenarios(vocabulary, budget, brief=not has_gpu, wide=wide)
-    )
+    parallel = bool(parallelism(launch.engine_arguments))
+    scenarios = _scenarios(vocabulary, budget, brief=not has_gpu, wide=wide, parallel=parallel)
+    if purpose is Purpose.RESTARTED:
+        scenarios = []
     driver = _start(engine, _launch_for(purpose, launch), folder)
     try:
-        replies = []
+        replies, stages = [], {}
         for scenario in scenarios:
             folder.set_stage(Stage(scenario.label, str(launch.model)))
-            replies += driver.generate(scenario.prompts, scenario.new_tokens)
+            replies += (answered := driver.generate(scenario.prompts, scenario.new_tokens))
+            stages[scenario.label] = invariance.digest(*answered)
         identical = 0
-        for scenario in scenarios[:1] * RERUNS:
+        for scenario in scenarios[:1] * RERUNS * (purpose is not Purpose.UNSHARDED):
             folder.set_stage(Stage(f"{RERUNS} reruns"))
             driver.clear_prefix_cache()
             identical += driver.generate(scenario.prompts, scenario.new_tokens) == replies[:1]
         digests = {}
-        if purpose is not Purpose.PLAIN:
+        if purpose not in (Purpose.PLAIN, Purpose.UNSHARDED):
             folder.set_stage(Stage("batch invariance"))
             digests = invariance.answer(driver, vocabulary, budget, only_alone=purpose is Purpose.RESTARTED)
         folder.finish(
@@ -121,6 +128,7 @@ def run(engine: str, launch: Launch, folder: RunFolder, purpose: Purpose = Purpo
                 cached_tokens=sum(reply.cached_tokens for reply in replies),
                 returned_selections=any(reply.selections for reply in replies),
                 digests=digests,
+                stages=stages,
             )
         )
     finally:
