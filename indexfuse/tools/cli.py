@@ -15,7 +15,7 @@ from rich.console import Console
 import indexfuse
 from indexfuse.indexer.config import expand_home
 from indexfuse.patches import ENGINES
-from indexfuse.tools.bench.cases import SERVING, SUITES
+from indexfuse.tools.bench.cases import ENGINE_SUITES, SERVING, SUITES
 
 
 def _engine_argument(text: str) -> tuple[str, Any]:
@@ -123,7 +123,11 @@ def _add_bench(commands: Any) -> None:
     parser.set_defaults(run=_bench)
     parser.add_argument("--engine", choices=["auto", *ENGINES, "none"], default="auto")
     parser.add_argument(
-        "--suite", choices=[*SUITES, SERVING], nargs="+", action="extend", help=f"default: all but {SERVING}"
+        "--suite",
+        choices=[*SUITES, *ENGINE_SUITES],
+        nargs="+",
+        action="extend",
+        help=f"default: all but {' and '.join(ENGINE_SUITES)}",
     )
     parser.add_argument(
         "--deterministic",

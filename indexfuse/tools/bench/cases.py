@@ -82,8 +82,8 @@ def _groups(*decode_shapes: tuple[int, int]) -> list[Case]:
 
 
 _GROUP_DECODES = ((1, 2), (1, 32), (16, 8), (64, 2), (64, 32))
-# The suite that runs whole engines. The others time one layer's kernels.
-SERVING = "serving"
+# These run whole engines. The others time one layer's kernels.
+ENGINE_SUITES = SERVING, RANKS = "serving", "ranks"
 ATTENTION = "attention"
 HOST = "host"
 SUITES: dict[str, list[Case]] = {

@@ -16,8 +16,17 @@ from rich.table import Table
 from indexfuse.indexer.spec import Family, IndexerSpec
 from indexfuse.kernels.common.launch import INTERPRETED
 from indexfuse.patches.common.harness.driver import LOOPBACK
-from indexfuse.tools.bench import attention, cells, groups, host, serving
-from indexfuse.tools.bench.cases import ATTENTION, DEFAULT_MODELS, FAMILIES, HOST, SERVING, SUITES
+from indexfuse.tools.bench import attention, cells, groups, host, ranks, serving
+from indexfuse.tools.bench.cases import (
+    ATTENTION,
+    DEFAULT_MODELS,
+    ENGINE_SUITES,
+    FAMILIES,
+    HOST,
+    RANKS,
+    SERVING,
+    SUITES,
+)
 from indexfuse.tools.bench.split import SplitBaseline
 from indexfuse.tools.bench.timing import bytes_per_microsecond
 from indexfuse.tools.models.small import find_config
@@ -39,8 +48,8 @@ def check_engine(wanted: str, suites: Sequence[str]) -> str:
         reason = "TRITON_INTERPRET is set" if torch.cuda.is_available() else "there is none"
         raise ValueError(f"bench times compiled kernels on a GPU, but {reason}. verify runs without one.")
     engine = choose_engine(wanted)
-    if engine == "none" and SERVING in suites:
-        raise ValueError(f"The suite {SERVING} needs an engine.")
+    if engine == "none" and (whole := [each for each in suites if each in ENGINE_SUITES]):
+        raise ValueError(f"The suite {whole[0]} needs an engine.")
     return engine
 
 
@@ -50,13 +59,15 @@ def choose_suites(suites: Sequence[str], models: Sequence[str]) -> dict[str, dic
     chosen = {}
     for suite in suites or SUITES:
         family = FAMILIES.get(suite, Family.DSA)
-        members = {model: spec for model, spec in specs.items() if spec.family is family or suite == SERVING}
+        families = {SERVING: [*Family], RANKS: [Family.DSA, Family.V4]}.get(suite, [family])
+        members = {model: spec for model, spec in specs.items() if spec.family in families}
         if members or not models:
             # Attention is the same in both DSA models.
             defaults = DEFAULT_MODELS[family][: 1 if suite == ATTENTION else None]
             chosen[suite] = members or {name: IndexerSpec.from_config(find_config(name)) for name in defaults}
         elif suites:
-            raise ValueError(f"The suite {suite} times {family.value}, and no --model is one.")
+            names = " and ".join(each.value for each in families)
+            raise ValueError(f"The suite {suite} times {names}, and no --model is one.")
     if unused := [model for model in specs if not any(model in members for members in chosen.values())]:
         raise ValueError(f"No --suite times {unused[0]}, which is {specs[unused[0]].family.value}.")
     return chosen
@@ -68,11 +79,14 @@ def run(
     engine_arguments: Mapping[str, Any],
     deterministic: bool = False,
 ) -> Iterator[Cell]:
-    if kernel_suites := {suite: specs for suite, specs in chosen.items() if suite != SERVING}:
+    if kernel_suites := {suite: specs for suite, specs in chosen.items() if suite not in ENGINE_SUITES}:
         yield from _run_kernels(engine, kernel_suites)
         torch.cuda.empty_cache()
     if SERVING in chosen:
         yield from _run_serving(engine, [*chosen[SERVING]], engine_arguments, deterministic)
+    for model in chosen.get(RANKS, ()):
+        for case, figures in ranks.measure(engine, find_config(model), engine_arguments):
+            yield _cell(RANKS, model, case, _name_of(engine), figures)
 
 
 @functools.cache
@@ -126,6 +140,14 @@ def ratio(cell: Cell) -> float:
     return float(cell["stock_us"] / cell["ours_us"])
 
 
+def _describe(cell: Cell) -> str:
+    facts = [cell["case"], cell.get("attention")]
+    if cell.get("projected"):
+        facts += [f"projected, {cell['bytes_a_token'] >> 10} KiB a token"]
+        facts += [cell["break_even_gb_s"] and f"no gain below {cell['break_even_gb_s']} GB/s"]
+    return ", ".join(filter(None, facts))
+
+
 def table(results: Sequence[Cell], engine: str) -> Table:
     baseline = "its split path" if engine == "none" else engine
     headings = (
@@ -152,7 +174,7 @@ def table(results: Sequence[Cell], engine: str) -> Table:
                 f"{cell[key]:.1f}" if key in cell else ""
                 for key in ("floor_us", "stock_scratch_mib", "ours_scratch_mib")
             )
-            output.add_row(suite, cell["model"], cell["case"], *times, spread, *sizes)
+            output.add_row(suite, cell["model"], _describe(cell), *times, spread, *sizes)
         mean = statistics.geometric_mean(map(ratio, members))
         output.add_row(suite, "", "geometric mean", "", "", f"{mean:.2f}", style="bold")
     return output

@@ -29,6 +29,7 @@ from indexfuse.tools.bench.workloads import (
     DRAFTS,
     LONGEST_CONTEXT,
     MIXED,
+    PREFILLS,
     K,
 )
 from indexfuse.tools.models import small as models
@@ -44,6 +45,7 @@ SETTLING_SECONDS = 0.02
 
 # Asks one engine for a round of a case, or with None to fill its cache for it.
 Side = Callable[[str, int | None], float]
+Observer = Callable[[Startup], Patch]
 
 
 class Timing(NamedTuple):
@@ -58,11 +60,12 @@ def _serve(engine: str, parent: Connection) -> None:
     driver: Driver = importlib.import_module(f"indexfuse.patches.{engine}.harness.driver").Driver(parent.recv())
     while True:
         case, number = parent.recv()
+        workload = CASES.get(case) or PREFILLS[case]
         if number is None:
             driver.clear_prefix_cache()
-            for document in CASES[case].documents():
+            for document in workload.documents():
                 driver.generate([document], 1, logprobs=False)
-        parent.send(0.0 if number is None else CASES[case].time(driver, number))
+        parent.send(0.0 if number is None else workload.time(driver, number))
 
 
 def report_patch(startup: Startup) -> Patch:
@@ -95,15 +98,20 @@ def _awake(group: int) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _started(engine: str, launch: Launch, enable: bool) -> Iterator[Side]:
+def _started(engine: str, launch: Launch, observer: Observer | None) -> Iterator[Side]:
+    """Without an `observer`, the engine is stock."""
+    enable = observer is not None
     ours, theirs = multiprocessing.Pipe()
     log, command = (
         launch.model / f"{enable}.log",
         [sys.executable, "-m", __name__, engine, str(theirs.fileno())],
     )
     variables = {**os.environ, **LOOPBACK, "INDEXFUSE_ENABLE": str(enable), "INDEXFUSE_STRICT": str(enable)}
-    if enable:
-        variables |= {OBSERVER_VARIABLE: f"{__name__}:report_patch", FOLDER_VARIABLE: str(launch.model)}
+    if observer:
+        variables |= {
+            OBSERVER_VARIABLE: f"{observer.__module__}:{observer.__name__}",
+            FOLDER_VARIABLE: str(launch.model),
+        }
 
     def ask(case: str, number: int | None) -> float:
         try:
@@ -150,24 +158,35 @@ def take_turns(case: str, stock: Side, ours: Side) -> Timing:
     return summarise(pairs)
 
 
-def _measure_pair(
-    engine: str, config: Mapping[str, Any], launch: Launch, cases: Sequence[str]
-) -> Iterator[tuple[str, str, Timing]]:
+@contextlib.contextmanager
+def started_pair(
+    engine: str, config: Mapping[str, Any], launch: Launch, observer: Observer = report_patch
+) -> Iterator[tuple[Side, Side]]:
+    """Stock and ours, on a model that is written for them."""
     models.write_model(launch.model, config, engine)
     # Stock refuses the deterministic mode.
     with (
-        _started(engine, replace(launch, deterministic=False), False) as stock,
-        _started(engine, launch, True) as ours,
+        _started(engine, replace(launch, deterministic=False), None) as stock,
+        _started(engine, launch, observer) as ours,
     ):
+        yield stock, ours
+
+
+def mode_name(launch: Launch) -> str:
+    """Of the patched worker, once it has answered."""
+    mode = RunFolder(launch.model).mode()
+    if mode is None:
+        raise RuntimeError("The plugin replaced no indexer in this engine, so there is nothing to time.")
+    return DETERMINISTIC if mode.invariant else FULL if mode.scores else SELECTION_ALONE
+
+
+def _measure_pair(
+    engine: str, config: Mapping[str, Any], launch: Launch, cases: Sequence[str]
+) -> Iterator[tuple[str, str, Timing]]:
+    with started_pair(engine, config, launch) as sides:
         for case in cases:
-            warm_up(case, (stock, ours))
-            mode = RunFolder(launch.model).mode()
-            if mode is None:
-                raise RuntimeError(
-                    "The plugin replaced no indexer in this engine, so there is nothing to time."
-                )
-            name = DETERMINISTIC if mode.invariant else FULL if mode.scores else SELECTION_ALONE
-            yield case, name, take_turns(case, stock, ours)
+            warm_up(case, sides)
+            yield case, mode_name(launch), take_turns(case, *sides)
 
 
 def measure(

@@ -85,16 +85,21 @@ class Mixed:
         return microseconds(driver, prompts, answers)
 
 
-MIXED = "mixed traffic"
+MIXED, SHORT_TURN = "mixed traffic", "128K cached + 512 new"
+# Of the suite `ranks`.
+PREFILLS = {
+    **{f"prefill of {size}K": Turns(0, range(size * K, size * K + 1)) for size in (8, 32, 128)},
+    SHORT_TURN: Turns(128 * K, range(512, 513)),
+}
 CASES: dict[str, Turns | Decode | Mixed] = {
     "8K cached + 100 new": Turns(8 * K, range(100, 101)),
     "8K cached + 1000 new": Turns(8 * K, range(1000, 1001)),
-    "128K cached + 512 new": Turns(128 * K, range(512, 513)),
+    SHORT_TURN: PREFILLS[SHORT_TURN],
     "48 short turns": Turns(8 * K, range(60, 117), requests=48, at_once=16, answer=8),
     MIXED: Mixed(),
     "decode 1x8K": Decode(1, 8 * K),
     "decode 32x32K": Decode(DECODING_REQUESTS, 32 * K),
-    "prefill of 32K": Turns(0, range(32 * K, 32 * K + 1)),
+    "prefill of 32K": PREFILLS["prefill of 32K"],
 }
 # For V4, QSA, and models whose layers share selections.
 BRIEF_CASES = ("8K cached + 100 new", "decode 1x8K", "prefill of 32K")
