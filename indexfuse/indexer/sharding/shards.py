@@ -38,7 +38,8 @@ class Shards:
         self.ranks.gather(rows, rows.narrow(0, self.own.start - self.bounds[0], sizes[self.ranks.rank]), sizes)
         if rows is not shared:
             shared.copy_(rows)
-        exchanges[GATHERS] += 1
+        # Not those of `verify`, which gathers what a step would not.
+        exchanges[GATHERS] += self.gathers
 
     def attend(
         self, q: torch.Tensor, width: int, attend: Callable[[torch.Tensor, slice], torch.Tensor]

@@ -10,7 +10,7 @@ from sglang.srt.environ import envs
 from sglang.srt.runtime_context import get_exec, get_parallel
 from sglang.srt.state_capturer.indexer_topk import get_global_indexer_capturer
 
-from indexfuse.hooks import Call, PatchContext
+from indexfuse.hooks import Call, NotNeeded, PatchContext
 from indexfuse.indexer.config import Family, family_of
 from indexfuse.indexer.mode import Mode
 from indexfuse.indexer.sharding.planner import Prefill
@@ -95,7 +95,9 @@ def _share_attention(context: PatchContext) -> None:
 
 
 def declare(context: PatchContext, mode: Mode, ranks_of: Callable[[], Ranks]) -> None:
-    sharding = Sharding(context, ranks_of, logging.getLogger(ENGINE.logger), HOST_MICROSECONDS)
+    if get_exec().moe.elastic_ep_backend:
+        raise NotNeeded("a rank that recovers could not time the exchanges with the others")
+    sharding = Sharding(context, mode, ranks_of, logging.getLogger(ENGINE.logger), HOST_MICROSECONDS)
     is_dsa = family_of(context.host.model_config) is Family.DSA
     backend, describe = (DSA_BACKEND, _dsa_prefill) if is_dsa else (V4_ATTENTION_BACKEND, _v4_prefill)
     shares_attention = (

@@ -31,8 +31,8 @@ PATCHES = (
         INDEXER_METADATA_BUILDER,
         ">=0.34",
         TESTED,
-        why="Every tensor-parallel rank runs the whole indexer for V4's prefills, for short ones on a long "
-        "context, and for the MTP layer's.",
+        why="Every tensor-parallel rank runs the whole indexer for V4's prefills, and for DSA's below "
+        "1024 tokens, however long their context.",
     ),
     capture_bounds.PATCH,
     compressor_boundary.PATCH,

@@ -23,6 +23,7 @@ HAS_PREFILL_SELECTOR = not _before("0.35")
 HAS_ROCM_SELECTORS = not _before("0.35")
 HAS_EXTENSIBLE_CACHE = not _before("0.34")
 _HAS_SHARD_Q = not _before("0.34")
+_NAMES_ITS_SPLIT = not _before("0.35")
 _HAS_LONGEST_ROW = not _before("0.33")
 # QSA's index buffer holds groups. Before 0.36 it held their tokens, and then a column that counts those.
 QSA_PICKED_COLUMNS = slice(-1 if _before("0.36") else None)
@@ -63,6 +64,11 @@ def most_keys(chunk: Any) -> int:
 def shard_q_rows(prefill: Any) -> torch.Tensor | None:
     rows: torch.Tensor | None = prefill.shardq_gather_indices if _HAS_SHARD_Q else None
     return rows
+
+
+def splits_rows(prefill: Any) -> bool:
+    """From 0.35, a sequence-parallel split has no rows to gather."""
+    return (prefill.shardq_split if _NAMES_ITS_SPLIT else shard_q_rows(prefill)) is not None
 
 
 def most_decode_tokens(config: Any) -> int:

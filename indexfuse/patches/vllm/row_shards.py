@@ -13,6 +13,7 @@ from indexfuse.indexer.sharding.planner import Prefill
 from indexfuse.indexer.sharding.ranks import Ranks
 from indexfuse.indexer.sharding.shards import attach
 from indexfuse.patches.common.sharding import Sharding
+from indexfuse.patches.vllm import releases
 from indexfuse.patches.vllm.engine import ENGINE
 from indexfuse.patches.vllm.targets import INDEXER_METADATA_BUILDER, WORKER
 
@@ -41,7 +42,7 @@ def group_size(context: PatchContext) -> int:
 
 def declare(context: PatchContext, mode: Mode, ranks_of: Callable[[], Ranks]) -> None:
     context.require("vllm.distributed.device_communicators.pynccl:PyNcclCommunicator.all_gatherv")
-    sharding = Sharding(context, ranks_of, logging.getLogger(ENGINE.logger), HOST_MICROSECONDS)
+    sharding = Sharding(context, mode, ranks_of, logging.getLogger(ENGINE.logger), HOST_MICROSECONDS)
 
     @context.wrap(f"{WORKER}.determine_available_memory")
     def time_the_exchanges(call: Call, self: Any) -> Any:
@@ -51,7 +52,7 @@ def declare(context: PatchContext, mode: Mode, ranks_of: Callable[[], Ranks]) ->
     @context.wrap(INDEXER_METADATA_BUILDER)
     def plan_shards(call: Call, common_attn_metadata: Any) -> Any:
         metadata, batch = call(), common_attn_metadata
-        if metadata.prefill is not None and metadata.prefill.shardq_split is None:
+        if metadata.prefill is not None and not releases.splits_rows(metadata.prefill):
             # Decode and draft rows come first, and every rank takes those.
             first, end = metadata.num_decodes, metadata.num_decodes + metadata.num_prefills
             new_tokens = batch.query_start_loc_cpu[first : end + 1].diff().tolist()

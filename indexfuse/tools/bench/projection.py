@@ -26,6 +26,9 @@ def moved_bytes(folder: Path, *, create: bool = False) -> "np.memmap[tuple[int],
 
 def _fill(destination: torch.Tensor, source: torch.Tensor) -> None:
     """With real rows, and not one row over and over, which attention would find in the L2 cache."""
+    if len(source) == 0:
+        destination.zero_()
+        return
     whole, rest = divmod(len(destination), len(source))
     destination[: whole * len(source)].unflatten(0, (whole, len(source))).copy_(source)
     destination[len(destination) - rest :].copy_(source[:rest])

@@ -20,7 +20,7 @@ from rich.table import Table
 
 from indexfuse import patches
 from indexfuse.hooks.specs import check_skipped_names, plugin_manager
-from indexfuse.indexer.config import positive_integer, read_config
+from indexfuse.indexer.config import family_of, positive_integer, read_config
 from indexfuse.indexer.spec import Family, IndexerSpec
 from indexfuse.patches import ENGINES
 from indexfuse.patches.common.harness.driver import LOOPBACK, expert_ranks, parallelism
@@ -91,7 +91,11 @@ def check_request(request: Request) -> None:
 def _small_config(request: Request, source: Path) -> dict[str, Any]:
     # Experts do not touch the indexer, but `batch_invariant` is about the whole model.
     ranks = expert_ranks(request.engine_arguments) if request.deterministic else 0
-    return models.small_config(source, fp8=request.fp8, draft_layer=request.drafts > 0, expert_ranks=ranks)
+    config = models.small_config(source, fp8=request.fp8, draft_layer=request.drafts > 0, expert_ranks=ranks)
+    if "tp" in parallelism(request.engine_arguments) and family_of(config) is Family.DSA:
+        # Split by rows, attention takes all heads at once, and V3.2 has twice the small model's.
+        config |= dict.fromkeys(("num_attention_heads", "num_key_value_heads"), 2 * config["index_n_heads"])
+    return config
 
 
 def verify(request: Request, console: Console) -> dict[str, Any]:

@@ -37,7 +37,7 @@ def model_with(*selecting):
 
 def started(ranks, setting=ShardRows.AUTO, log=None):
     context = PatchContext(Host("1", read_config(find_config("glm-5"))), Settings(shard_rows=setting))
-    sharding = Sharding(context, lambda: ranks, log or logging.getLogger(__name__), 0)
+    sharding = Sharding(context, Mode(target=TARGET), lambda: ranks, log or logging.getLogger(__name__), 0)
     sharding.start(model_with(True), heads=2)
     return sharding
 

@@ -201,6 +201,7 @@ def test_v4_gathers_into_stocks_layout(parallel, tmp_path, monkeypatch, request)
     [
         ("never", {}, "INDEXFUSE_SHARD_ROWS is never"),
         ("auto", {"enable_two_batch_overlap": True}, "two overlapping batches"),
+        ("auto", {"elastic_ep_backend": "mooncake"}, "a rank that recovers"),
         ("auto", {"enable_hisparse": True}, "only where we score"),
     ],
 )

@@ -16,7 +16,7 @@ from vllm.v1.worker.gpu_worker import Worker
 from indexfuse.hooks.patcher import State
 from indexfuse.indexer.sharding import links
 from indexfuse.indexer.sharding.shards import shards_of
-from indexfuse.patches.vllm import row_shards
+from indexfuse.patches.vllm import releases, row_shards
 from tests.ranks import broadcast_shares, on_ranks, world
 from tests.support import filled_cache, queries
 
@@ -79,6 +79,12 @@ def test_a_step_that_vllm_splits_is_left_to_it(worker, monkeypatch):
         return ours
 
     assert on_ranks(2, run) == [[False, True]] * 2
+
+
+def test_a_release_without_a_named_split_is_asked_for_its_rows(monkeypatch):
+    monkeypatch.setattr(releases, "_NAMES_ITS_SPLIT", False)
+    prefills = [SimpleNamespace(shardq_gather_indices=rows) for rows in (None, torch.zeros(2))]
+    assert [*map(releases.splits_rows, prefills)] == [False, True]
 
 
 def test_one_rank_needs_no_patch(start):

@@ -5,7 +5,7 @@ import pytest
 from indexfuse.indexer.sharding.shards import GATHERS, SHARED_ATTENTIONS
 from indexfuse.patches.common.harness.driver import Launch, Reply
 from indexfuse.tools.models import small as models
-from indexfuse.tools.verify import checks, session, sharded
+from indexfuse.tools.verify import checks, command, session, sharded
 from indexfuse.tools.verify.records import LayerRecord, RunFolder, StepRecord
 from indexfuse.tools.verify.session import Purpose
 from tests.tools.verify.support import tiny_config
@@ -59,3 +59,11 @@ def test_the_check_names_what_differs(tmp_path, monkeypatch, flaw, failing):
     assert [each.name for each in measures if each.passed is False] == [failing] * bool(failing)
     assert checks.verdicts(measures) == {"sharded": not failing}
     assert measures[2].ours == ("6 of 7" if flaw == "batches" else "7 of 7")
+
+
+@pytest.mark.parametrize(
+    ("model", "ranks", "heads"), [("deepseek-v3.2", 1, 64), ("deepseek-v3.2", 4, 128), ("glm-5", 2, 64)]
+)
+def test_tensor_parallel_ranks_get_the_real_models_heads(model, ranks, heads):
+    request = command.Request(engine_arguments={"tp_size": ranks})
+    assert command._small_config(request, models.find_config(model))["num_attention_heads"] == heads

@@ -17,6 +17,8 @@ LAYER_BYTES_PER_TOKEN: dict[Family | None, int] = {Family.DSA: 1300, Family.V4: 
 def arguments_for(launch: Launch) -> dict[str, Any]:
     config = read_config(launch.model)
     layers, family = config["num_hidden_layers"] + 1, family_of(config)
+    # Those states follow a step's size, and leave room for far more keys.
+    tokens = launch.cache_tokens if family is Family.DSA else min(launch.cache_tokens, Launch.cache_tokens)
     arguments = {
         "model": str(launch.model),
         "skip_tokenizer_init": True,
@@ -24,7 +26,7 @@ def arguments_for(launch: Launch) -> dict[str, Any]:
         "max_model_len": launch.context_length,
         "max_num_batched_tokens": launch.chunk_tokens,
         "max_num_seqs": launch.max_requests,
-        "kv_cache_memory_bytes": launch.cache_tokens * layers * LAYER_BYTES_PER_TOKEN[family],
+        "kv_cache_memory_bytes": tokens * layers * LAYER_BYTES_PER_TOKEN[family],
         # With the cache's size given, this is only how much memory must be free at the start.
         "gpu_memory_utilization": 0.1,
         "enable_prefix_caching": True,
