@@ -72,7 +72,7 @@ class DSAWorker:
         for shape in STEPS:
             (self.step if self.mode.scores else self.select_alone)(*shape)
 
-    def step(self, rows, table_width, misalign=0):
+    def step(self, rows, table_width, misalign=0, *, cramped_prefill=True):
         """As decode and as prefill."""
         hidden, latent = (torch.zeros(rows, size, dtype=torch.bfloat16) for size in (HIDDEN, LATENT))
         positions, lengths = (
@@ -82,7 +82,11 @@ class DSAWorker:
         self.layer.write_keys(hidden, destination)
         queries = self.layer.prepare(hidden, latent, destination)
         cramped = LayerIndexer(self.layer.spec, replace(self.mode, scratch_bytes=table_width * 256))
-        for layer, requests in ((cramped, None), (cramped, lengths), (self.layer, lengths)):
+        for layer, requests in (
+            (cramped, None),
+            *[(cramped, lengths)] * cramped_prefill,
+            (self.layer, lengths),
+        ):
             table = integers(rows if requests is None else 1, table_width, misalign=misalign)
             slots = layer.select(Step(Rows(table, lengths, requests, slot_table=table)), *queries, self.cache)
         if self.mode.portable or self.mode.invariant:
@@ -147,8 +151,8 @@ def call_the_rest():
     """One variant of each kernel is enough."""
     whole = Mode(target=TARGET, hadamard=True, borrows_scorer=True)
     worker = DSAWorker(IndexerSpec.from_config(V32), whole)
-    worker.step(5, 40)
-    worker.step(264, 512)
+    for shape in ((5, 40), (264, 512)):
+        worker.step(*shape, cramped_prefill=False)
     worker.layer.to_slots(integers(2, 5), integers(2, 5), integers(2, 5))
     if TARGET.arch == 90:
         DSAWorker(IndexerSpec.from_config(GLM5), Mode(target=TARGET, pow2_scales=True)).step(5, 40)

@@ -96,8 +96,8 @@ def load_worker(folder, max_model_len, change, **configs):
 def start(tmp_path, monkeypatch):
     """Starts a worker for a tiny DSA model."""
 
-    def start_worker(model="deepseek-v3.2", change=lambda config: None):
-        tiny_model(tmp_path, model)
+    def start_worker(model="deepseek-v3.2", change=lambda config: None, **sizes):
+        tiny_model(tmp_path, model, **sizes)
         return load_worker(tmp_path, PAGES * 64, change)
 
     with plugin_on_a_cpu(monkeypatch):

@@ -398,7 +398,8 @@ def test_sharded_hidden_states_take_the_front_that_gathers(start, tmp_path, monk
 @pytest.mark.parametrize("rank", [0, 1])
 def test_verify_follows_a_step_whose_rows_the_ranks_share(start, tmp_path, monkeypatch, request, rank):
     shardq = pytest.importorskip("vllm.v1.attention.ops.shardq")
-    config = start().vllm_config
+    # vLLM's own front runs here, with a program for each head of each token.
+    config = start(index_n_heads=4).vllm_config
     config.attention_config.sparse_mla_shard_q_min_tokens = 4
     monkeypatch.setattr(shardq, "get_tp_group", lambda: SimpleNamespace(world_size=2, rank_in_group=rank))
     layer, tokens = build_layer(config, tmp_path, monkeypatch), TOP_K + 9
