@@ -1,3 +1,4 @@
+import itertools
 import logging
 import random
 import time
@@ -114,8 +115,7 @@ def test_attention_for_own_rows_is_attention_for_own_heads(size):
 
 def test_ranks_whose_clocks_differ_take_the_same_branch_in_every_step(monkeypatch):
     def run(rank):
-        noise = random.Random(rank)
-        clock = (sum(noise.choices(range(300_000), k=tick % 2)) + tick * 300_000 for tick in range(1000))
+        clock = itertools.count(step=100_000 * (rank + 1))
         monkeypatch.setattr(links, "time", SimpleNamespace(perf_counter_ns=clock.__next__))
         sharding, rng, plans = started(GlooRanks(world())), random.Random(0), []
         for _ in range(300):
