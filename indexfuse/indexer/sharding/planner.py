@@ -4,12 +4,12 @@ A rank that decided otherwise than the rest would hang them all. So this reads o
 has alike, and counts in integers: picoseconds of one average layer.
 """
 
-import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+import triton
 from numpy.typing import NDArray
 
 from indexfuse.indexer.sharding.links import MICROSECOND, Link
@@ -55,10 +55,6 @@ class _Choice(NamedTuple):
     shards: Shards
 
 
-def _blocks(heads: int) -> int:
-    return -(-heads // HEAD_BLOCK)
-
-
 def gains_from_more_heads(heads: int, ranks: int) -> bool:
     """Whether a rank with so many attention heads pads them, and the kernel takes those of all ranks."""
     every = heads * ranks
@@ -98,9 +94,9 @@ class Planner:
 
         choices = [self._choice(ranks, prefill, selecting, unshared_attention + unfilled, attends=False)]
         if may_attend:
-            costs = selecting + attending * _blocks(self.heads * ranks.size)
+            costs = selecting + attending * triton.cdiv(self.heads * ranks.size, HEAD_BLOCK)
             choice = self._choice(ranks, prefill, costs, unfilled, attends=True)
-            if _most_rows(choice.shards.bounds) * self.heads * ranks.size <= rows * MOST_HEADS_A_ROW:
+            if max(choice.shards.sizes) * self.heads * ranks.size <= rows * MOST_HEADS_A_ROW:
                 choices.append(choice)
         if self.always:
             return choices[-1].shards
@@ -118,7 +114,7 @@ class Planner:
         bounds = tuple((prefill.start + cuts).tolist())
         shards = Shards(ranks, bounds, prefill.needs_all_indices or not attends, attends)
         # The busiest rank sets the pace of an exchange too.
-        rows, gpu, host = _most_rows(bounds) * ranks.size, int(np.diff(before[cuts]).max()) + besides, 0
+        rows, gpu, host = max(shards.sizes) * ranks.size, int(np.diff(before[cuts]).max()) + besides, 0
         for link, layers in (
             (self.gather, self.selecting_layers * shards.gathers),
             (self.attention, 100 * attends),
@@ -127,7 +123,3 @@ class Planner:
                 gpu += (link.latency + rows * link.each_row) * layers // 100
                 host += link.host * layers // 100
         return _Choice(gpu, host, shards)
-
-
-def _most_rows(bounds: Sequence[int]) -> int:
-    return max(end - start for start, end in itertools.pairwise(bounds))

@@ -3,7 +3,7 @@
 import collections
 import itertools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 import torch.nn.functional as F
@@ -31,9 +31,13 @@ class Shards:
     def own(self) -> slice:
         return slice(*self.bounds[self.ranks.rank : self.ranks.rank + 2])
 
+    @property
+    def sizes(self) -> list[int]:
+        return [end - start for start, end in itertools.pairwise(self.bounds)]
+
     def gather(self, indices: torch.Tensor) -> None:
         """Fill in the other ranks' rows of `indices` [rows, k]."""
-        shared, sizes = indices[self.bounds[0] : self.bounds[-1]], _sizes(self.bounds)
+        shared, sizes = indices[self.bounds[0] : self.bounds[-1]], self.sizes
         rows = shared.contiguous()
         self.ranks.gather(rows, rows.narrow(0, self.own.start - self.bounds[0], sizes[self.ranks.rank]), sizes)
         if rows is not shared:
@@ -49,24 +53,20 @@ class Shards:
         `attend` gets every rank's heads for this rank's rows, and those rows. Padding rows give zeros.
         """
         ranks, (rows, heads, _) = self.ranks, q.shape
-        bounds = tuple(min(each, rows) for each in self.bounds)
-        own, sizes = slice(*bounds[ranks.rank : ranks.rank + 2]), _sizes(bounds)
+        live = replace(self, bounds=tuple(min(each, rows) for each in self.bounds))
+        sizes, end = live.sizes, live.bounds[-1]
         count = sizes[ranks.rank]
         # One name for every stage, so that only two of them are alive at a time.
-        values = ranks.all_to_all(q[: bounds[-1]].contiguous(), sizes, [count] * ranks.size)
+        values = ranks.all_to_all(q[:end].contiguous(), sizes, [count] * ranks.size)
         if count:
             values = values.unflatten(0, (ranks.size, count)).transpose(0, 1).flatten(1, 2).contiguous()
-            values = attend(values, own)
+            values = attend(values, live.own)
             values = values.unflatten(1, (ranks.size, heads)).transpose(0, 1).flatten(0, 1).contiguous()
         else:
             values = q.new_empty(0, heads, width)
         values = ranks.all_to_all(values, [count] * ranks.size, sizes)
         exchanges[SHARED_ATTENTIONS] += 1
-        return values if bounds[-1] == rows else F.pad(values, (0, 0, 0, 0, 0, rows - bounds[-1]))
-
-
-def _sizes(bounds: tuple[int, ...]) -> list[int]:
-    return [end - start for start, end in itertools.pairwise(bounds)]
+        return values if end == rows else F.pad(values, (0, 0, 0, 0, 0, rows - end))
 
 
 def attach(metadata: object, shards: Shards | None) -> None:

@@ -164,7 +164,8 @@ def select_rows(rows: ScoreRows, out: torch.Tensor, target: Target, zeros: torch
     """
     if (launches := _plan(rows, out, target)) is None:
         rows = ScoreRows._make([dense(each) if isinstance(each, torch.Tensor) else each for each in rows])
-        launches = _plan(rows, out, target) or []
+        select_rows(rows, out, target, zeros)
+        return
     tensors = dict(zip(rows._fields, rows, strict=True), out=out, tickets=out if zeros is None else zeros)
     for launch, tickets in launches:
         if tickets and zeros is None:

@@ -1,8 +1,7 @@
 """Each rank scores and selects its rows of a prefill. With `flashmla_sparse`, it also attends only for them."""
 
-import contextlib
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -106,7 +105,7 @@ def declare(context: PatchContext, mode: Mode, ranks_of: Callable[[], Ranks]) ->
         and has_usual_latents(context.host.model_config)
         and get_exec().kernel.dsa_prefill_backend in (SHARED_ATTENTION, "flashmla_auto")
     )
-    captures: list[None] = []
+    open_captures = 0
 
     @context.wrap(f"{RUNNER}.alloc_memory_pool")
     def time_the_exchanges(call: Call, self: Any) -> Any:
@@ -115,25 +114,21 @@ def declare(context: PatchContext, mode: Mode, ranks_of: Callable[[], Ranks]) ->
             sharding.start(self.model, heads if shares_attention else 0)
         return call()
 
-    @contextlib.contextmanager
-    def capturing() -> Iterator[None]:
-        captures.append(None)
-        try:
-            yield
-        finally:
-            captures.pop()
-
     @context.wrap(f"{RUNNER}.init_cuda_graphs")
     @context.wrap(f"{RUNNER}.init_prefill_cuda_graph")
-    @capturing()
     def capture_unshared(call: Call) -> Any:
         """torch's watchdog would poll an exchange while the next piece of the graph is captured."""
-        return call()
+        nonlocal open_captures
+        open_captures += 1
+        try:
+            return call()
+        finally:
+            open_captures -= 1
 
     @context.wrap(f"{backend}.init_forward_metadata")
     def plan_shards(call: Call, self: Any, forward_batch: Any) -> None:
         call()
-        if forward_batch.forward_mode.is_extend_without_speculative() and not captures:
+        if forward_batch.forward_mode.is_extend_without_speculative() and not open_captures:
             metadata, prefill = describe(self, forward_batch)
             if prefill:
                 attach(metadata, sharding.plan(prefill))

@@ -138,9 +138,9 @@ class RunFolder:
             return None
         lines = (line for path in self.path.glob("steps-*.jsonl") for line in path.read_text().splitlines())
         steps = sorted((_step(json.loads(line)) for line in lines), key=lambda step: step.number)
-        outcomes = report.outcomes if (report := self.report()) else ()
+        mode, outcomes = (report.mode, report.outcomes) if (report := self.report()) else (None, ())
         splits_rows = any((each.patch, each.state) == (ROW_SHARDS, State.APPLIED) for each in outcomes)
-        return Run(Answers(**json.loads(answers.read_text())), steps, self.mode(), splits_rows)
+        return Run(Answers(**json.loads(answers.read_text())), steps, mode, splits_rows)
 
 
 def _step(values: dict[str, Any]) -> StepRecord:

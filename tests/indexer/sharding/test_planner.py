@@ -1,4 +1,3 @@
-import itertools
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -35,10 +34,6 @@ def prefill(new, cached, **changes):
     return Prefill([new], [cached + new], can_attend=True, needs_all_indices=False)._replace(**changes)
 
 
-def sizes(shards):
-    return [end - start for start, end in itertools.pairwise(shards.bounds)]
-
-
 @settings(derandomize=True, max_examples=200, deadline=None)
 @given(
     st.lists(st.tuples(st.integers(0, 3000), st.sampled_from([0, 5, 2047, 9000, 2**20])), max_size=6),
@@ -55,19 +50,19 @@ def test_bounds_cover_each_row_once_and_indices_are_gathered_for_all_who_read_th
     assert (shards is None) == (sum(new) == 0)
     if shards:
         assert (shards.bounds[0], shards.bounds[-1], len(shards.bounds)) == (start, start + sum(new), size + 1)
-        assert min(sizes(shards)) >= 0
+        assert min(shards.sizes) >= 0
         assert shards.attends <= step.can_attend
         assert shards.gathers == (step.needs_all_indices or not shards.attends)
 
 
 def test_bounds_balance_scoring_plus_attention():
     first_rank = {
-        attends: sizes(planner(always=True).plan(EIGHT, prefill(8 * K, 0, can_attend=attends)))[0]
+        attends: planner(always=True).plan(EIGHT, prefill(8 * K, 0, can_attend=attends)).sizes[0]
         for attends in (False, True)
     }
     # By scoring alone, the first rank would take all rows that have at most k keys, and more.
     assert K < first_rank[True] < 2.2 * K < 3 * K < first_rank[False]
-    late = sizes(planner().plan(EIGHT, prefill(8 * K, 120 * K)))
+    late = planner().plan(EIGHT, prefill(8 * K, 120 * K)).sizes
     assert max(late) < 1.06 * min(late)
 
 
