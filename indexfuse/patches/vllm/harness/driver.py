@@ -9,6 +9,7 @@ from vllm import LLM, SamplingParams
 from indexfuse.indexer.config import Family, family_of, read_config
 from indexfuse.patches.common.harness.driver import Launch, Reply, for_each
 from indexfuse.patches.vllm import releases
+from indexfuse.patches.vllm.harness.data_parallel import DataParallelLLM
 
 # For DSA, a bf16 MLA entry and an index key. The others' pools also hold compressor or recurrent states.
 LAYER_BYTES_PER_TOKEN: dict[Family | None, int] = {Family.DSA: 1300, Family.V4: 8192, Family.QSA: 8192}
@@ -47,7 +48,8 @@ class Driver:
     def __init__(self, launch: Launch) -> None:
         if launch.deterministic:
             os.environ["VLLM_BATCH_INVARIANT"] = "1"
-        self._engine = LLM(**arguments_for(launch))
+        arguments = arguments_for(launch)
+        self._engine = (DataParallelLLM if arguments.get("data_parallel_size", 1) > 1 else LLM)(**arguments)
 
     def generate(
         self, prompts: Sequence[list[int]], new_tokens: int | Sequence[int], *, logprobs: bool = True

@@ -50,6 +50,8 @@ class Batch:
             self.metadata,
             self._config,
             num_tokens=tokens,
+            # Or vLLM would ask the other data-parallel ranks, which may be idle.
+            num_tokens_across_dp=torch.tensor([tokens] * self._config.parallel_config.data_parallel_size),
             slot_mapping=state.slot_mappings_by_layer,
             is_padding=state.input_batch.is_padding,
         ):
