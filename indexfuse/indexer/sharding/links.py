@@ -1,6 +1,5 @@
 """What the exchanges cost on this worker's own group. Times are whole picoseconds, alike on all ranks."""
 
-import statistics
 import time
 from collections.abc import Callable
 from typing import NamedTuple
@@ -26,7 +25,7 @@ class Link(NamedTuple):
 
 
 def _picoseconds(exchange: Callable[[], object], device: torch.device) -> tuple[int, int]:
-    """Until the call returns, and until its work is done."""
+    """Until the call returns, and until its work is done. A busy start-up is not a slow link, so at best."""
     times = []
     for _ in range(WARM_CALLS + TIMED_CALLS):
         started = time.perf_counter_ns()
@@ -35,7 +34,7 @@ def _picoseconds(exchange: Callable[[], object], device: torch.device) -> tuple[
         if device.type == "cuda":
             torch.cuda.synchronize(device)
         times.append((returned - started, time.perf_counter_ns() - started))
-    host, whole = (1000 * statistics.median_high(each) for each in zip(*times[WARM_CALLS:], strict=True))
+    host, whole = (1000 * min(each) for each in zip(*times[WARM_CALLS:], strict=True))
     return host, whole
 
 
