@@ -10,13 +10,14 @@ import numpy as np
 import torch
 
 from indexfuse.hooks import Patch, PatchContext
+from indexfuse.indexer.config import Family, family_of
 from indexfuse.indexer.sharding.ranks import Ranks
 from indexfuse.patches.common.row_shards import declare_row_shards
+from indexfuse.patches.sglang.harness.one_rank import pad_heads
 from indexfuse.plugin.startup import Startup
 from indexfuse.tools.bench.serving import report_patch
+from indexfuse.tools.models.dsa import RANKS
 from indexfuse.tools.verify.records import FOLDER_VARIABLE
-
-RANKS = 8
 
 
 def moved_bytes(folder: Path, *, create: bool = False) -> "np.memmap[tuple[int], np.dtype[np.int64]]":
@@ -59,12 +60,15 @@ class LocalRanks(Ranks):
 
 
 def projection_patch(startup: Startup) -> Patch:
-    """In the patched engine's worker, whose own group has one rank."""
+    """In both engines' workers, whose own groups have one rank."""
     report = report_patch(startup)
 
     def apply(context: PatchContext) -> None:
         report.apply(context)
-        ranks = LocalRanks(Path(os.environ[FOLDER_VARIABLE]))
-        declare_row_shards(context, startup.engine.name, lambda: ranks)
+        if (startup.engine.name, family_of(context.host.model_config)) == ("sglang", Family.V4):
+            pad_heads(context, RANKS)
+        if startup.report:
+            ranks = LocalRanks(Path(os.environ[FOLDER_VARIABLE]))
+            declare_row_shards(context, startup.engine.name, lambda: ranks)
 
     return replace(report, apply=apply)

@@ -13,23 +13,22 @@ from indexfuse.patches.common.harness.driver import Launch
 from indexfuse.tools.bench import projection, serving
 from indexfuse.tools.bench.workloads import LONGEST_CONTEXT, PREFILLS, SHORT_TURN, K
 from indexfuse.tools.models import small as models
+from indexfuse.tools.models.dsa import RANKS
 
 CHUNK_TOKENS = 8 * K
 TENSOR_PARALLEL = {"sglang": "tp_size", "vllm": "tensor_parallel_size"}
 BACKEND = "dsa_prefill_backend"
 SGLANG_BACKENDS = ("flashmla_sparse", "flashmla_kv")
-# What tensor parallelism divides, and `one_rank_config` has.
-_DIVIDED = ("num_attention_heads", "num_key_value_heads", "intermediate_size")
 
 Figures = dict[str, Any]
 
 
 def _time_pair(
-    engine: str, config: Mapping[str, Any], launch: Launch, cases: list[str], *, projected: bool
+    engine: str, launch: Launch, cases: list[str], *, projected: bool
 ) -> Iterator[tuple[str, Figures]]:
     moved = projection.moved_bytes(launch.model, create=True)
-    observer = projection.projection_patch if projected else serving.report_patch
-    with serving.started_pair(engine, config, launch, observer) as (stock, ours):
+    observer = projection.projection_patch if projected else None
+    with serving.started_pair(engine, launch, observer) as (stock, ours):
         for case in cases:
             serving.warm_up(case, (stock, ours))
             mode, moved[0] = serving.mode_name(launch), 0
@@ -47,11 +46,12 @@ def measure(engine: str, source: Path, arguments: Mapping[str, Any]) -> Iterator
     config = models.one_rank_config(source, LONGEST_CONTEXT)
     family, cases = family_of(config), list(PREFILLS)
     # Heads must divide among the ranks.
-    most = min(1 << (torch.cuda.device_count().bit_length() - 1), projection.RANKS)
+    most = min(1 << (torch.cuda.device_count().bit_length() - 1), RANKS)
     arguments = {TENSOR_PARALLEL[engine]: most, **arguments}
     ranks, variants = arguments[TENSOR_PARALLEL[engine]], [arguments]
+    config = models.with_real_heads(config, RANKS if ranks == 1 else 1)
     if family is Family.DSA and ranks != 1:
-        config |= {key: config[key] * projection.RANKS for key in _DIVIDED}
+        config["intermediate_size"] *= RANKS
     if family is Family.DSA and engine == "sglang":
         backends = [arguments[BACKEND]] if BACKEND in arguments else SGLANG_BACKENDS
         variants = [{"kv_cache_dtype": "fp8_e4m3", **arguments, BACKEND: each} for each in backends]
@@ -66,9 +66,8 @@ def measure(engine: str, source: Path, arguments: Mapping[str, Any]) -> Iterator
             cache_tokens=160 * K,
             prefill_graph_tokens=(512,),
         )
+        models.write_model(launch.model, config, engine)
         for each in variants:
-            names = {"ranks": projection.RANKS if ranks == 1 else ranks, "attention": each.get(BACKEND, "")}
-            pair = _time_pair(
-                engine, config, replace(launch, engine_arguments=each), cases, projected=ranks == 1
-            )
+            names = {"ranks": RANKS if ranks == 1 else ranks, "attention": each.get(BACKEND, "")}
+            pair = _time_pair(engine, replace(launch, engine_arguments=each), cases, projected=ranks == 1)
             yield from ((case, names | figures) for case, figures in pair)

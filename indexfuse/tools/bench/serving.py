@@ -98,9 +98,7 @@ def _awake(group: int) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _started(engine: str, launch: Launch, observer: Observer | None) -> Iterator[Side]:
-    """Without an `observer`, the engine is stock."""
-    enable = observer is not None
+def _started(engine: str, launch: Launch, enable: bool, observer: Observer | None) -> Iterator[Side]:
     ours, theirs = multiprocessing.Pipe()
     log, command = (
         launch.model / f"{enable}.log",
@@ -159,15 +157,12 @@ def take_turns(case: str, stock: Side, ours: Side) -> Timing:
 
 
 @contextlib.contextmanager
-def started_pair(
-    engine: str, config: Mapping[str, Any], launch: Launch, observer: Observer = report_patch
-) -> Iterator[tuple[Side, Side]]:
-    """Stock and ours, on a model that is written for them."""
-    models.write_model(launch.model, config, engine)
+def started_pair(engine: str, launch: Launch, observer: Observer | None = None) -> Iterator[tuple[Side, Side]]:
+    """Stock and ours. An `observer` goes into both, and must do what `report_patch` does."""
     # Stock refuses the deterministic mode.
     with (
-        _started(engine, replace(launch, deterministic=False), None) as stock,
-        _started(engine, launch, observer) as ours,
+        _started(engine, replace(launch, deterministic=False), False, observer) as stock,
+        _started(engine, launch, True, observer or report_patch) as ours,
     ):
         yield stock, ours
 
@@ -183,7 +178,8 @@ def mode_name(launch: Launch) -> str:
 def _measure_pair(
     engine: str, config: Mapping[str, Any], launch: Launch, cases: Sequence[str]
 ) -> Iterator[tuple[str, str, Timing]]:
-    with started_pair(engine, config, launch) as sides:
+    models.write_model(launch.model, config, engine)
+    with started_pair(engine, launch) as sides:
         for case in cases:
             warm_up(case, sides)
             yield case, mode_name(launch), take_turns(case, *sides)

@@ -10,6 +10,8 @@ from indexfuse.kernels.common.layout import HEAD_DIM
 Shapes = Iterator[tuple[str, tuple[int, ...]]]
 
 LAYERS = 3
+# How many share the real models.
+RANKS = 8
 _SMALL = {
     "num_hidden_layers": LAYERS,
     "first_k_dense_replace": LAYERS + 1,
@@ -40,12 +42,16 @@ def shrink(full: Mapping[str, Any]) -> dict[str, Any]:
     return kept | _SMALL | {"indexer_types": ["full", "shared" if shares else "full", "full"]}
 
 
+def heads_of_a_rank(config: Mapping[str, Any], ranks: int) -> dict[str, Any]:
+    """Changes to a shrunk config. V3.2 has 128 heads in all, and GLM-5 has 64."""
+    return dict.fromkeys(("num_attention_heads", "num_key_value_heads"), 2 * config["index_n_heads"] // ranks)
+
+
 def one_rank(config: Mapping[str, Any], layers: int) -> dict[str, Any]:
-    """Changes to a shrunk config. V3.2 has 128 heads, GLM-5 has 64, and GLM-5.2 selects every fourth layer."""
-    heads, period = config["index_n_heads"] // 4, 4 if "shared" in config["indexer_types"] else 1
+    """Changes to a shrunk config. GLM-5.2 selects every fourth layer."""
+    period = 4 if "shared" in config["indexer_types"] else 1
     return {
-        "num_attention_heads": heads,
-        "num_key_value_heads": heads,
+        **heads_of_a_rank(config, RANKS),
         "first_k_dense_replace": layers + 1,
         "indexer_types": ["shared" if layer % period else "full" for layer in range(layers)],
     }

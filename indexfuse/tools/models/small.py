@@ -91,6 +91,12 @@ def one_rank_config(source: Path, positions: int) -> dict[str, Any]:
     return {**config, **own, "num_hidden_layers": RANK_LAYERS, "max_position_embeddings": longest}
 
 
+def with_real_heads(config: Mapping[str, Any], ranks: int = 1) -> dict[str, Any]:
+    """As many as each of `ranks` has in the real DSA or V4."""
+    family = v4_model if family_of(config) is Family.V4 else dsa_model
+    return {**config, **family.heads_of_a_rank(config, ranks)}
+
+
 def narrowed(config: Mapping[str, Any]) -> dict[str, Any]:
     widths = {key: min(config[key], width) for key, width in _INTERPRETER_WIDTHS.items() if config.get(key)}
     return {**config, **widths}

@@ -36,6 +36,10 @@ def shrink(full: Mapping[str, Any]) -> dict[str, Any]:
     return {**full, **_SMALL}
 
 
+def heads_of_a_rank(config: Mapping[str, Any], ranks: int) -> dict[str, Any]:
+    return {key: _SMALL[key] // ranks for key in ("num_attention_heads", "o_groups")}
+
+
 def one_rank(config: Mapping[str, Any], layers: int) -> dict[str, Any]:
     """All 64 heads stay. FlashMLA takes no fewer, and SGLang pads them only under tensor parallelism."""
     return {"compress_ratios": [GROUP_SIZE, 128] * (layers // 2)}

@@ -94,7 +94,7 @@ def _small_config(request: Request, source: Path) -> dict[str, Any]:
     config = models.small_config(source, fp8=request.fp8, draft_layer=request.drafts > 0, expert_ranks=ranks)
     if "tp" in parallelism(request.engine_arguments) and family_of(config) is Family.DSA:
         # Split by rows, attention takes all heads at once, and V3.2 has twice the small model's.
-        config |= dict.fromkeys(("num_attention_heads", "num_key_value_heads"), 2 * config["index_n_heads"])
+        return models.with_real_heads(config)
     return config
 
 

@@ -3,10 +3,11 @@ import contextlib
 import pytest
 import torch
 
+from indexfuse.indexer.config import read_config
 from indexfuse.indexer.sharding.shards import Shards
 from indexfuse.tools.bench import command, projection, ranks, serving
 from indexfuse.tools.bench.workloads import PREFILLS, SHORT_TURN
-from indexfuse.tools.models.small import find_config
+from indexfuse.tools.models import small as models
 
 
 @pytest.fixture
@@ -15,8 +16,8 @@ def measure(monkeypatch):
     pairs = []
 
     @contextlib.contextmanager
-    def started_pair(engine, config, launch, observer):
-        pairs.append((config["num_attention_heads"], launch.engine_arguments, observer))
+    def started_pair(engine, launch, observer):
+        pairs.append((read_config(launch.model)["num_attention_heads"], launch.engine_arguments, observer))
         moved = projection.moved_bytes(launch.model)
 
         def ours(case, number):
@@ -26,11 +27,12 @@ def measure(monkeypatch):
         yield lambda case, number: 3 * PREFILLS[case].new[0], ours
 
     monkeypatch.setattr(serving, "started_pair", started_pair)
+    monkeypatch.setattr(models, "write_model", models.write_config)
     monkeypatch.setattr(serving, "mode_name", lambda launch: serving.FULL)
 
     def run(engine, model, gpus):
         monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
-        return list(ranks.measure(engine, find_config(model), {})), pairs
+        return list(ranks.measure(engine, models.find_config(model), {})), pairs
 
     return run
 
@@ -52,7 +54,12 @@ def test_one_gpu_projects_one_rank_of_eight_for_both_backends(measure):
 def test_several_gpus_run_the_whole_model(measure):
     cells, pairs = measure("vllm", "deepseek-v3.2", 6)
     assert [(each["projected"], each["ranks"]) for _, each in cells] == [(False, 4)] * len(PREFILLS)
-    assert pairs == [(128, {"tensor_parallel_size": 4}, serving.report_patch)]
+    assert pairs == [(128, {"tensor_parallel_size": 4}, None)]
+
+
+@pytest.mark.parametrize(("gpus", "heads"), [(1, 8), (8, 64)])
+def test_v4_has_a_ranks_heads_only_in_a_projection(measure, gpus, heads):
+    assert [each for each, *_ in measure("vllm", "deepseek-v4", gpus)[1]] == [heads]
 
 
 def test_no_projection_takes_credit_for_what_stock_vllm_splits(measure):

@@ -48,7 +48,7 @@ def measure(monkeypatch):
             serving._serve("toy", connection)
 
     @contextlib.contextmanager
-    def started(engine, launch, enable):
+    def started(engine, launch, enable, observer):
         ours, theirs = multiprocessing.Pipe()
         threading.Thread(target=serve_until_closed, args=[theirs]).start()
         with ours:
@@ -123,7 +123,7 @@ def test_workers_are_paused_between_rounds_and_die_with_a_killed_benchmark(tmp_p
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     ours, theirs = multiprocessing.Pipe()
     monkeypatch.setattr(serving.multiprocessing, "Pipe", lambda: (ours, theirs))
-    with serving._started("toy", serving.Launch(tmp_path), None) as ask:
+    with serving._started("toy", serving.Launch(tmp_path), False, None) as ask:
         ask("prefill of 32K", None)
         worker = int((tmp_path / "worker").read_text())
         assert becomes(worker, "T")
