@@ -125,6 +125,8 @@ def write_model(folder: Path, config: Mapping[str, Any], engine: str) -> None:
             tensors[f"{name}_scale_inv"] = scales.cpu()
         tensors[name] = (values.bfloat16() if values.dtype == torch.float32 else values).cpu()
     save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
+    # The engines that follow need the memory.
+    torch.cuda.empty_cache()
 
 
 def quantize_blocks(matrix: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

@@ -57,12 +57,14 @@ def _scenarios(vocabulary: int, budget: int, *, brief: bool, wide: bool, paralle
     first = prompt(FIRST_PROMPT_TOKENS)
     if brief:
         return [Scenario("4K prompt", [first], BRIEF_NEW_TOKENS)]
+    # Several ranks need a third run, and what they change is the prefill.
+    answer = 3 if parallel else 24
     scenarios = [
-        Scenario("4K prompt", [first], 24),
+        Scenario("4K prompt", [first], answer),
         Scenario("prefix-cache hit", [first + prompt(37)], 4),
-        Scenario("key-only prefill, decoded past top-k", [prompt(max(1, budget - 48))], 100),
-        Scenario("batch of 3", [prompt(length) for length in (70, 5003, 2500)], 12),
-        Scenario("32K prompt", [prompt(32768)], 24),
+        Scenario("key-only prefill, decoded past top-k", [prompt(max(1, budget - 2 * answer))], 4 * answer + 4),
+        Scenario("batch of 3", [prompt(length) for length in (70, 5003, 2500)], max(answer // 2, 4)),
+        Scenario("32K prompt", [prompt(32768)], answer),
     ]
     if parallel:
         # Fewer rows than ranks.
