@@ -13,7 +13,7 @@ from indexfuse.kernels.common.plans import by_layout
 from indexfuse.kernels.common.rows import Rows
 from indexfuse.kernels.front.prepare import Encoder, KeyTensors
 from indexfuse.kernels.score.operands import Operands
-from indexfuse.kernels.score.paged import score_rows
+from indexfuse.kernels.score.scorer import score_rows
 from indexfuse.kernels.select.matrix import ScoreRows, select_rows
 from indexfuse.kernels.select.paged import DEFAULT_SCRATCH_BYTES, MAX_SCRATCH_BYTES, PagedTopK, row_bytes_of
 

@@ -16,7 +16,6 @@ from indexfuse.kernels.common.rows import Rows
 from indexfuse.kernels.common.scratch import held_scratch
 from indexfuse.kernels.score.operands import Operands
 from indexfuse.kernels.select import reference
-from indexfuse.kernels.select.gathered import EngineScorer, GatheredTopK, engine_is_faster
 from indexfuse.kernels.select.mapping import to_slots
 from indexfuse.kernels.select.matrix import ScoreRows, select_rows
 from indexfuse.kernels.select.paged import PagedTopK
@@ -42,9 +41,8 @@ class LayerIndexer:
     The cache comes with each call, because engines move it, grow it and wait for its pages.
     """
 
-    def __init__(self, spec: IndexerSpec, mode: Mode, engine_scorer: EngineScorer | None = None) -> None:
+    def __init__(self, spec: IndexerSpec, mode: Mode) -> None:
         self.spec, self.mode = spec, mode
-        self._engine_scorer = engine_scorer if mode.borrows_scorer else None
 
     def select(
         self,
@@ -74,7 +72,7 @@ class LayerIndexer:
                 raise RuntimeError(
                     f"indexfuse: the step's metadata has {step.end} rows, but its layer has {rows}."
                 )
-            plans = [(part, self._plan(step, whole, part, operands, out)) for whole, part in step.parts]
+            plans = [(part, self._plan(step, part, operands, out)) for part in step.parts]
             step.plans[key] = plans
         held = held_scratch(cache.device) if self.mode.shares_scratch else None
         scores, row_starts = (held.scores, held.row_starts) if held else (None, None)
@@ -87,17 +85,13 @@ class LayerIndexer:
                 out[gap].fill_(-1)
         return out
 
-    def _plan(self, step: Step, whole: Rows, rows: Rows, operands: Operands, out: torch.Tensor) -> Plan:
+    def _plan(self, step: Step, rows: Rows, operands: Operands, out: torch.Tensor) -> Plan:
         if not has_kernels(operands.cache.device):
             return _select_in_torch
         target = self.mode.target
         if step.multiprocessors is not None:
             target = replace(target, multiprocessors=step.multiprocessors)
-        limits, k = (target, self.mode.scratch_bytes), out.shape[1]
-        # The two scorers round differently, so the choice must not depend on a rank's part.
-        if self._engine_scorer and engine_is_faster(whole, operands, k, *limits, self.spec.tokens_per_key):
-            return GatheredTopK(rows, operands, out, *limits, self._engine_scorer)
-        return _plan_paged(rows, operands, out, *limits)
+        return _plan_paged(rows, operands, out, target, self.mode.scratch_bytes)
 
     def select_all(
         self, step: Step, rows: int, cache: torch.Tensor, out: torch.Tensor | None = None

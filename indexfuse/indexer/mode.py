@@ -34,8 +34,6 @@ class Mode:
     portable: bool = False
     # Whether a row's bytes must not depend on its batch. Our fastest GEMM serves only small steps.
     invariant: bool = False
-    # Whether the engine's scorer takes the long prefills for which it is faster.
-    borrows_scorer: bool = False
     scratch_bytes: int = DEFAULT_SCRATCH_BYTES
     # Whether no two of the worker's batches overlap, so that one scratch serves all of its steps and graphs.
     shares_scratch: bool = False
@@ -59,6 +57,5 @@ class Mode:
             "portable with our attention": self.portable,
             f"{self.path}: {self.reason}" if self.reason else self.path: True,
             "Hadamard basis" if self.hadamard else "plain basis": self.hadamard is not None,
-            "DeepGEMM scores long prefills": self.borrows_scorer,
         }
         return ", ".join(fact for fact, holds in facts.items() if holds)

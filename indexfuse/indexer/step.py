@@ -27,16 +27,14 @@ class Step:
         self.rows = [each.dense() for each in rows if len(each)]
         self.own_rows, self.shards, self.multiprocessors = own_rows, shards, multiprocessors
         self.end = self.rows[-1].start + len(self.rows[-1]) if self.rows else 0
-        # Each of `rows`, with a part of it that this rank takes.
-        self.parts = [(each, each) for each in self.rows]
+        # What this rank takes of `rows`.
+        self.parts = self.rows
         if shards:
             spans = ((0, shards.bounds[0]), (shards.own.start, shards.own.stop), (shards.bounds[-1], self.end))
-            self.parts = [
-                (each, part) for each in self.rows for span in spans if len(part := each.between(*span))
-            ]
+            self.parts = [part for each in self.rows for span in spans if len(part := each.between(*span))]
         # For each of `parts`, by the layout of a layer's tensors. The first layer plans, and the others reuse.
         self.plans: dict[Hashable, list[tuple[Rows, Plan]]] = {}
-        written = [part for _, part in self.parts] if shards and not shards.gathers else self.rows
+        written = self.parts if shards and not shards.gathers else self.rows
         ends = [0, *(each.start + len(each) for each in written)]
         starts = [*(each.start for each in written), self.end]
         self.gaps = [slice(end, start) for end, start in zip(ends, starts, strict=True) if end < start]

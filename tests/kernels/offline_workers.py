@@ -33,10 +33,6 @@ def integers(*shape, misalign=0, dtype=torch.int32):
     return torch.zeros(misalign + torch.Size(shape).numel(), dtype=dtype)[misalign:].view(shape)
 
 
-def zero_scores(q_fp8, keys_and_scales, *_):
-    return torch.zeros(len(q_fp8), len(keys_and_scales[0]))
-
-
 def dsa_layer(spec, mode):
     weight = torch.zeros(spec.heads * 128, LATENT, dtype=torch.bfloat16)
     fp8 = Matrix(weight.to(torch.float8_e4m3fn), torch.ones(spec.heads, LATENT // 128))
@@ -54,7 +50,7 @@ def dsa_layer(spec, mode):
             key_gates=weights.key_gates[128:], wk=lambda hidden: hidden[:, :128], key_matrix=keys
         )
     spec = replace(spec, q_lora_rank=LATENT, encoding=mode.encoding(spec.encoding))
-    return DSALayer(spec, mode, lambda: weights, engine_scorer=zero_scores)
+    return DSALayer(spec, mode, lambda: weights)
 
 
 class DSAWorker:
@@ -72,7 +68,7 @@ class DSAWorker:
         for shape in STEPS:
             (self.step if self.mode.scores else self.select_alone)(*shape)
 
-    def step(self, rows, table_width, misalign=0, *, cramped_prefill=True):
+    def step(self, rows, table_width, misalign=0, *, cramped_decode=True):
         """As decode and as prefill."""
         hidden, latent = (torch.zeros(rows, size, dtype=torch.bfloat16) for size in (HIDDEN, LATENT))
         positions, lengths = (
@@ -83,8 +79,8 @@ class DSAWorker:
         queries = self.layer.prepare(hidden, latent, destination)
         cramped = LayerIndexer(self.layer.spec, replace(self.mode, scratch_bytes=table_width * 256))
         for layer, requests in (
-            (cramped, None),
-            *[(cramped, lengths)] * cramped_prefill,
+            (cramped if cramped_decode else self.layer, None),
+            (cramped, lengths),
             (self.layer, lengths),
         ):
             table = integers(rows if requests is None else 1, table_width, misalign=misalign)
@@ -120,7 +116,7 @@ class QSAWorker:
 
 def workers(is_rocm):
     gpu = Gpu(0 if is_rocm else TARGET.arch // 10, TARGET)
-    cases = [(DSAWorker, V32, Setup(stock_hadamard=True, offers_scorer=True)), (QSAWorker, QSA, Setup())]
+    cases = [(DSAWorker, V32, Setup(stock_hadamard=True)), (QSAWorker, QSA, Setup())]
     if TARGET.arch == 90:
         cases.append((DSAWorker, V32, Setup(stock_hadamard=True, deterministic=True)))
     for kind, config, setup in cases:
@@ -136,7 +132,8 @@ def call_the_grouped_modules(dtype):
     ]:
         indexer.load_weights(grouped_weights(indexer.spec))
         state, positions = indexer.new_state(1), torch.arange(5, dtype=zeros.dtype)
-        indexer(
+        # FP8 keys need less shared memory in the scorer, which is slow to compile for QSA.
+        (indexer if dtype == torch.bfloat16 or TARGET.arch == 90 else indexer.prepare)(
             hidden,
             *inputs,
             cache=cache,
@@ -149,10 +146,10 @@ def call_the_grouped_modules(dtype):
 
 def call_the_rest():
     """One variant of each kernel is enough."""
-    whole = Mode(target=TARGET, hadamard=True, borrows_scorer=True)
+    whole = Mode(target=TARGET, hadamard=True)
     worker = DSAWorker(IndexerSpec.from_config(V32), whole)
     for shape in ((5, 40), (264, 512)):
-        worker.step(*shape, cramped_prefill=False)
+        worker.step(*shape, cramped_decode=False)
     worker.layer.to_slots(integers(2, 5), integers(2, 5), integers(2, 5))
     if TARGET.arch == 90:
         DSAWorker(IndexerSpec.from_config(GLM5), Mode(target=TARGET, pow2_scales=True)).step(5, 40)

@@ -16,6 +16,7 @@ LETTERS = {
     "barrier.sync": "B",
     "fence.proxy.async": "F",
     "wgmma.mma_async": "M",
+    "mbarrier.arrive": "S",
 }
 
 
@@ -25,13 +26,13 @@ def compile_hopper_kernels():
     from indexfuse.kernels.common.launch import Target
     from indexfuse.kernels.common.rows import Rows
     from indexfuse.kernels.score.operands import Operands
-    from indexfuse.kernels.score.paged import plan_scorer
+    from indexfuse.kernels.score.scorer import Scorer
 
     target, zeros = Target(90, 132), torch.zeros(4, dtype=torch.int32)
     q_fp8, cache = torch.zeros(4, 64, 128).to(torch.float8_e4m3fn), torch.zeros(1, 8448, dtype=torch.uint8)
     operands = Operands(q_fp8, torch.zeros(4, 64), cache)
     rows = Rows(zeros[None], zeros, zeros)
-    score = plan_scorer(rows, slice(0, 4), operands, target, scratch_pages=16)
+    score = Scorer(rows, operands, target).into_rows(slice(0, 4), 64, 0, 64)
     score(operands.tensors(rows, scores=torch.zeros(1024), row_starts=zeros))
     q = torch.zeros(1, 32, 576, dtype=torch.bfloat16)
     for keys, width in [(q, 2048), (torch.zeros(1, 32, 656, dtype=torch.uint8), 8195)]:
@@ -44,7 +45,8 @@ def test_on_sm90_a_barrier_and_a_fence_stand_between_each_copy_and_the_mma_that_
     kernels = json.loads(run_python("-m", __name__, TRITON_INTERPRET=None).stdout)
     assert [name for name, *_ in kernels] == ["_score_bundles_kernel", *["_hopper_attention_kernel"] * 2]
     for name, shared, instructions in kernels:
-        gaps = re.findall("W([BF]*)M", instructions)
+        # A warp that only copies hands its pages on with a signal.
+        gaps = re.findall("W([BF]*)[MS]", instructions)
         assert gaps, name
         assert all(set(gap) == {"B", "F"} for gap in gaps), (name, gaps)
         assert shared <= TARGETS["sm90"][1]

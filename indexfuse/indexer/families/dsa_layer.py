@@ -14,7 +14,6 @@ from indexfuse.kernels.front import reference
 from indexfuse.kernels.front.prepare import FEW_TOKENS, Encoder, KeyTensors
 from indexfuse.kernels.front.project import TOKEN_TILES, Matrix, Projector
 from indexfuse.kernels.front.project_keys import project_keys
-from indexfuse.kernels.select.gathered import EngineScorer
 
 # FP8 queries [tokens, heads, 128], and each head's fp32 weight.
 Queries = tuple[torch.Tensor, torch.Tensor]
@@ -66,9 +65,8 @@ class DSALayer(LayerIndexer):
         *,
         settled: bool = True,
         side_stream: torch.cuda.Stream | None = None,
-        engine_scorer: EngineScorer | None = None,
     ) -> None:
-        super().__init__(spec, mode, engine_scorer)
+        super().__init__(spec, mode)
         self.weights, self._settled, self._side_stream = weights, settled, side_stream
         self._encoder, self._projector = Encoder(spec.encoding, mode.target), None
         first = weights()

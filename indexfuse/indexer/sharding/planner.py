@@ -68,8 +68,6 @@ class Planner:
     selecting_layers: int
     # How long the engine's Python takes for an eager layer. A faster GPU would only wait for it.
     host_microseconds: int
-    # The engine's scorer, where we borrow it, takes as long for fewer rows as for so many.
-    rows_at_once: int = 1
     gather: Link
     # Set if attention can be shared, with this rank's heads.
     attention: Link | None = None
@@ -89,13 +87,11 @@ class Planner:
         may_attend = self.attention is not None and prefill.can_attend
         attending = keys.clip(max=k) * ATTENDING_TO_A_KEY * may_attend
         unshared_attention = int(attending.sum())
-        # What the slowest rank loses by not filling the scorer's last wave, at most.
-        unfilled = int(selecting.max()) * (self.rows_at_once - 1)
 
-        choices = [self._choice(ranks, prefill, selecting, unshared_attention + unfilled, attends=False)]
+        choices = [self._choice(ranks, prefill, selecting, unshared_attention, attends=False)]
         if may_attend:
             costs = selecting + attending * triton.cdiv(self.heads * ranks.size, HEAD_BLOCK)
-            choice = self._choice(ranks, prefill, costs, unfilled, attends=True)
+            choice = self._choice(ranks, prefill, costs, 0, attends=True)
             if max(choice.shards.sizes) * self.heads * ranks.size <= rows * MOST_HEADS_A_ROW:
                 choices.append(choice)
         if self.always:

@@ -10,3 +10,4 @@ reinterpret: Any = (
     getattr(gl.shared_memory_descriptor, "reinterpret", None)
     or vars(gl.shared_memory_descriptor)["_reinterpret"]
 )
+sync_warps: Any = getattr(gl, "barrier", None) or gl.thread_barrier

@@ -47,6 +47,19 @@ def keep_order(ARCH: tl.constexpr):
 
 
 @triton.jit
+def count_bits(words, ARCH: tl.constexpr):
+    if ARCH:
+        counts = tl.inline_asm_elementwise(
+            "popc.b32 $0, $1;", "=r,r", [words], dtype=tl.int32, is_pure=True, pack=1
+        )
+    else:
+        counts = tl.zeros_like(words)
+        for bit in tl.static_range(32):
+            counts += (words >> bit) & 1
+    return counts
+
+
+@triton.jit
 def encode_fp8(values, ARCH: tl.constexpr):
     """fp32 to e4m3 bytes: round to nearest even, saturate, keep NaN."""
     if ARCH >= 90:

@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import torch
 import triton
+import triton.language as tl
 
 from indexfuse.kernels.common.addressing import offset_type
 from indexfuse.kernels.common.launch import Place
@@ -14,6 +15,8 @@ ALIGNED = ("q_fp8", "q_row_stride", "q_head_stride", "cache", "page_stride", "sc
 MIN_COLUMNS = 16
 # QSA's. Rows with so few share a tile's columns, where padding would waste three quarters of them.
 FEW_HEADS = 4
+# A bundle's rows times their padded heads. On Hopper, four warps' registers hold the dots of so many.
+WARPGROUP_COLUMNS = tl.constexpr(256)
 
 
 class ScoringInputs(NamedTuple):

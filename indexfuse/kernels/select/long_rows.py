@@ -9,6 +9,7 @@ import triton
 import triton.language as tl
 
 from indexfuse.kernels.common.primitives import loop_condition
+from indexfuse.kernels.score.survivors import GOLDEN
 from indexfuse.kernels.select.lists import (
     NO_TIE_END,
     TILE,
@@ -25,8 +26,6 @@ from indexfuse.kernels.select.workspace import BINS
 SAMPLES = tl.constexpr(4096)
 # Neighbours are often alike. Runs of four then mislead too often, and single scores take 1 µs longer.
 SAMPLE_RUN = tl.constexpr(2)
-# The golden ratio, in 14 bits. Its multiples spread evenly, and fall in step with no period.
-GOLDEN = tl.constexpr(10125)
 # Up to here, one program scans a row sooner than several can hand over.
 UNSHARED_TILES = tl.constexpr(2)
 

@@ -54,7 +54,7 @@ def row_and_part(row_count):
 
 @triton.jit
 def select_row(
-    scores, length, k, row, part, parts, handovers, tickets, workspaces, counters,
+    scores, length, k, row, part, parts, handovers, tickets, workspace, counters,
     SMALL_K: tl.constexpr, PADDING: tl.constexpr, ARCH: tl.constexpr,
 ):  # fmt: skip
     """Whether this program has the row's selection, and its 2048 values: ascending positions, then -1.
@@ -62,7 +62,6 @@ def select_row(
     With SMALL_K, rows of up to 2048 scores have something to select, and get a tile of that size.
     The scores must then be fp32.
     """
-    workspace = open_workspace(workspaces)
     places = tl.arange(0, BINS)
     selection = places
     finishes = part == 0
@@ -100,8 +99,9 @@ def _select_kernel(
     length = tl.where(start < 0, 0, tl.maximum(tl.minimum(length, columns - start), 0)).to(tl.int32)
     row_scores = scores + row.to(tl.int64) * scores_stride + start
     finishes, selection = select_row(
-        row_scores, length, k, in_launch, part, parts, handovers, tickets, workspaces, counters, False, 1, ARCH
-    )
+        row_scores, length, k, in_launch, part, parts, handovers, tickets, open_workspace(workspaces), counters,
+        False, 1, ARCH,
+    )  # fmt: skip
     if finishes:
         request = tl.where(has_requests != 0, tl.load(requests + row, mask=has_requests != 0, other=0), row)
         request = tl.where((request >= 0) & (request < table_rows), request, -1).to(tl.int32)

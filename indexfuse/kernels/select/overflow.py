@@ -1,4 +1,4 @@
-"""The rows that found no room in the scratch: scored and selected in one launch, a tile at a time.
+"""Rows that found no room in the scratch, or whose gate failed: scored and selected a tile at a time.
 
 Programs take equal shares of those rows' tiles. Each scores a tile into memory of its own and
 lists what may win, so no program waits for another, however small the scratch is.
@@ -15,7 +15,7 @@ from indexfuse.kernels.common.primitives import await_inputs, load_in_place, loo
 from indexfuse.kernels.common.rows import request_of, visible_keys
 from indexfuse.kernels.score.operands import ALIGNED, Operands, ScoringInputs
 from indexfuse.kernels.score.paged import score_pages
-from indexfuse.kernels.score.schedule import NO_ROOM, PAGE_SIZE
+from indexfuse.kernels.score.schedule import NO_ROOM, PAGE_SIZE, WHOLE_PAGES
 from indexfuse.kernels.select.lists import (
     HANDOVER_CELLS,
     MAX_PARTS,
@@ -31,8 +31,6 @@ from indexfuse.kernels.select.mapping import store_selection
 from indexfuse.kernels.select.radix import WARPS
 from indexfuse.kernels.select.workspace import BINS, CELLS, open_workspace
 
-# A decode launch has no more. A prefill overflows only where one bundle does.
-MAX_ROWS = tl.constexpr(256)
 # A program's share of the scratch. It can end one row and begin another, each with a list and a report.
 PROGRAM_CELLS = TILE.value + 2 * (HANDOVER_CELLS.value + 1)
 
@@ -51,8 +49,8 @@ def _score_and_list(
         stop = tl.minimum(start + TILE, end)
         scores = tile_scores - start // TILE * TILE
         score_pages(
-            inputs, row, row, request, start // KEYS, tl.cdiv(stop, KEYS), scores, 0, one_row,
-            length + one_row, counters, HEADS, PADDED_HEADS, STAGES, True, OFFSET, ARCH, KEYS,
+            inputs, row, row, request, False, start // KEYS, tl.cdiv(stop, KEYS), scores, 0, one_row,
+            length + one_row, counters, HEADS, PADDED_HEADS, STAGES, WHOLE_PAGES, OFFSET, ARCH, KEYS,
         )  # fmt: skip
         tl.debug_barrier()
         filled, cut_off, saw_nan = list_range(
@@ -69,14 +67,15 @@ def _overflow_kernel(
     q_fp8, q_row_stride, q_head_stride, weights, weights_stride,
     cache, page_stride, pool_pages, block_table, table_stride, PAGE_KEYS: tl.constexpr,
     scores, row_starts, row_count, lengths, capacity, requests, first_row, rows_per_request, table_rows,
-    k, slot_table, slot_table_stride, offsets, out, out_stride, workspaces, counters,
+    k, slot_table, slot_table_stride, offsets, out, out_stride, workspaces, counters, MAX_ROWS: tl.constexpr,
     HEADS: tl.constexpr, PADDED_HEADS: tl.constexpr, KEYS: tl.constexpr, STAGES: tl.constexpr,
     OFFSET: tl.constexpr, ARCH: tl.constexpr,
 ):  # fmt: skip
     await_inputs(ARCH)
     release_next_kernel(ARCH)
-    # Rows without room are the last ones.
-    if tl.load(row_starts + row_count - 1) != NO_ROOM:
+    rows = tl.arange(0, MAX_ROWS)
+    starts = tl.load(row_starts + rows, mask=rows < row_count, other=0)
+    if tl.min(starts) != NO_ROOM:
         return
     workspace = open_workspace(workspaces)
     inputs = ScoringInputs(
@@ -87,9 +86,7 @@ def _overflow_kernel(
     handovers = (scores + programs * TILE).to(tl.pointer_type(tl.int32))
     reports = handovers + 2 * programs * HANDOVER_CELLS
 
-    rows = tl.arange(0, MAX_ROWS)
-    has_no_room = tl.load(row_starts + rows, mask=rows < row_count, other=0) == NO_ROOM
-    keys = visible_keys(lengths, rows, has_no_room, capacity)
+    keys = visible_keys(lengths, rows, starts == NO_ROOM, capacity)
     tiles = tl.where(keys > k, tl.cdiv(keys, TILE), 0)
     tile_ends, total = tl.cumsum(tiles, axis=0), tl.sum(tiles)
     share = tl.maximum(tl.cdiv(total, programs), tl.cdiv(tl.max(tiles), MAX_PARTS - 1))

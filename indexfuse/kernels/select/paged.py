@@ -1,40 +1,47 @@
 """Scoring and selection as one operation, within a fixed amount of scratch memory.
 
-Scores are packed into the scratch by live length. Prefill rows are cut into chunks that fit.
-A decode step's lengths are known only on the device, so there a third kernel takes whichever
-rows found no room.
+A decode step's lengths are known only on the device. Its scores are packed into the scratch by live
+length, and a third kernel takes whichever rows found no room. A prefill's rows have equal room, in
+chunks that fit. Long ones keep only the scores that pass a gate, so that room need not grow with them.
 """
 
 from typing import Any
 
 import torch
-import triton
 import triton.language as tl
 
 from indexfuse.kernels.common import layout
-from indexfuse.kernels.common.counters import SELECT_LAUNCHES, count_launch
+from indexfuse.kernels.common.counters import NAN_ROWS, SELECT_LAUNCHES, count, count_launch
 from indexfuse.kernels.common.launch import Launch, Place, Target, kernel
 from indexfuse.kernels.common.primitives import await_inputs, release_next_kernel
 from indexfuse.kernels.common.rows import Rows, request_of, visible_keys
-from indexfuse.kernels.score import paged as scoring
 from indexfuse.kernels.score.operands import Operands
 from indexfuse.kernels.score.schedule import NO_ROOM, PAGE_SIZE
+from indexfuse.kernels.score.scorer import Scorer
+from indexfuse.kernels.score.survivors import KEYS_PER_SAMPLE, ROW_CELLS
+from indexfuse.kernels.select.gate import plan_gates
 from indexfuse.kernels.select.mapping import store_selection
 from indexfuse.kernels.select.matrix import row_and_part, select_row, selecting_launch
 from indexfuse.kernels.select.overflow import PROGRAM_CELLS, plan_overflow
 from indexfuse.kernels.select.short_rows import SHORT_ROW, _select_short_kernel
+from indexfuse.kernels.select.unordered import select_survivors
+from indexfuse.kernels.select.workspace import open_workspace
 
 DEFAULT_SCRATCH_BYTES = 256 << 20
 # Scratch comes in two sizes. Sizes that crept up with the context would each stay in torch's cache.
 SMALL_SCRATCH_BYTES = 16 << 20
 MAX_SCRATCH_BYTES = 4 << 30
 SCRATCH_PAGE_BYTES = layout.PAGE_SIZE * 4
+# Fewer scores than these are written and read sooner than a gate's three launches run.
+MAX_UNGATED_BYTES = 128 << 20
+# The scores of so many keys fill the room of a gated row. On QSA's, a gate pays only from 64K.
+MAX_UNGATED_KEYS, MIN_GATED_FEW_HEADS = 16 << 10, 64 << 10
 
 
 @kernel(aligned=("scores",))
 def _select_packed_kernel(
     scores, row_starts, row_count, lengths, capacity, requests, first_row, rows_per_request, table_rows,
-    k, slot_table, slot_table_stride, offsets, out, out_stride, handovers, workspaces, counters,
+    gated_above, k, slot_table, slot_table_stride, offsets, out, out_stride, handovers, workspaces, counters,
     SMALL_K: tl.constexpr, ARCH: tl.constexpr,
 ):  # fmt: skip
     row, part, parts = row_and_part(row_count)
@@ -43,10 +50,23 @@ def _select_packed_kernel(
     length = visible_keys(lengths, row, True, capacity)
     request = request_of(row, True, requests, first_row, rows_per_request, table_rows)
     start = tl.load(row_starts + row)
-    if (start != NO_ROOM) | (length <= k):
+    workspace = open_workspace(workspaces)
+    if requests is not None and length > gated_above:
+        if part == 0:
+            is_whole, best, has_nan = select_survivors(scores + start * PAGE_SIZE, length, k, workspace, ARCH)
+            if is_whole:
+                store_selection(
+                    best, row, request, k, slot_table, slot_table_stride, offsets, out, out_stride, counters
+                )
+                count(counters, NAN_ROWS, has_nan)
+            else:
+                # Every warp must have read the start.
+                tl.debug_barrier()
+                tl.store(row_starts + row, NO_ROOM)
+    elif (start != NO_ROOM) | (length <= k):
         finishes, selection = select_row(
             scores + start * PAGE_SIZE, length, k, row, part, parts, handovers, row_starts + row_count,
-            workspaces, counters, SMALL_K, PAGE_SIZE, ARCH,
+            workspace, counters, SMALL_K, PAGE_SIZE, ARCH,
         )  # fmt: skip
         if finishes:
             store_selection(
@@ -71,17 +91,28 @@ def _selection_arguments(rows: Rows, chunk: slice, capacity: int, out: torch.Ten
     }
 
 
-def plan_selector(rows: Rows, chunk: slice, capacity: int, out: torch.Tensor, target: Target) -> Launch:
-    """The launch that takes `vars(rows)`, `out`, and `scores` and `row_starts` as `plan_scorer` fills them."""
+def plan_selector(
+    rows: Rows, chunk: slice, capacity: int, stored_keys: int, out: torch.Tensor, target: Target
+) -> Launch:
+    """The launch that takes `vars(rows)`, `out`, and `scores` and `row_starts` as the scorer fills them."""
     arguments, is_prefill = _selection_arguments(rows, chunk, capacity, out), rows.requests is not None
     small_k = out.shape[1] < SHORT_ROW.value
-    if small_k and is_prefill and capacity <= SHORT_ROW.value:
+    if small_k and is_prefill and stored_keys == capacity <= SHORT_ROW.value:
         return Launch(
             _select_short_kernel, target, arguments["row_count"], out.device, **arguments, num_warps=1
         )
     return selecting_launch(
-        _select_packed_kernel, target, out.device, capacity, is_prefill, **arguments, SMALL_K=small_k
-    )
+        _select_packed_kernel, target, out.device, stored_keys, is_prefill, **arguments,
+        gated_above=stored_keys, SMALL_K=small_k,
+    )  # fmt: skip
+
+
+def _stored_keys(row_count: int, capacity: int, operands: Operands, scratch_bytes: int) -> int:
+    """The longest row of a prefill that keeps all its scores."""
+    is_small = row_count * row_bytes_of(capacity) <= min(scratch_bytes, MAX_UNGATED_BYTES)
+    if is_small or (operands.has_few_heads and capacity < MIN_GATED_FEW_HEADS):
+        return capacity
+    return min(capacity, MAX_UNGATED_KEYS)
 
 
 class PagedTopK:
@@ -93,30 +124,34 @@ class PagedTopK:
     def __init__(
         self, rows: Rows, operands: Operands, out: torch.Tensor, target: Target, scratch_bytes: int
     ) -> None:
-        capacity, bundle_rows = rows.capacity(operands.cache), scoring.bundle_rows_of(rows, operands, target)
-        row_bytes = row_bytes_of(capacity)
-        all_bundles = max(triton.cdiv(len(rows), bundle_rows), 1)
-        bundles = min(all_bundles, scoring.rows_per_launch(rows, bundle_rows) // bundle_rows)
-        if bundles * bundle_rows * row_bytes <= SMALL_SCRATCH_BYTES:
+        scorer, k = Scorer(rows, operands, target), out.shape[1]
+        capacity, is_prefill = scorer.capacity, rows.requests is not None
+        stored_keys = _stored_keys(len(rows), capacity, operands, scratch_bytes) if is_prefill else capacity
+        is_gated, row_bytes = stored_keys < capacity, row_bytes_of(stored_keys)
+        if is_gated:
+            row_bytes = max(row_bytes, 4 * ROW_CELLS.value, row_bytes_of(capacity // KEYS_PER_SAMPLE.value))
+        if scorer.padded(scorer.chunk_rows()) * row_bytes <= SMALL_SCRATCH_BYTES:
             scratch_bytes = min(scratch_bytes, SMALL_SCRATCH_BYTES)
         pages = max(scratch_bytes, row_bytes) // SCRATCH_PAGE_BYTES
         self._cells = max(pages * layout.PAGE_SIZE, PROGRAM_CELLS)
-        rows_that_fit = max(scratch_bytes // row_bytes, 1)
-        if rows.requests is not None:
-            bundles = max(min(bundles, rows_that_fit // bundle_rows), 1)
-        self._chunk_rows = triton.cdiv(all_bundles, triton.cdiv(all_bundles, bundles)) * bundle_rows
+        rows_that_fit, stride = max(scratch_bytes // row_bytes, 1), row_bytes // 4
+        self._chunk_rows = scorer.chunk_rows(rows_that_fit) if is_prefill else scorer.chunk_rows()
+
         self._launches: list[Launch] = []
         for chunk in rows.chunks(self._chunk_rows):
-            self._launches += [
-                scoring.plan_scorer(
-                    rows, chunk, operands, target, scratch_pages=pages, skip_up_to=out.shape[1]
-                ),
-                plan_selector(rows, chunk, capacity, out, target),
-            ]
-            if chunk.stop - chunk.start > rows_that_fit // bundle_rows * bundle_rows:
-                arguments = operands.arguments(rows, chunk, 1) | _selection_arguments(
-                    rows, chunk, capacity, out
-                )
+            if is_prefill:
+                self._launches.append(scorer.into_rows(chunk, stride, k, stored_keys))
+            else:
+                self._launches.append(scorer.packed(chunk, pages, k))
+            if is_gated:
+                self._launches += [
+                    plan_gates(chunk, capacity, stride, stored_keys, k, target, out.device),
+                    scorer.through_gates(chunk, stride, stored_keys),
+                ]
+            self._launches.append(plan_selector(rows, chunk, capacity, stored_keys, out, target))
+            if is_gated if is_prefill else scorer.padded(chunk.stop - chunk.start) > rows_that_fit:
+                arguments = operands.arguments(rows, chunk, 1) | {"MAX_ROWS": scorer.launch_rows}
+                arguments |= _selection_arguments(rows, chunk, capacity, out)
                 self._launches.append(plan_overflow(operands, target, self._cells, arguments))
 
     def __call__(

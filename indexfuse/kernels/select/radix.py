@@ -28,20 +28,22 @@ NAN_RANK = tl.constexpr(0xFFFFFFFF)
 
 
 @triton.jit
-def _threads():
+def thread_indices():
     return tl.arange(0, WARPS)[:, None] * LANES + tl.arange(0, LANES)[None, :]
 
 
 @triton.jit
-def _stripe_indices(workspace):
+def stripe_indices(workspace):
     """0 to 2047, as [4, WARPS, LANES]."""
-    return (_threads() + fresh_zero(workspace))[None, :, :] + tl.arange(0, 4)[:, None, None] * (WARPS * LANES)
+    return (thread_indices() + fresh_zero(workspace))[None, :, :] + tl.arange(0, 4)[:, None, None] * (
+        WARPS * LANES
+    )
 
 
 @triton.jit
 def _tile_parts(RUN: tl.constexpr):
     stripes = tl.arange(0, 4)[:, None, None, None] * (WARPS * LANES * RUN)
-    return _threads()[None, None, :, :] * RUN, stripes + tl.arange(0, RUN)[None, :, None, None]
+    return thread_indices()[None, None, :, :] * RUN, stripes + tl.arange(0, RUN)[None, :, None, None]
 
 
 @triton.jit
@@ -77,13 +79,15 @@ def score_of(rank):
 @triton.jit
 def _scan_warps(values, workspace, FIRST_CELL: tl.constexpr):
     inclusive = tl.cumsum(values, axis=1)
-    write_cells(workspace, FIRST_CELL + _threads() // LANES, inclusive, _threads() % LANES == LANES - 1)
+    write_cells(
+        workspace, FIRST_CELL + thread_indices() // LANES, inclusive, thread_indices() % LANES == LANES - 1
+    )
     return inclusive - values
 
 
 @triton.jit
 def _add_earlier_warps(in_warp, workspace, FIRST_CELL: tl.constexpr):
-    warp, lane = _threads() // LANES, _threads() % LANES
+    warp, lane = thread_indices() // LANES, thread_indices() % LANES
     totals = read_cells(workspace, FIRST_CELL + lane % WARPS)
     earlier = tl.sum(tl.where(lane < warp, totals, 0), axis=1, keep_dims=True)
     return in_warp + earlier, tl.sum(tl.where(lane < WARPS, totals, 0), axis=1, keep_dims=True)
@@ -124,7 +128,7 @@ def find_threshold(ranks, k, slack, workspace):
     The surplus is above `slack` only if that many ranks equal the threshold. Also returns how
     many of those equal ranks are among the first k, and how many ranks are NaN's.
     """
-    bins = _stripe_indices(workspace)
+    bins = stripe_indices(workspace)
     write_cells(workspace, bins, 0, bins >= 0)
     tl.debug_barrier()
     lowest = tl.zeros((), tl.uint32)
@@ -156,7 +160,7 @@ def find_threshold(ranks, k, slack, workspace):
 
 
 @triton.jit
-def _flags_before(flags, workspace):
+def flags_before(flags, workspace):
     flags = flags.to(tl.int32)
     return count_before(tl.sum(flags, axis=1), workspace)[:, None, :, :] + tl.cumsum(flags, axis=1) - flags
 
@@ -174,11 +178,11 @@ def best_of_tile(scores, size, k, workspace):
     if surplus > 0:
         # Move the first of the tied ranks ahead of the others.
         tied = ranks == threshold
-        ranks -= (tied & (_flags_before(tied, workspace) < needed)).to(tl.uint32)
+        ranks -= (tied & (flags_before(tied, workspace) < needed)).to(tl.uint32)
         threshold -= 1
         tl.debug_barrier()
     wins = ranks <= threshold
-    write_cells(workspace, _flags_before(wins, workspace), tile_indices(fresh_zero(workspace), RUN), wins)
+    write_cells(workspace, flags_before(wins, workspace), tile_indices(fresh_zero(workspace), RUN), wins)
     tl.debug_barrier()
     numbers = scores.numel - nans
     return (

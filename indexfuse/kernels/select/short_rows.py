@@ -10,7 +10,7 @@ from indexfuse.kernels.common.counters import NAN_ROWS, SELECT_LAUNCHES, count, 
 from indexfuse.kernels.common.launch import kernel
 from indexfuse.kernels.common.primitives import await_inputs, device_range, release_next_kernel, store_in_place
 from indexfuse.kernels.common.rows import request_of, visible_keys
-from indexfuse.kernels.score.schedule import NO_ROOM, PAGE_SIZE
+from indexfuse.kernels.score.schedule import PAGE_SIZE
 from indexfuse.kernels.select.mapping import mapped
 from indexfuse.kernels.select.radix import NAN_RANK, ranks_of
 
@@ -47,25 +47,22 @@ def _select_short_kernel(
     length = visible_keys(lengths, row, True, capacity)
     request = request_of(row, True, requests, first_row, rows_per_request, table_rows)
     start = tl.load(row_starts + row)
-    if (start != NO_ROOM) | (length <= k):
-        destination = out + row.to(tl.int64) * out_stride
-        if length > k:
-            readable = positions < tl.cdiv(length, PAGE_SIZE) * PAGE_SIZE
-            ranks = ranks_of(tl.load(scores + start * PAGE_SIZE + positions, readable), positions < length)
-            count(counters, NAN_ROWS, tl.sum((ranks != NAN_RANK).to(tl.int32)) < length)
-            wins = _winners(ranks, k)
-            store_in_place(destination + tl.cumsum(wins.to(tl.int32)) - 1, positions, wins, ARCH)
-            tl.debug_barrier()
-        # Winners are mapped once they are packed, when there are fewer to look up.
-        if (length <= k) | (slot_table is not None or offsets is not None):
-            for first in device_range(0, k, PACKED):
-                places = first + tl.arange(0, PACKED)
-                # Triton 3.9's interpreter spreads the scalar as an integer, which it then refuses as a mask.
-                stored = ((places < k) & (length > k)) != 0
-                selection = tl.load(destination + places, stored, volatile=True)
-                selection = tl.where(
-                    places < tl.minimum(length, k), tl.where(length > k, selection, places), -1
-                )
-                selection = mapped(selection, row, request, slot_table, slot_table_stride, offsets, counters)
-                tl.store(destination + places, selection, places < k)
+    destination = out + row.to(tl.int64) * out_stride
+    if length > k:
+        readable = positions < tl.cdiv(length, PAGE_SIZE) * PAGE_SIZE
+        ranks = ranks_of(tl.load(scores + start * PAGE_SIZE + positions, readable), positions < length)
+        count(counters, NAN_ROWS, tl.sum((ranks != NAN_RANK).to(tl.int32)) < length)
+        wins = _winners(ranks, k)
+        store_in_place(destination + tl.cumsum(wins.to(tl.int32)) - 1, positions, wins, ARCH)
+        tl.debug_barrier()
+    # Winners are mapped once they are packed, when there are fewer to look up.
+    if (length <= k) | (slot_table is not None or offsets is not None):
+        for first in device_range(0, k, PACKED):
+            places = first + tl.arange(0, PACKED)
+            # Triton 3.9's interpreter spreads the scalar as an integer, which it then refuses as a mask.
+            stored = ((places < k) & (length > k)) != 0
+            selection = tl.load(destination + places, stored, volatile=True)
+            selection = tl.where(places < tl.minimum(length, k), tl.where(length > k, selection, places), -1)
+            selection = mapped(selection, row, request, slot_table, slot_table_stride, offsets, counters)
+            tl.store(destination + places, selection, places < k)
     count_launch(counters, SELECT_LAUNCHES)

@@ -77,6 +77,14 @@ def increment_cells(workspace, cells):
 
 
 @triton.jit
+def set_bits(workspace, cells, bits):
+    if workspace.dtype == tl.int32:
+        _ptx("red.shared.or.b32 [$1], $2;", "=r,r,r", [workspace + cells * 4, bits])
+    else:
+        tl.atomic_or(workspace + cells, bits, sem="relaxed")
+
+
+@triton.jit
 def read_cells(workspace, cells):
     if workspace.dtype == tl.int32:
         values = _ptx("ld.volatile.shared.b32 $0, [$1];", "=r,r", [workspace + cells * 4])

@@ -8,7 +8,6 @@ from indexfuse.hooks import Unsupported
 from indexfuse.indexer.mode import Front, Mode
 from indexfuse.indexer.spec import Family, IndexerSpec
 from indexfuse.kernels.common.launch import INTERPRETED, Target, target_of
-from indexfuse.kernels.select import gathered
 from indexfuse.settings import SPLIT_VARIABLE, Settings, SettingsError
 
 AMPERE, HOPPER = 8, 9
@@ -55,8 +54,6 @@ class Setup:
     why_stock_basis: str = ""
     shares_pages: str = ""
     pow2_scales: bool = False
-    # Whether the engine's scorer could stand in for ours.
-    offers_scorer: bool = False
     # Set where the engine or its operator limits the memory for scores.
     reserved_bytes: int | None = None
     # Whether two batches can be on the GPU at once.
@@ -94,10 +91,8 @@ def choose_mode(spec: IndexerSpec, gpu: Gpu, setup: Setup, settings: Settings) -
     hadamard = _basis(setup, settings, writes_keys=is_dsa and not why_alone)
     if why_alone:
         return replace(mode, scores=False, reason=why_alone)
-    # In the deterministic modes, a row's scores must not depend on its chunk.
-    borrows = setup.offers_scorer and spec.heads == gathered.HEADS and not (portable or setup.deterministic)
     if not is_dsa:
-        return replace(mode, borrows_scorer=borrows)
+        return mode
     if portable and setup.not_portable:
         raise Unsupported(f"the portable path is not handled with {setup.not_portable}")
     why_split = SPLIT_IS_SET if settings.split else setup.why_split
@@ -108,7 +103,6 @@ def choose_mode(spec: IndexerSpec, gpu: Gpu, setup: Setup, settings: Settings) -
         hadamard=hadamard,
         pow2_scales=setup.pow2_scales,
         portable=portable,
-        borrows_scorer=borrows,
     )
 
 

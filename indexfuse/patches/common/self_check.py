@@ -22,6 +22,7 @@ from indexfuse.kernels.front.project import Matrix
 from indexfuse.kernels.front.reference import quantize, write_cache
 from indexfuse.kernels.score.reference import read_keys, score
 from indexfuse.kernels.select.matrix import ScoreRows
+from indexfuse.kernels.select.paged import MIN_GATED_FEW_HEADS
 from indexfuse.kernels.select.reference import select_topk
 from indexfuse.kernels.select.short_rows import SHORT_ROW
 from indexfuse.patches.common.choice import worker_device
@@ -93,6 +94,13 @@ def check_scoring(layer: LayerIndexer, write: KeyWriter | None, device: torch.de
             raise Unsupported(f"{step} misses the best of the keys that the engine wrote")
         if not _shortfall(picked, from_same_bytes) <= MAX_SHORTFALL:
             raise Unsupported(f"{step} does not select what the reference does")
+
+
+def check_gates(layer: LayerIndexer, device: torch.device, keys: int = MIN_GATED_FEW_HEADS) -> None:
+    """With room for less than its scores, a long prefill takes the gates."""
+    cramped = replace(layer.mode, scratch_bytes=TOKENS * keys * 2)
+    writer = None if layer.spec.family is Family.QSA else _write_by_reference
+    check_scoring(LayerIndexer(layer.spec, cramped), writer, device, keys)
 
 
 def check_front(spec: IndexerSpec, mode: Mode, device: torch.device) -> None:
@@ -168,5 +176,7 @@ def declare(context: PatchContext, spec: IndexerSpec, mode: Mode, write: KeyWrit
     for keys in (KEYS, SHORT_ROW.value):
         if mode.scores and spec.top_k < keys:
             context.check(functools.partial(check_scoring, layer, writer, device, keys))
+    if mode.scores:
+        context.check(functools.partial(check_gates, layer, device))
     if mode.front is Front.FUSED:
         context.check(functools.partial(check_front, spec, mode, device))

@@ -8,12 +8,10 @@ from typing import Any
 import torch
 
 from indexfuse.hooks import PatchContext
-from indexfuse.indexer.mode import Mode
 from indexfuse.indexer.sharding.links import measure_attention, measure_gather
 from indexfuse.indexer.sharding.planner import Planner, Prefill, gains_from_more_heads
 from indexfuse.indexer.sharding.ranks import Ranks
 from indexfuse.indexer.sharding.shards import Shards
-from indexfuse.kernels.select.gathered import ROWS_PER_MULTIPROCESSOR
 from indexfuse.patches.common.choice import worker_device
 from indexfuse.patches.common.conditions import check_model
 from indexfuse.settings import ShardRows
@@ -34,10 +32,8 @@ class Sharding:
     """Until `start`, and where the group cannot gather, no step is shared."""
 
     def __init__(
-        self, context: PatchContext, mode: Mode, ranks_of: Callable[[], Ranks], log: logging.Logger,
-        host_microseconds: int,
-    ) -> None:  # fmt: skip
-        self._wave = ROWS_PER_MULTIPROCESSOR * mode.target.multiprocessors if mode.borrows_scorer else 1
+        self, context: PatchContext, ranks_of: Callable[[], Ranks], log: logging.Logger, host_microseconds: int
+    ) -> None:
         self._spec, self._setting = check_model(context.host.model_config), context.settings.shard_rows
         # Asked for each step, because elastic jobs replace their groups.
         self._ranks_of, self._log, self._host_microseconds = ranks_of, log, host_microseconds
@@ -57,7 +53,6 @@ class Sharding:
             spec=self._spec,
             selecting_layers=selecting_layers(model),
             host_microseconds=self._host_microseconds,
-            rows_at_once=self._wave,
             gather=measure_gather(ranks, self._spec.top_k, device),
             attention=measure_attention(ranks, heads, device) if attends else None,
             heads=heads,

@@ -12,15 +12,14 @@ from indexfuse.indexer.mode import Front
 from indexfuse.indexer.step import Step
 from indexfuse.kernels.attention.sparse import attend
 from indexfuse.kernels.common.launch import Target
-from indexfuse.kernels.common.layout import HEAD_DIM, LATENT_DIM, LATENT_ROPE_DIM, keys_per_page, pages_for
+from indexfuse.kernels.common.layout import LATENT_DIM, LATENT_ROPE_DIM, keys_per_page
 from indexfuse.kernels.common.rows import Rows
 from indexfuse.kernels.common.scratch import hold_scratch
 from indexfuse.kernels.front.prepare import FEW_TOKENS
 from indexfuse.kernels.front.project import TOKEN_TILES
-from indexfuse.kernels.score.paged import MAX_FEW_ROWS
-from indexfuse.kernels.select.gathered import ROWS_PER_MULTIPROCESSOR
+from indexfuse.kernels.score.scorer import MAX_FEW_ROWS
 from indexfuse.kernels.select.matrix import ScoreRows
-from indexfuse.kernels.select.short_rows import SHORT_ROW
+from indexfuse.kernels.select.paged import MIN_GATED_FEW_HEADS
 from indexfuse.patches.common.choice import worker_device
 
 # The forms in which an engine's attention takes a selection. Offsets occur only in prefill.
@@ -84,14 +83,9 @@ def _warm_up_scoring(
     cramped = LayerIndexer(layer.spec, replace(layer.mode, scratch_bytes=0))
     for count, each in itertools.product((MAX_FEW_ROWS, most), () if form == OFFSETS else rows_per_request):
         cramped.select_all(rows_of(count, count, 1, each), count, cache)
-    # Short and long prefills have a selector each.
-    for pages in (1, SHORT_ROW.value // keys_per_page(cache.shape) + 1):
-        cramped.select_all(rows_of(most, 1, pages, None), most, cache)
-    if layer.mode.borrows_scorer:
-        wave = ROWS_PER_MULTIPROCESSOR * layer.mode.target.multiprocessors
-        queries = cache.new_zeros(wave, layer.spec.heads, HEAD_DIM).view(torch.float8_e4m3fn)
-        step = rows_of(wave, 1, pages_for(wave + layer.spec.top_k), None)
-        layer.select(step, queries, cache.new_zeros(queries.shape[:2], dtype=torch.float32), cache)
+    # Short prefills have a selector of their own, and long ones have gates.
+    for keys in (0, MIN_GATED_FEW_HEADS):
+        cramped.select_all(rows_of(most, 1, keys // keys_per_page(cache.shape) + 1, None), most, cache)
 
 
 def warm_up_attention(heads: int, k: int, latents: torch.Tensor, target: Target, *, paged: bool) -> None:

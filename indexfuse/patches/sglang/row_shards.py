@@ -96,7 +96,7 @@ def _share_attention(context: PatchContext) -> None:
 def declare(context: PatchContext, mode: Mode, ranks_of: Callable[[], Ranks]) -> None:
     if get_exec().moe.elastic_ep_backend:
         raise NotNeeded("a rank that recovers could not time the exchanges with the others")
-    sharding = Sharding(context, mode, ranks_of, logging.getLogger(ENGINE.logger), HOST_MICROSECONDS)
+    sharding = Sharding(context, ranks_of, logging.getLogger(ENGINE.logger), HOST_MICROSECONDS)
     is_dsa = family_of(context.host.model_config) is Family.DSA
     backend, describe = (DSA_BACKEND, _dsa_prefill) if is_dsa else (V4_ATTENTION_BACKEND, _v4_prefill)
     shares_attention = (

@@ -13,7 +13,7 @@ from indexfuse.hooks import Call, PatchContext
 from indexfuse.hooks.seams import resolve
 from indexfuse.kernels.common.layout import PAGE_SIZE
 from indexfuse.kernels.front.reference import quantize
-from indexfuse.kernels.score.paged import MAX_BUNDLE_ROWS
+from indexfuse.kernels.score.scorer import MAX_BUNDLE_ROWS
 from indexfuse.patches.common.choice import Setup
 from indexfuse.patches.common.conditions import in_use
 from indexfuse.patches.sglang import releases
@@ -68,19 +68,6 @@ def free_multiprocessors(reserved: int = 0) -> int | None:
     import deep_gemm
 
     return int(deep_gemm.get_num_sms()) - reserved
-
-
-def offers_deep_gemm() -> bool:
-    # A pipeline's receive holds a multiprocessor, which would cost DeepGEMM a whole wave.
-    return bool(deep_gemm_wrapper.ENABLE_JIT_DEEPGEMM) and get_parallel().pp_size == 1
-
-
-def deep_gemm_scores(*arguments: Any) -> torch.Tensor:
-    """SGLang's own scorer, which stays faster than ours for some long prefills."""
-    import deep_gemm
-
-    scores: torch.Tensor = deep_gemm.fp8_mqa_logits(*arguments, clean_logits=False)
-    return scores
 
 
 def tokens_per_decode_request() -> set[int]:

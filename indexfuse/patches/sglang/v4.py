@@ -87,7 +87,6 @@ def setup_of(context: PatchContext) -> Setup:
         chosen_top_k=in_use(start.chosen_top_k()),
         without_effect=start.tunes_top_k(),
         stock_hadamard=True,
-        offers_scorer=start.offers_deep_gemm(),
     )
 
 
@@ -111,7 +110,7 @@ def _put_off_scoring(context: PatchContext) -> None:
 
 def declare(context: PatchContext, spec: IndexerSpec, mode: Mode) -> None:
     # It has no weights of its own, so one serves every layer.
-    layer = LayerIndexer(spec, mode, start.deep_gemm_scores)
+    layer = LayerIndexer(spec, mode)
 
     def select(
         call: Call, scores: torch.Tensor | Unscored, seq_lens: torch.Tensor, page_tables: torch.Tensor,
@@ -136,9 +135,7 @@ def declare(context: PatchContext, spec: IndexerSpec, mode: Mode) -> None:
             layer.to_slots(out, page_tables, out_page_indices)
 
     def warm_up_layer(runner: Any, indexer: Any) -> None:
-        own = LayerIndexer(
-            replace(spec, heads=indexer.n_heads, top_k=indexer.index_topk), mode, start.deep_gemm_scores
-        )
+        own = LayerIndexer(replace(spec, heads=indexer.n_heads, top_k=indexer.index_topk), mode)
         warm_up(own, lambda: start.index_cache(runner.token_to_kv_pool, indexer), forms=(SLOTS, POSITIONS))
 
     if mode.scores:

@@ -42,7 +42,7 @@ def group_size(context: PatchContext) -> int:
 
 def declare(context: PatchContext, mode: Mode, ranks_of: Callable[[], Ranks]) -> None:
     context.require("vllm.distributed.device_communicators.pynccl:PyNcclCommunicator.all_gatherv")
-    sharding = Sharding(context, mode, ranks_of, logging.getLogger(ENGINE.logger), HOST_MICROSECONDS)
+    sharding = Sharding(context, ranks_of, logging.getLogger(ENGINE.logger), HOST_MICROSECONDS)
 
     @context.wrap(f"{WORKER}.determine_available_memory")
     def time_the_exchanges(call: Call, self: Any) -> Any:

@@ -52,6 +52,7 @@ class Case:
         name += f" under {self.scratch_mib} MiB" if self.scratch_mib else ""
         if self.against and self.scope is not Scope.TOP_K and not self.scratch_mib:
             name += f" against {_size(self.against.keys)}"
+        name += f", {self.rows_per_request} tokens" if self.rows_per_request > 1 and not self.is_prefill else ""
         name += f", {self.heads} heads" if self.heads else ""
         name += ", topk_paged" if self.public else ""
         name += ", FP8 keys" if self.fp8 else ""
@@ -92,12 +93,18 @@ SUITES: dict[str, list[Case]] = {
     "decode": [
         _decode(rows, keys * K) for rows, keys in ((16, 2), (1, 8), (1, 128), (16, 32), (64, 8), (64, 128))
     ],
-    "drafts": [_decode(16, keys * K, 4) for keys in (32, 128)],
-    "prefill": [_prefill(keys * K) for keys in (8, 64, 256)],
+    "drafts": [_decode(16, keys * K, tokens) for tokens in (2, 3, 4, 6, 8) for keys in (32, 128)],
+    "prefill": [_prefill(keys * K) for keys in (8, 64, 256, K)],
     "patterns": [
-        replace(case, scores=scores)
-        for case in (_decode(16, 32 * K), _decode(1, 128 * K))
-        for scores in ("crowded", "rising")
+        *(
+            replace(case, scores=scores)
+            for case in (_decode(16, 32 * K), _decode(1, 128 * K))
+            for scores in ("crowded", "rising")
+        ),
+        *(
+            replace(_prefill(64 * K), scores=scores)
+            for scores in ("sink", "rising", "smooth", "repeated", "99% zeros")
+        ),
     ],
     "scaling": [
         *(_against(_decode(rows, 4 * K), capacity=K**2) for rows in (16, 256)),

@@ -14,9 +14,7 @@ from indexfuse.indexer.functional import score_paged, select_topk
 from indexfuse.indexer.spec import IndexerSpec
 from indexfuse.kernels.common.counters import read_counters
 from indexfuse.kernels.common.layout import HEAD_DIM, PAGE_BYTES, PAGE_SIZE
-from indexfuse.kernels.score.reference import read_keys
 from indexfuse.kernels.select import reference
-from indexfuse.kernels.select.gathered import EngineScorer
 from indexfuse.patches.common.harness.baseline import Indexer, Keys, Layer
 from indexfuse.tools.bench.cases import Case, Scope
 from indexfuse.tools.bench.inputs import make_layers, moved_bytes, rotated_count, scores_of
@@ -92,30 +90,19 @@ def engine_parts(case: Case, call: Callable[[], Any]) -> list[str]:
     before = read_counters()
     call()
     launches = read_counters().since(before)
-    borrowed = {
-        "GEMMs": case.scope in (Scope.FRONT, Scope.WHOLE) and not launches.project_launches,
-        "scorer": case.scope in (Scope.WHOLE, Scope.SELECT) and not launches.score_launches,
-    }
-    return [part for part, is_borrowed in borrowed.items() if is_borrowed]
+    if case.scope is Scope.WHOLE and not launches.score_launches:
+        raise WrongResultError("our scorer did not run")
+    return ["GEMMs"] if case.scope in (Scope.FRONT, Scope.WHOLE) and not launches.project_launches else []
 
 
 def check_selection(
-    layer: Keys,
-    queries: Queries,
-    mine: torch.Tensor,
-    theirs: torch.Tensor | None,
-    as_slots: bool,
-    engine_scorer: EngineScorer | None,
+    layer: Keys, queries: Queries, mine: torch.Tensor, theirs: torch.Tensor | None, as_slots: bool
 ) -> None:
     q_fp8, weights = queries
     for row in {0, len(mine) // 2, len(mine) - 1}:
         one, table = slice(row, row + 1), layer.block_table[row // layer.rows_per_request][None]
         length = layer.lengths[one].clone()
-        if engine_scorer is None:
-            scores = score_paged(q_fp8[one], weights[one], layer.cache, table, length)
-        else:
-            keys = read_keys(layer.cache, table[0], layer.keys)
-            scores = engine_scorer(q_fp8[one], keys, weights[one], torch.zeros_like(length), length)
+        scores = score_paged(q_fp8[one], weights[one], layer.cache, table, length)
         exact = reference.select_topk(scores, length, layer.top_k)[0]
         if as_slots:
             exact = torch.where(exact < 0, -1, table[0, exact // PAGE_SIZE] * PAGE_SIZE + exact % PAGE_SIZE)
@@ -163,9 +150,10 @@ def measure(spec: IndexerSpec, case: Case, baseline: Indexer, bandwidth: float) 
         scale = case.keys / case.against.keys
     borrowed = engine_parts(case, mine[0])
     if case.scope is Scope.WHOLE:
-        scorer = baseline.engine_scorer if "scorer" in borrowed else None
-        queries, stock_picks = our_front(layers[0], case, baseline)(), None if case.against else theirs[0]()
-        check_selection(layers[0], queries, mine[0](), stock_picks, baseline.selects_slots, scorer)
+        # Stock breaks ties in any order.
+        is_comparable = case.against is None and case.scores != "99% zeros"
+        queries, stock_picks = our_front(layers[0], case, baseline)(), theirs[0]() if is_comparable else None
+        check_selection(layers[0], queries, mine[0](), stock_picks, baseline.selects_slots)
     else:
         _check_queries(mine[0](), theirs[0]())
     return time_sides(theirs, mine, borrowed, _floor(spec, case, bandwidth), scale)

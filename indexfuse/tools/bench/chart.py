@@ -50,7 +50,7 @@ def draw(cells: Sequence[dict[str, Any]], path: Path) -> None:
     axes.set_yticks(range(len(rows)), [f"{suite}: {case}" for suite, case in rows])
     axes.set_ylim(len(rows) - 0.5, -0.5)
     axes.set_xlabel("stock time / indexfuse time (above 1, indexfuse is faster)")
-    axes.set_title(f"One indexer layer, {cells[0]['gpu']}")
+    axes.set_title(f"One indexer layer, {' or '.join(gpu for (gpu,) in _distinct(cells, 'gpu'))}")
     axes.grid(color="0.92")
     axes.spines[["top", "right"]].set_visible(False)
     figure.legend(loc="outside lower center", ncols=2, frameon=False)

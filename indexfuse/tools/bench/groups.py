@@ -58,13 +58,11 @@ def measure(spec: IndexerSpec, case: Case, baseline: Scorer, bandwidth: float) -
     keys, queries = steps[0]
     count = inputs.rotated_count(case, keys.cache.nbytes + queries[0].nbytes)
     steps += [_step(spec, case, baseline) for _ in range(count - 1)]
-    layer = LayerIndexer(spec, inputs.mode_of(spec, baseline), baseline.engine_scorer)
+    layer = LayerIndexer(spec, inputs.mode_of(spec, baseline))
     mine = [_ours(layer, *step, baseline.selects_slots) for step in steps]
     theirs = [functools.partial(baseline.select(each), *its_queries) for each, its_queries in steps]
 
-    engine_parts = cells.engine_parts(case, mine[0])
-    scorer = baseline.engine_scorer if engine_parts else None
-    cells.check_selection(keys, queries, mine[0](), theirs[0](), baseline.selects_slots, scorer)
+    cells.check_selection(keys, queries, mine[0](), theirs[0](), baseline.selects_slots)
     flops = 2 * int(keys.lengths.sum()) * spec.heads * HEAD_DIM * keys.cache.itemsize
     floor = max(keys.cache.nbytes / bandwidth, flops / cells.FP8_FLOPS_PER_MICROSECOND)
-    return cells.time_sides(theirs, mine, engine_parts, floor)
+    return cells.time_sides(theirs, mine, [], floor)

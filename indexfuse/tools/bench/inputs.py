@@ -79,7 +79,6 @@ def _layer(spec: IndexerSpec, case: Case, baseline: Indexer, cos_sin: torch.Tens
             mode,
             lambda: weights,
             side_stream=baseline.side_stream,
-            engine_scorer=baseline.engine_scorer,
         ),
         hidden=hidden.bfloat16(),
         latent=F.rms_norm(randn(case.rows, spec.q_lora_rank), (spec.q_lora_rank,)).bfloat16(),
@@ -95,19 +94,31 @@ def _layer(spec: IndexerSpec, case: Case, baseline: Indexer, cos_sin: torch.Tens
     )
 
 
+def _keys_of(pattern: str, count: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """Codes and scales. Where all keys are alike, the scales alone set the order of the scores."""
+    keys, positions = randn(count, HEAD_DIM), torch.arange(count, device=DEVICE)
+    if pattern in ("crowded", "rising"):
+        keys = keys[:1].expand_as(keys)
+    elif pattern == "repeated":
+        keys = keys[positions % 4096]
+    elif pattern == "smooth":
+        keys = F.interpolate(keys[None, : count // 512].mT, count, mode="linear")[0].T + keys * 0.05
+    codes, scales = reference.quantize(keys, False)
+    factors = {
+        "crowded": 1 + randn(count) / 80,
+        "rising": 1 + positions / count,
+        "sink": 1 + 4 * (positions < 64),
+        "99% zeros": randn(count) > 2.33,
+    }
+    return codes.view(torch.uint8), scales * factors.get(pattern, 1)
+
+
 def paged_keys(case: Case, table: torch.Tensor) -> torch.Tensor:
     cache = torch.empty(table.numel(), PAGE_BYTES, dtype=torch.uint8, device=DEVICE)
     codes, scales = reference.cache_views(cache)
-    shape = (table.shape[1], PAGE_SIZE)
     for pages in table.long():
-        keys, key_scales = reference.quantize(
-            randn(*(shape if case.scores == "normal" else (1, 1)), HEAD_DIM), False
-        )
-        if case.scores == "crowded":
-            key_scales = key_scales * (1 + randn(*shape) / 80)
-        elif case.scores == "rising":
-            key_scales = key_scales * torch.linspace(1, 2, shape[0] * PAGE_SIZE, device=DEVICE).view(shape)
-        codes[pages], scales[pages] = keys.view(torch.uint8), key_scales
+        keys = _keys_of(case.scores, len(pages) * PAGE_SIZE)
+        codes[pages], scales[pages] = (each.unflatten(0, (-1, PAGE_SIZE)) for each in keys)
     return cache
 
 

@@ -64,7 +64,8 @@ def measure(engine: str, source: Path, arguments: Mapping[str, Any]) -> Iterator
             chunk_tokens=CHUNK_TOKENS,
             context_length=LONGEST_CONTEXT,
             cache_tokens=160 * K,
-            prefill_graph_tokens=(512,),
+            # By default, only SGLang has graphs as large as a chunk.
+            prefill_graph_tokens=(512, CHUNK_TOKENS) if engine == "sglang" else (512,),
         )
         models.write_model(launch.model, config, engine)
         for each in variants:

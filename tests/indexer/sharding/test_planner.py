@@ -86,11 +86,6 @@ def test_layers_that_reuse_a_selection_save_no_scoring():
     assert [bool(planner(selecting_layers=share).plan(EIGHT, step)) for share in (100, 25)] == [True, False]
 
 
-def test_a_step_of_one_wave_gains_nothing_from_a_borrowed_scorer():
-    step = prefill(264, 1024 * K, can_attend=False)
-    assert [bool(planner(rows_at_once=rows).plan(EIGHT, step)) for rows in (1, 264)] == [True, False]
-
-
 def test_attention_stays_whole_where_one_rank_would_need_more_memory_than_stock():
     step = Prefill([2000, 200], [2000, 2**22], can_attend=True)
     assert not planner(always=True, heads=16).plan(EIGHT, step).attends

@@ -10,7 +10,6 @@ import torch
 
 from indexfuse import IndexerSpec
 from indexfuse.hooks import Host, PatchContext
-from indexfuse.indexer import layer as layer_module
 from indexfuse.indexer.config import read_config
 from indexfuse.indexer.layer import LayerIndexer
 from indexfuse.indexer.mode import Mode
@@ -38,7 +37,7 @@ def model_with(*selecting):
 
 def started(ranks, setting=ShardRows.AUTO, log=None):
     context = PatchContext(Host("1", read_config(find_config("glm-5"))), Settings(shard_rows=setting))
-    sharding = Sharding(context, Mode(target=TARGET), lambda: ranks, log or logging.getLogger(__name__), 0)
+    sharding = Sharding(context, lambda: ranks, log or logging.getLogger(__name__), 0)
     sharding.start(model_with(True), heads=2)
     return sharding
 
@@ -81,18 +80,6 @@ def test_any_cut_gives_every_rank_the_unsplit_indices(size):
         return idle
 
     assert sum(on_ranks(size, run)) >= size // 4
-
-
-def test_a_ranks_part_keeps_the_scorer_of_the_whole_step(monkeypatch):
-    asked = []
-    monkeypatch.setattr(layer_module, "engine_is_faster", lambda rows, *_: asked.append(len(rows)))
-    layer = LayerIndexer(SPEC, Mode(target=TARGET, borrows_scorer=True), engine_scorer=object())
-    cache, table = filled_cache([20])
-    shards = Shards(SimpleNamespace(rank=1, size=2), (0, 4, 6), gathers=False)
-    layer.select(
-        Step(Rows(table, ints([20] * 6), ints([0] * 6)), shards=shards), *queries(6, SPEC.heads), cache
-    )
-    assert asked == [6]
 
 
 @pytest.mark.parametrize("size", [2, 4])

@@ -10,7 +10,7 @@ from indexfuse.kernels.common import scratch
 from indexfuse.kernels.common.launch import Target
 from indexfuse.kernels.common.rows import Rows
 from indexfuse.kernels.score.operands import Operands
-from indexfuse.kernels.score.paged import bundle_rows_of, rows_per_launch
+from indexfuse.kernels.score.scorer import Scorer
 from indexfuse.kernels.select.matrix import ScoreRows
 from indexfuse.patches.common.choice import HOPPER, Gpu, Setup, choose_mode
 from indexfuse.patches.common.warm_up import warm_up
@@ -50,7 +50,7 @@ def test_the_held_row_starts_serve_the_largest_launch(heads):
     worker()
     rows = Rows(ints([[0]]), ints([0] * 20000), ints([0] * 20000))
     operands = Operands(*queries(1, heads), filled_cache([1])[0])
-    most = rows_per_launch(rows, bundle_rows_of(rows, operands, Target(90, 132)))
+    most = Scorer(rows, operands, Target(90, 132)).chunk_rows()
     assert len(scratch._held[DEVICE].row_starts) >= 2 * most
 
 

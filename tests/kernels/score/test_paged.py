@@ -1,12 +1,16 @@
+from collections import Counter
+
 import pytest
 import torch
+import triton.language as tl
 
 from indexfuse import score_paged
 from indexfuse.kernels.common.rows import Rows
 from indexfuse.kernels.front import reference
+from indexfuse.kernels.score import paged
 from indexfuse.kernels.score import reference as score_reference
 from indexfuse.kernels.score.operands import Operands
-from indexfuse.kernels.score.paged import plan_scorer
+from indexfuse.kernels.score.scorer import Scorer
 from tests.support import DEVICE, TARGET, counting, filled_cache, ints, queries, same_bytes
 
 
@@ -36,7 +40,7 @@ def test_prefill_rows_of_mixed_requests_match_the_reference(heads):
 
 
 @pytest.mark.parametrize("heads", [32, 64])
-@pytest.mark.parametrize("drafts", [2, 3, 4])
+@pytest.mark.parametrize("drafts", [2, 3, 4, 6])
 def test_a_row_has_the_same_bytes_as_decode_draft_and_prefill(heads, drafts):
     cache, table = filled_cache([200, 131])
     q_fp8, weights = queries(2 * drafts, heads)
@@ -48,22 +52,51 @@ def test_a_row_has_the_same_bytes_as_decode_draft_and_prefill(heads, drafts):
     assert same_bytes(score_paged(q_fp8[-1:], weights[-1:], cache, table[1:], lengths[-1:]), decode[-1:])
 
 
-@pytest.mark.parametrize("heads", [20, 32, 64, 128])
-def test_packed_bundles_have_the_bytes_of_single_rows(heads):
-    """On Hopper this compares the Gluon kernel with the Triton one."""
+@pytest.mark.parametrize(
+    ("heads", "drafts"), [(20, 0), (32, 0), (64, 0), (128, 0), (32, 3), (32, 7), (64, 2), (64, 5), (16, 8)]
+)
+def test_bundles_have_the_bytes_of_single_rows(heads, drafts):
+    """On Hopper this compares the Gluon kernel with the Triton one. Without drafts, it is a prefill."""
     scale = 40 if DEVICE.type == "cuda" else 1
     cache, table = filled_cache([70 * scale, 130 * scale, 200 * scale])
     table[2, 1] = -1
     requests = ints([2] * 5 + [0] + [1] * 5)
     lengths = ints([196, 197, 198, 199, 200, 70, 1, 0, 64, 65, 130]) * scale
+    if drafts:
+        requests = ints(range(3)).repeat_interleave(drafts)
+        lengths = ints([70, 130, 200])[requests] * scale - ints(range(3 * drafts))
     query = queries(len(lengths), heads)
-    packed, starts = torch.zeros(4096 * scale, device=DEVICE), ints([-5] * 2 * len(lengths))
-    operands, rows = Operands(*query, cache), Rows(table, lengths, requests)
-    score = plan_scorer(rows, slice(0, len(rows)), operands, TARGET, scratch_pages=len(packed) // 64)
+    packed, starts = torch.zeros(8192 * scale, device=DEVICE), ints([-5] * 2 * len(lengths))
+    operands, rows = Operands(*query, cache), Rows(table, lengths, None if drafts else requests, drafts or 1)
+    scorer, chunk = Scorer(rows, operands, TARGET), slice(0, len(rows))
+    score = scorer.packed(chunk, 128 * scale, 0) if drafts else scorer.into_rows(chunk, 256 * scale, 0, 10**6)
     score(operands.tensors(rows, scores=packed, row_starts=starts))
     expected = score_paged(*query, cache, table[requests], lengths)
     for row, length in enumerate(lengths.tolist()):
         assert same_bytes(packed[starts[row] * 64 :][:length], expected[row, :length])
+
+
+@pytest.mark.parametrize(("heads", "drafts", "reads"), [(32, 3, 1), (32, 7, 1), (64, 3, 1), (64, 5, 2)])
+def test_an_odd_number_of_drafts_shares_its_reads(heads, drafts, reads):
+    cache, table = filled_cache([64])
+    with counting() as counted:
+        score_paged(*queries(drafts, heads), cache, table * 0 - 1, ints([64] * drafts), rows_per_request=drafts)
+    assert counted.bad_pages == reads
+
+
+@pytest.mark.skipif(DEVICE.type != "cpu", reason="only the interpreter can be watched")
+def test_programs_take_equal_shares_of_bundles_that_straddle_requests(monkeypatch):
+    shares = Counter()
+
+    def count_pages(inputs, first_row, last_row, request, sampled, first_page, end_page, *others):
+        shares[tl.program_id(0).handle.data.item()] += max((end_page - first_page).handle.data.item(), 0)
+
+    monkeypatch.setattr(paged, "score_pages", count_pages)
+    # One bundle of one request, and one with a row of each of eight.
+    requests = ints([0] * 8 + [*range(1, 9)])
+    cache, table = filled_cache([1] * 9, table_width=40)
+    score_paged(*queries(16, 32), cache, table, ints([2560] * 8 + [640] * 8), requests=requests)
+    assert [*shares.values()] == [30] * 4
 
 
 def test_more_rows_than_one_launch_takes():

@@ -6,6 +6,7 @@ import torch
 from indexfuse import score_paged, topk_paged
 from indexfuse.kernels.common.layout import pages_for
 from indexfuse.kernels.score import reference as score_reference
+from indexfuse.kernels.select import paged
 from indexfuse.kernels.select import reference as select_reference
 from indexfuse.kernels.select.paged import SCRATCH_PAGE_BYTES
 from tests.support import counting, ints, randn
@@ -57,6 +58,17 @@ def test_rows_in_the_scratch_and_rows_that_overflow_it_are_selected_exactly(dtyp
         picked = topk_paged(*inputs, 16, scratch_bytes=one_row)
     assert torch.equal(picked, select_reference.select_topk(score_paged(*inputs), inputs[4], 16))
     assert 0 < counted.overflow_rows < 3
+
+
+@formats
+def test_gated_rows_are_selected_exactly(monkeypatch, dtype, page_keys):
+    for name, value in {"MAX_UNGATED_BYTES": 0, "MAX_UNGATED_KEYS": 64, "MIN_GATED_FEW_HEADS": 0}.items():
+        monkeypatch.setattr(paged, name, value)
+    inputs, requests = plain_inputs(dtype, page_keys), ints(range(4))
+    with counting() as counted:
+        picked = topk_paged(*inputs, 16, requests=requests)
+    assert torch.equal(picked, select_reference.select_topk(score_paged(*inputs), inputs[4], 16))
+    assert (counted.score_launches, counted.overflow_rows) == (2, 0)
 
 
 def test_a_page_outside_the_pool_scores_minus_infinity_and_is_counted():

@@ -37,7 +37,7 @@ def test_rows_of_at_most_k_keys_read_no_page():
     assert counted.bad_pages == 0
 
 
-@pytest.mark.parametrize("drafts", [1, 4])
+@pytest.mark.parametrize("drafts", [1, 3, 4])
 def test_decode_rows_that_overflow_the_scratch_give_the_same_indices(drafts):
     request_lengths = [100, 320, 20, 300, 257]
     lengths = ints([length - draft for length in request_lengths for draft in range(drafts)])
@@ -49,6 +49,7 @@ def test_decode_rows_that_overflow_the_scratch_give_the_same_indices(drafts):
 
 
 @pytest.mark.parametrize(("programs", "k"), [(2, 2048), (5, 100)])
+@pytest.mark.slow
 def test_programs_share_the_rows_that_overflow(monkeypatch, programs, k):
     target = replace(TARGET, multiprocessors=programs)
     monkeypatch.setattr("indexfuse.indexer.functional.target_of", lambda device: target)
@@ -112,7 +113,7 @@ def test_short_rows_match_a_stable_sort(monkeypatch, pattern, k, is_prefill):
     rows = Rows(ints([[0] * 32]), lengths, lengths * 0 if is_prefill else None, 5)
     out, row_starts = ints([[-5] * k] * 5), ints([*range(0, 160, 32), *[0] * 5])
     with counting() as counted:
-        select = plan_selector(rows, slice(0, 5), 2048, out, TARGET)
+        select = plan_selector(rows, slice(0, 5), 2048, 2048, out, TARGET)
         select(dict(vars(rows), scores=scores, row_starts=row_starts, out=out))
     assert torch.equal(out, select_reference.select_topk(scores, lengths, k))
     assert counted.nan_rows == sum(bool(scores[row, : lengths[row]].isnan().any()) for row in range(3))

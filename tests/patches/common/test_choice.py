@@ -60,14 +60,6 @@ def test_blackwell_cannot_pose_as_ampere():
         mode_of(arch=100, portable=True)
 
 
-@pytest.mark.parametrize(
-    ("model", "setup", "borrows"),
-    [("deepseek-v3.2", {}, True), ("deepseek-v3.2", {"deterministic": True}, False), ("glm-5", {}, False)],
-)
-def test_the_engines_scorer_is_borrowed_only_where_it_wins_and_may_round_otherwise(model, setup, borrows):
-    assert mode_of(model, setup={"offers_scorer": True, **setup}).borrows_scorer is borrows
-
-
 def test_shared_pages_keep_stocks_basis():
     shared = {"stock_hadamard": True, "shares_pages": "--enable-lmcache"}
     assert mode_of(setup=shared).hadamard is True

@@ -10,6 +10,7 @@ from indexfuse.indexer.mode import Mode
 from indexfuse.kernels.common.counters import CounterReader
 from indexfuse.kernels.front import reference
 from indexfuse.kernels.front.prepare import Encoder
+from indexfuse.kernels.select import paged
 from indexfuse.kernels.select import reference as select_reference
 from indexfuse.patches.common import fault_log, self_check
 from tests.indexer.grouped_support import SMALL_QSA
@@ -49,6 +50,16 @@ def test_right_kernels_pass_at_the_real_sizes():
         self_check.check_scoring(LayerIndexer(spec, MODE), write, DEVICE)
         self_check.check_front(spec, MODE, DEVICE)
     assert (counted.select_launches, counted.score_launches, counted.prepare_launches) == (4, 2, 1)
+
+
+def test_gates_are_checked_too(monkeypatch):
+    monkeypatch.setattr(paged, "MAX_UNGATED_KEYS", 64)
+    monkeypatch.setattr(paged, "MIN_GATED_FEW_HEADS", 0)
+    monkeypatch.setattr(self_check, "TOKENS", 1)
+    with counting() as counted:
+        self_check.check_gates(LAYER, DEVICE, keys=256)
+    # One for decode, one for the prefill's sample, and one through its gate.
+    assert (counted.score_launches, counted.overflow_rows) == (3, 0)
 
 
 def test_attention_passes_and_a_wrong_one_fails(monkeypatch):

@@ -233,7 +233,7 @@ def test_the_real_layer_selects_through_our_kernels(start, tmp_path, kind, name,
     assert outcome("dsa-indexer").state is State.NOT_NEEDED
     with counting() as warm_up:
         assert server.worker.compile_or_warm_up_model() == "captured"
-    assert warm_up.select_launches == 4
+    assert warm_up.select_launches == 8
     steps = server.serve()
     assert [step.kind for step in steps] == ["prefill", "mixed", "decode", "decode"]
     assert all(step.layers[0].rows and step.counters["score_launches"] for step in steps)

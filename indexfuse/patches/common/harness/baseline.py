@@ -12,7 +12,6 @@ from indexfuse.indexer.spec import IndexerSpec
 from indexfuse.indexer.step import Step
 from indexfuse.kernels.common.rows import Rows
 from indexfuse.kernels.front.project import Matrix
-from indexfuse.kernels.select.gathered import EngineScorer
 from indexfuse.patches.common.choice import Setup
 
 Select = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
@@ -71,8 +70,6 @@ class Scorer(abc.ABC):
 
     # Whether the engine's decode selections are physical slots.
     selects_slots = False
-    # Set if the patch may borrow it for some prefills.
-    engine_scorer: EngineScorer | None = None
     qsa_page_keys = 16
 
     def setup(self, spec: IndexerSpec) -> Setup:

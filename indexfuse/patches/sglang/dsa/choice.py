@@ -44,7 +44,6 @@ def setup_of(context: PatchContext, config: Any = None) -> Setup:
         stock_hadamard=stock_hadamard,
         why_stock_basis="" if releases.CAN_CHOOSE_FRONT else "a release before 1.0",
         shares_pages=in_use(_page_sharing()),
-        offers_scorer=start.offers_deep_gemm(),
     )
 
 

@@ -13,7 +13,7 @@ from indexfuse.patches.common.choice import choose_mode, gpu_of, worker_device
 from indexfuse.patches.common.conditions import check_model
 from indexfuse.patches.common.layers import Layers, leave_to_stock
 from indexfuse.patches.common.linear import join, weights_reader
-from indexfuse.patches.sglang import releases, start
+from indexfuse.patches.sglang import releases
 from indexfuse.patches.sglang.dsa.choice import setup_of
 from indexfuse.patches.sglang.engine import ENGINE
 from indexfuse.patches.sglang.targets import DSA_INDEXER
@@ -35,7 +35,7 @@ def _choose(context: PatchContext, config: Any) -> Choice | None:
 
 def _build(indexer: Any, spec: IndexerSpec, mode: Mode) -> LayerIndexer:
     if mode.front is not Front.FUSED:
-        return LayerIndexer(spec, mode, start.deep_gemm_scores)
+        return LayerIndexer(spec, mode)
     rotary = indexer.rotary_emb
     # transformers and SGLang differ on the default layout, and the cache must have SGLang's.
     return DSALayer(
@@ -43,7 +43,6 @@ def _build(indexer: Any, spec: IndexerSpec, mode: Mode) -> LayerIndexer:
         mode,
         weights_reader(indexer, lambda: rotary.cos_sin_cache),
         side_stream=indexer.alt_stream,
-        engine_scorer=start.deep_gemm_scores,
     )
 
 

@@ -23,7 +23,9 @@ from indexfuse.kernels.common.layout import HEAD_DIM, PAGE_SIZE
 from indexfuse.kernels.front.project import Matrix
 from indexfuse.patches.common.choice import Setup
 from indexfuse.patches.common.harness.baseline import Indexer, Keys, Layer, Select
-from indexfuse.patches.sglang.start import deep_gemm_scores
+
+# SGLang cuts a prefill by the memory that is free. This gives it 4 GiB.
+MAX_SCORES = 1 << 30
 
 
 class Baseline(Indexer):
@@ -31,14 +33,11 @@ class Baseline(Indexer):
 
     def __init__(self) -> None:
         self._side = self.side_stream = torch.cuda.Stream()
-        self.engine_scorer = deep_gemm_scores
         # Its GEMM wrappers read the server's settings.
         get_context().override_server_args().install()
 
     def setup(self, spec: IndexerSpec) -> Setup:
-        return Setup(
-            stock_hadamard=spec.family is Family.V4 or not spec.encoding.rope_interleaved, offers_scorer=True
-        )
+        return Setup(stock_hadamard=spec.family is Family.V4 or not spec.encoding.rope_interleaved)
 
     def block_fp8_linear(self, queries: Matrix) -> Callable[[torch.Tensor], torch.Tensor]:
         return functools.partial(
@@ -113,17 +112,23 @@ def _decode(layer: Keys) -> Select:
 
 def _prefill(layer: Keys) -> Select:
     zeros, totals = torch.zeros_like(layer.lengths), layer.lengths[-1:].long()
+    size = MAX_SCORES // layer.keys
+    chunks = [slice(first, first + size) for first in range(0, len(zeros), size)]
 
     def run(q_fp8: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
         keys, scales = _get_k_and_s_triton(
             layer.cache, layer.block_table, totals, layer.keys, layer.keys, PAGE_SIZE, HEAD_DIM
         )
         gathered = (keys.view(torch.float8_e4m3fn), scales.view(torch.float32).squeeze(-1))
-        scores = deep_gemm_scores(q_fp8, gathered, weights, zeros, layer.lengths)
-        out = zeros.new_empty(len(scores), layer.top_k)
-        topk_transform_packed_v2(
-            scores, layer.lengths, layer.block_table, out, PAGE_SIZE, row_starts=zeros, row_to_batch=zeros
-        )
+        out = zeros.new_empty(len(q_fp8), layer.top_k)
+        for rows in chunks:
+            starts, ends = zeros[rows], layer.lengths[rows]
+            scores = deep_gemm.fp8_mqa_logits(
+                q_fp8[rows], gathered, weights[rows], starts, ends, clean_logits=False
+            )
+            topk_transform_packed_v2(
+                scores, ends, layer.block_table, out[rows], PAGE_SIZE, row_starts=starts, row_to_batch=starts
+            )
         return out
 
     return run

@@ -144,22 +144,6 @@ def test_an_operators_choice_holds_or_is_named(start, monkeypatch, arguments, va
     assert (outcome().state, outcome().detail) == (State.APPLIED, detail)
 
 
-@pytest.mark.parametrize(
-    ("model", "arguments", "borrowed"),
-    [
-        ("deepseek-v3.2", {}, True),
-        ("deepseek-v3.2", {"enable_deterministic_inference": True}, False),
-        ("glm-5", {}, False),
-    ],
-)
-def test_deep_gemm_scores_only_for_64_heads_and_outside_deterministic_mode(
-    start, monkeypatch, model, arguments, borrowed
-):
-    monkeypatch.setattr("sglang.srt.layers.deep_gemm_wrapper.ENABLE_JIT_DEEPGEMM", True)
-    start(model, **arguments)
-    assert (outcome().state, "DeepGEMM" in outcome().detail) == (State.APPLIED, borrowed)
-
-
 @pytest.mark.parametrize("arguments", [{}, {"enable_lora": True}])
 @pytest.mark.parametrize("model", ["deepseek-v3.2", "glm-5"])
 def test_parameters_keep_stocks_names_and_can_be_saved(start, tmp_path, model, arguments):

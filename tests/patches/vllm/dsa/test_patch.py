@@ -445,7 +445,7 @@ def test_warm_up_runs_every_kernel_and_leaves_the_cache_alone(start, tmp_path, m
     layer = build_layer(worker.vllm_config, tmp_path, monkeypatch)
     with counting() as counted:
         assert worker.compile_or_warm_up_model() == "captured"
-    assert (counted.project_launches, counted.prepare_launches, counted.select_launches) == (3, 6, 4)
+    assert (counted.project_launches, counted.prepare_launches, counted.select_launches) == (3, 6, 8)
     assert not layer.indexer.k_cache.kv_cache.any()
 
 
