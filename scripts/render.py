@@ -40,6 +40,10 @@ def _marked(ratio: float) -> str:
     return f"**{ratio:.2f}**" if round(ratio, 2) < 1 else f"{ratio:.2f}"
 
 
+def _cards(cells: Iterable[Record]) -> str:
+    return ", ".join(dict.fromkeys(cell["gpu"].split()[1] for cell in cells))
+
+
 def _grouped(cells: Iterable[Record], *keys: str) -> dict[tuple[str, ...], list[Record]]:
     groups: dict[tuple[str, ...], list[Record]] = {}
     for cell in cells:
@@ -83,10 +87,10 @@ def _summary(cells: Sequence[Record]) -> str:
         per_engine = [map(_ratio, group) for group in _grouped(members, "baseline").values()]
         lower = [min(map(_ratio, group)) for group in _grouped(members, "model", "case").values()]
         means = [_marked(statistics.geometric_mean(ratios)) for ratios in (*per_engine, lower)]
-        return [f"`{suite}`", *means, _marked(min(lower))]
+        return [f"`{suite}`", _cards(members), *means, _marked(min(lower))]
 
     engines = [name for (name,) in _grouped((c for c in cells if c["suite"] in SUMMARISED), "baseline")]
-    return _table(["Suite", *engines, "Lower of both", "Worst cell"], map(row, SUMMARISED), labels=1)
+    return _table(["Suite", "GPU", *engines, "Lower of both", "Worst cell"], map(row, SUMMARISED), labels=2)
 
 
 def _suite(cells: Sequence[Record]) -> str:
@@ -96,10 +100,28 @@ def _suite(cells: Sequence[Record]) -> str:
 
     headings = [text for (name,) in _grouped(cells, "baseline") for text in (name, "Ours", "Ratio")]
     rows = (
-        [*names, f"{group[0]['floor_us']:.1f}", *(text for cell in group for text in figures(cell))]
+        [
+            *names,
+            _cards(group),
+            f"{group[0]['floor_us']:.1f}",
+            *(text for cell in group for text in figures(cell)),
+        ]
         for names, group in _grouped(cells, "model", "case").items()
     )
-    return _table(["Model", "Case", "Floor", *headings], rows, labels=2)
+    return _table(["Model", "Case", "GPU", "Floor", *headings], rows, labels=3)
+
+
+def _ranks(cells: Sequence[Record]) -> str:
+    def row(cell: Record) -> list[str]:
+        link = [f"{cell['bytes_a_token'] / 1024:.0f}", f"{cell['break_even_gb_s']:.0f}"]
+        return [
+            *(cell[key] for key in ("baseline", "model", "case")),
+            *(_SERVING_FIGURES[figure](cell) for figure in ("times", "ratios")),
+            *(link if cell["bytes_a_token"] else ["not split", ""]),
+        ]
+
+    headings = ["Engine", "Model", "Case", "Time", "Ratio", "KiB a token", "No gain below, GB/s"]
+    return _table(headings, map(row, cells), labels=3)
 
 
 def _verdict(record: Record) -> str:
@@ -118,7 +140,7 @@ def _verified(records: Sequence[Record]) -> str:
         options += ["returned top-k"] * bool(arguments.get("enable_return_indexer_topk"))
         return [
             f"{record['engine']} {record['version']}",
-            record["gpu"].split()[1],
+            _cards([record]),
             record["model"],
             ", ".join(options),
             ", ".join(
@@ -205,6 +227,8 @@ def _block(name: str) -> str:
     cells = _load("results.json")["cells"]
     if name == "summary":
         return _summary(cells)
+    if name == "ranks":
+        return _ranks([cell for cell in cells if cell["suite"] == name])
     table, _, figure = name.rpartition(" ")
     if figure in _SERVING_FIGURES:
         wanted = [cell for cell in cells if cell["suite"] == SERVING and _serving_table_of(cell) == table]
