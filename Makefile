@@ -9,24 +9,28 @@ VENV := .venv
 TEST_VENV := $(VENV)/tests
 NEW_TRITON := $(VENV)/triton-3.9.0
 # A few tests for each kernel and each of its forms.
-NEW_TRITON_TESTS := sm90 or topk or gathered or paths_agree or many_programs or half_precision \
+NEW_TRITON_TESTS := sm90 or topk or gated or paths_agree or many_programs or half_precision \
 	or no_selector or slot_beyond or split_or_not or through_the_block_table
 CONSTRAINTS := requirements/constraints.txt
 INSTALL := -m pip install --quiet --constraint $(CONSTRAINTS)
+PYTEST := -m pytest --numprocesses auto --maxprocesses 8 --dist worksteal
 SITE_PACKAGES := -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
 
-.PHONY: run test test-new-triton releases check-releases lint docs
+.PHONY: run test test-slow test-new-triton releases check-releases lint docs
 
 run: $(VENV)/.runtime
 	$(VENV)/bin/indexfuse verify $(ARGS)
 
 test: $(TEST_VENV)/.engines
-	$(TEST_VENV)/bin/python -m pytest --numprocesses auto --maxprocesses 8 --dist worksteal $(ARGS)
+	$(TEST_VENV)/bin/python $(PYTEST) -m "not slow" $(ARGS)
+
+# Above all, this compiles every kernel for six GPUs.
+test-slow: $(TEST_VENV)/.engines
+	$(TEST_VENV)/bin/python $(PYTEST) -m slow $(ARGS)
 
 # Engines pin a newer Triton than development does, and its interpreter is stricter.
 test-new-triton: $(VENV)/.dev $(NEW_TRITON)
-	PYTHONPATH=$(abspath $(NEW_TRITON)) $(VENV)/bin/python -m pytest --numprocesses auto --maxprocesses 8 \
-		--dist worksteal -k "$(NEW_TRITON_TESTS)" tests/kernels tests/indexer
+	PYTHONPATH=$(abspath $(NEW_TRITON)) $(VENV)/bin/python $(PYTEST) -k "$(NEW_TRITON_TESTS)" tests/kernels tests/indexer
 
 $(NEW_TRITON): | $(VENV)/.dev
 	$(VENV)/bin/python -m pip install --quiet --no-deps --no-compile --target $@ $(subst -,==,$(notdir $@))

@@ -14,6 +14,10 @@ if not torch.cuda.is_available():
 
     skip_idle_work()
 
+# Tests run one to a core, where more threads would only spin. Child processes inherit the variable.
+os.environ["OMP_NUM_THREADS"] = "1"
+torch.set_num_threads(1)
+
 ENGINES = ("sglang", "vllm")
 
 

@@ -17,6 +17,7 @@ def declared_kernels():
     return set(re.findall(r"^def (_\w+_kernel)\(", sources, flags=re.MULTILINE))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", TARGETS)
 def test_every_kernel_compiles_once_and_fits_in_shared_memory(target):
     report = json.loads(run_python("-m", "tests.kernels.offline", target, TRITON_INTERPRET=None).stdout)

@@ -58,6 +58,7 @@ def new_user(tmp_path):
     return environment | {"CUDA_VISIBLE_DEVICES": "", "TMPDIR": str(tmp_path / "scratch")}
 
 
+@pytest.mark.slow
 def test_passes_without_a_gpu(tmp_path, new_user):
     output = tmp_path / "results.json"
     result = subprocess.run([*VERIFY, "--json", output], env=new_user, capture_output=True, text=True)
