@@ -4,6 +4,7 @@ import torch
 
 from indexfuse.indexer import checks
 from indexfuse.indexer.checks import FLOATS, INTEGERS, check_input, check_tensor, kernel_device
+from indexfuse.indexer.gradients import without_backward
 from indexfuse.indexer.spec import IndexerSpec, check_spec
 from indexfuse.kernels.attention.sparse import attend
 from indexfuse.kernels.common.addressing import dense
@@ -47,7 +48,9 @@ def prepare(
     gates = check_input("gates", gates, (len(q), spec.heads), FLOATS, q.device)
     norm = {"norm_weight": norm_weight, "norm_bias": norm_bias}
     tensors = _key_tensors(spec, key, cache, **norm, cos_sin=cos_sin, positions=positions, slots=slots)
-    return Encoder(spec.encoding, target_of(q.device)).prepare(q, key, gates, tensors)
+    q_fp8, weights = Encoder(spec.encoding, target_of(q.device)).prepare(q, key, gates, tensors)
+    inputs = (q, key, gates, norm_weight, norm_bias)
+    return without_backward("prepare", q_fp8, *inputs), without_backward("prepare", weights, *inputs)
 
 
 def prepare_keys(
@@ -91,7 +94,7 @@ def score_paged(
         out = weights.new_full((len(rows), rows.capacity(cache)), -torch.inf)
     checks.check_output("out", out, (len(rows), "columns"), torch.float32, cache.device)
     score_rows(rows.dense(), operands, out, target_of(cache.device))
-    return out
+    return without_backward("score_paged", out, q_fp8, weights, cache)
 
 
 def select_topk(
@@ -196,7 +199,8 @@ def sparse_attention(
     checks.check_number("scale", scale)
     checks.check_number("cache_scale", cache_scale)
     checks.check_flags(split=False if split is None else split)
-    return attend(
+    attended = attend(
         q_latent, q_rope, keys, indices, scale, target_of(device),
         values=values, block_table=block_table, requests=requests, cache_scale=cache_scale, in_parts=split,
     )  # fmt: skip
+    return without_backward("sparse_attention", attended, q_latent, q_rope, keys, values)

@@ -1,4 +1,4 @@
-"""RoPE tables for use without an engine. Inside an engine, the indexer reads the engine's own."""
+"""RoPE tables for the modules and the deterministic modes. Otherwise an engine's indexer reads its own."""
 
 import math
 import weakref
@@ -12,7 +12,7 @@ from indexfuse.indexer.config import UnsupportedModelError, boolean, number, pos
 
 # Angles are computed in fp32, which holds every position up to here exactly.
 MAX_POSITIONS = 2**24
-
+_ROWS_AT_ONCE = 2**16
 
 _PLAIN = ("default", "mrope")
 _YARN = ("yarn", "deepseek_yarn")
@@ -80,7 +80,7 @@ class Rope:
 
     def frequencies(self, dim: int) -> torch.Tensor:
         pairs = torch.arange(dim // 2, dtype=torch.float32, device="cpu")
-        plain: torch.Tensor = 1.0 / self.theta ** (2 * pairs / dim)
+        plain: torch.Tensor = 1.0 / (self.theta ** (2 * pairs / dim).double()).float()
         if self.factor == 1 or not self.original_positions:
             return plain / self.factor
 
@@ -145,5 +145,9 @@ def cos_sin_table(rope: Rope, dim: int, device: torch.device) -> torch.Tensor:
     if table is None:
         positions = torch.arange(rope.max_positions, dtype=torch.float32, device=device)
         angles = torch.outer(positions, rope.frequencies(dim).to(device))
-        table = _tables[rope, dim, device] = torch.cat([angles.cos(), angles.sin()], dim=1).mul_(rope.amplitude)
+        table = angles.new_empty(len(angles), dim)
+        # In fp64, so that a trainer's torch gives the same bytes as an engine's.
+        for rows, exact in zip(table.split(_ROWS_AT_ONCE), angles.split(_ROWS_AT_ONCE), strict=True):
+            rows.copy_(torch.cat([exact.double().cos(), exact.double().sin()], dim=1).mul_(rope.amplitude))
+        _tables[rope, dim, device] = table
     return table

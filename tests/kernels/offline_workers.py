@@ -1,5 +1,6 @@
 """What `offline` launches: the workers that its GPU would get, and then what only the API reaches."""
 
+import itertools
 from dataclasses import replace
 
 import torch
@@ -12,6 +13,7 @@ from indexfuse.indexer.step import Step
 from indexfuse.kernels.attention.sparse import attend
 from indexfuse.kernels.common.layout import PAGE_BYTES
 from indexfuse.kernels.common.rows import Rows
+from indexfuse.kernels.front.invariant import project_invariant
 from indexfuse.kernels.front.project import Matrix
 from indexfuse.kernels.select.matrix import ScoreRows
 from indexfuse.patches.common import warm_up as warm_up_module
@@ -152,7 +154,11 @@ def call_the_rest():
         worker.step(*shape, cramped_decode=False)
     worker.layer.to_slots(integers(2, 5), integers(2, 5), integers(2, 5))
     if TARGET.arch == 90:
-        DSAWorker(IndexerSpec.from_config(GLM5), Mode(target=TARGET, pow2_scales=True)).step(5, 40)
+        glm = IndexerSpec.from_config(GLM5)
+        DSAWorker(glm, Mode(target=TARGET, pow2_scales=True)).step(5, 40)
+        scaled = dsa_layer(glm, whole).weights()
+        for matrix, tokens in itertools.product((scaled.query_matrix, scaled.key_matrix), (1, 100, 300)):
+            project_invariant(torch.zeros(tokens, matrix.weight.shape[1]).bfloat16(), matrix, TARGET)
     for dtype in (torch.bfloat16, torch.float8_e4m3fn):
         call_the_grouped_modules(dtype)
     select_topk(torch.zeros(5, 40), integers(5), 5)

@@ -9,7 +9,7 @@ from tests.support import ROOT, run_python
 
 # Triton asks for more than this only when its own buffers need it.
 DEFAULT_SHARED_BYTES = 48 << 10
-HOPPER_ONLY = {"_project_kernel", "_project_keys_kernel", "_score_bundles_kernel", "_hopper_attention_kernel"}
+HOPPER_ONLY = {"_project_kernel", "_score_bundles_kernel", "_hopper_attention_kernel"}
 
 
 def declared_kernels():

@@ -3,22 +3,39 @@
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 from indexfuse.indexer.checks import FLOATS, INTEGERS, check_cache, check_rows, check_tensor
-from indexfuse.indexer.families.dsa_layer import Destination, DSALayer, Queries, Weights, linear_fp32
-from indexfuse.indexer.families.module import IndexerModule, may_wait, unloaded
+from indexfuse.indexer.families.dsa_layer import Destination, DSALayer, Queries, Weights
+from indexfuse.indexer.families.module import IndexerModule, inference_only, may_wait, unloaded
+from indexfuse.indexer.gradients import wants_gradient
+from indexfuse.indexer.packed import Chunk
 from indexfuse.indexer.spec import Family
 from indexfuse.indexer.step import Step
-from indexfuse.kernels.common.layout import HEAD_DIM
+from indexfuse.kernels.common.launch import has_kernels, target_of
+from indexfuse.kernels.common.layout import HEAD_DIM, PAGE_BYTES, PAGE_SIZE
 from indexfuse.kernels.common.rows import Rows
+from indexfuse.kernels.front.invariant import project_invariant
 from indexfuse.kernels.front.project import Matrix
 from indexfuse.kernels.front.reference import outside_table
 
 
-class _UnroundedLinear(nn.Linear):
+class _InvariantLinear(nn.Linear):
+    """Gives the fused path's bytes to an adapter that wraps it, and a gradient to a caller who wants one."""
+
+    def __init__(self, inputs: int, outputs: int, *, rounds: bool, device: torch.device) -> None:
+        super().__init__(inputs, outputs, bias=False, device="meta")
+        self.weight, self.rounds = unloaded(outputs, inputs, dtype=torch.bfloat16, device=device), rounds
+
     def forward(self, input: torch.Tensor) -> torch.Tensor:
-        return linear_fp32(input, self.weight)
+        dtype = input.dtype if self.rounds else torch.float32
+        if wants_gradient((input, self.weight)):
+            return F.linear(input.to(dtype), self.weight.to(dtype))
+        shape = (*input.shape[:-1], self.in_features)
+        rows = check_tensor("input", input, shape, FLOATS, self.weight.device).reshape(-1, self.in_features)
+        outputs = project_invariant(rows, Matrix(self.weight), target_of(rows.device), dtype)
+        return outputs.view(*shape[:-1], self.out_features)
 
 
 class DSAIndexer(IndexerModule):
@@ -33,12 +50,10 @@ class DSAIndexer(IndexerModule):
 
     def _add_parameters(self, device: torch.device) -> None:
         spec = self.spec
-        self.wq_b = nn.Linear(spec.q_lora_rank, spec.heads * HEAD_DIM, bias=False, device="meta")
-        self.wk = _UnroundedLinear(spec.hidden_size, HEAD_DIM, bias=False, device="meta")
-        self.weights_proj = _UnroundedLinear(spec.hidden_size, spec.heads, bias=False, device="meta")
+        self.wq_b = _InvariantLinear(spec.q_lora_rank, spec.heads * HEAD_DIM, rounds=True, device=device)
+        self.wk = _InvariantLinear(spec.hidden_size, HEAD_DIM, rounds=False, device=device)
+        self.weights_proj = _InvariantLinear(spec.hidden_size, spec.heads, rounds=False, device=device)
         self.k_norm = nn.LayerNorm(HEAD_DIM, eps=spec.encoding.norm_eps, device="meta")
-        for linear in (self.wq_b, self.wk, self.weights_proj):
-            linear.weight = unloaded(*linear.weight.shape, dtype=torch.bfloat16, device=device)
         self.k_norm.weight = unloaded(HEAD_DIM, dtype=torch.float32, device=device)
         self.k_norm.bias = unloaded(HEAD_DIM, dtype=torch.float32, device=device)
         self._projections = {"wq_b": self.wq_b, "wk": self.wk, "weights_proj": self.weights_proj}
@@ -112,7 +127,24 @@ class DSAIndexer(IndexerModule):
         check_rows(rows, len(hidden), cache)
         return layer.select(Step(rows), *self._prepare(layer, hidden, q_latent, destination), cache)
 
-    @torch.no_grad()
+    def varlen(self, hidden: torch.Tensor, q_latent: torch.Tensor, cu_seqlens: torch.Tensor) -> torch.Tensor:
+        """int32 [tokens, top_k]: the positions that each token of whole, packed sequences picks in its own."""
+        self._check_hidden(hidden)
+        self._check_latent(hidden, q_latent)
+        packed = self._packed(hidden, cu_seqlens)
+        cache = hidden.new_empty(packed.pages, PAGE_BYTES, dtype=torch.uint8)
+
+        def select(chunk: Chunk) -> torch.Tensor:
+            tokens, positions, requests, table = chunk
+            slots = table[requests, positions // PAGE_SIZE].long() * PAGE_SIZE + positions % PAGE_SIZE
+            return self.forward(
+                hidden[tokens], q_latent[tokens], positions=positions, slots=slots, cache=cache,
+                block_table=table, lengths=positions + 1, requests=requests,
+            )  # fmt: skip
+
+        return self._select_packed(hidden, packed, self.spec.top_k, select)
+
+    @inference_only
     def prepare(
         self, hidden: torch.Tensor, q_latent: torch.Tensor, *,
         positions: torch.Tensor, slots: torch.Tensor, cache: torch.Tensor,
@@ -132,26 +164,48 @@ class DSAIndexer(IndexerModule):
     def _prepare(
         self, layer: DSALayer, hidden: torch.Tensor, q_latent: torch.Tensor, to: Destination
     ) -> Queries:
-        dtype = self._projections["wq_b"].weight.dtype
-        check_tensor("q_latent", q_latent, (len(hidden), self.spec.q_lora_rank), (dtype,), hidden.device)
+        self._check_latent(hidden, q_latent)
         if self.runs_fused:
             return layer.prepare(hidden, q_latent, to)
         return layer.encode(self._project_queries(q_latent), self.wk(hidden), self.weights_proj(hidden), to)
 
-    def _checked(
-        self, hidden: torch.Tensor, positions: torch.Tensor, slots: torch.Tensor, cache: torch.Tensor
-    ) -> tuple[DSALayer, Destination]:
+    def _require_parity(self) -> None:
+        """What an engine cannot do in its deterministic mode would change the picks in silence."""
+        wanted = dict.fromkeys(self._projections, torch.bfloat16) | {"k_norm": torch.float32}
+        for name, dtype in wanted.items():
+            if name in self._projections and not self._is_plain(name):
+                raise ValueError(f"To match {self.engine}, merge what wraps {name} into its weight.")
+            if (found := getattr(self, name).weight.dtype) not in (dtype, torch.bfloat16):
+                raise TypeError(f"To match {self.engine}, {name}.weight must be {dtype}, not {found}.")
+        if has_kernels(self.cos_sin.device) and not self.runs_fused:
+            raise ValueError(
+                f"To match {self.engine}, keep fused set, and change weights in place or with load_weights."
+            )
+
+    def _check_latent(self, hidden: torch.Tensor, q_latent: torch.Tensor) -> None:
+        dtype = self._projections["wq_b"].weight.dtype
+        check_tensor("q_latent", q_latent, (len(hidden), self.spec.q_lora_rank), (dtype,), hidden.device)
+
+    def _check_hidden(self, hidden: torch.Tensor) -> None:
         self._require_loaded()
+        if self.engine:
+            self._require_parity()
         dtype, device = self._key_gates.dtype, self._key_gates.device
         check_tensor("wk.weight", self._key_gates, ("outputs", self.spec.hidden_size), FLOATS, device)
         for name in ("weight", "bias"):
             check_tensor(f"k_norm.{name}", getattr(self.k_norm, name), (HEAD_DIM,), FLOATS, device)
         check_tensor("cos_sin", self.cos_sin, ("positions", self.spec.encoding.rope_dim), FLOATS, device)
         check_tensor("hidden", hidden, ("tokens", self.spec.hidden_size), (dtype,), device)
+
+    def _checked(
+        self, hidden: torch.Tensor, positions: torch.Tensor, slots: torch.Tensor, cache: torch.Tensor
+    ) -> tuple[DSALayer, Destination]:
+        self._check_hidden(hidden)
+        device = hidden.device
         check_tensor("positions", positions, (len(hidden),), INTEGERS, device)
         check_tensor("slots", slots, (len(hidden),), INTEGERS, device)
         check_cache(cache, device)
         if may_wait(device) and (outside := outside_table(self.cos_sin, positions) & (slots != -1)).any():
-            raise self._position_error("positions", positions[outside])
+            raise self._position_error(f"positions has {int(positions[outside][0])}")
         layer = DSALayer(self.spec, self.mode, self._weights, settled=False)
         return layer, Destination(positions, slots, cache)

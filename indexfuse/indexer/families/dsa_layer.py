@@ -11,9 +11,9 @@ from indexfuse.indexer.spec import IndexerSpec
 from indexfuse.kernels.common.addressing import dense
 from indexfuse.kernels.common.layout import HEAD_DIM
 from indexfuse.kernels.front import reference
+from indexfuse.kernels.front.invariant import can_project, project_invariant
 from indexfuse.kernels.front.prepare import FEW_TOKENS, Encoder, KeyTensors
 from indexfuse.kernels.front.project import TOKEN_TILES, Matrix, Projector
-from indexfuse.kernels.front.project_keys import project_keys
 
 # FP8 queries [tokens, heads, 128], and each head's fp32 weight.
 Queries = tuple[torch.Tensor, torch.Tensor]
@@ -91,7 +91,7 @@ class DSALayer(LayerIndexer):
         weights = self.weights()
         if self.mode.front is Front.SPLIT:
             apart = [self._linear(hidden, part) for part in weights.key_gates.tensor_split([HEAD_DIM])]
-            return self.encode(weights.wq_b(latent), apart[0], apart[1], to)
+            return self.encode(self._project_queries(latent, weights), apart[0], apart[1], to)
         # Any copy is made now: the encoder reads these while the kernel before it still runs.
         tensors = _tensors(weights, to)
         if self._projector and self._projector.accepts(hidden, latent) and weights.formats() == self._formats:
@@ -105,7 +105,7 @@ class DSALayer(LayerIndexer):
             main_stream = torch.cuda.current_stream()
             self._side_stream.wait_stream(main_stream)
             # The main stream's work goes first. The other order makes a graph fan out over new streams.
-            q = weights.wq_b(latent)
+            q = self._project_queries(latent, weights)
             with torch.cuda.stream(self._side_stream):
                 key, gates = self._project(hidden, weights)
             main_stream.wait_stream(self._side_stream)
@@ -114,7 +114,7 @@ class DSALayer(LayerIndexer):
             if gates is not None:
                 gates.record_stream(main_stream)
         else:
-            (key, gates), q = self._project(hidden, weights), weights.wq_b(latent)
+            (key, gates), q = self._project(hidden, weights), self._project_queries(latent, weights)
         return self._encode(q, key, gates, tensors)
 
     def project(self, hidden: torch.Tensor, weights: Weights) -> tuple[torch.Tensor, torch.Tensor]:
@@ -125,7 +125,16 @@ class DSALayer(LayerIndexer):
     def _project(self, hidden: torch.Tensor, weights: Weights) -> tuple[torch.Tensor, torch.Tensor | None]:
         """In the `Encoder`'s form, which needs no views, at 2 µs of the host's time each."""
         both = self._linear(hidden, weights.key_gates)
-        return (both, None) if weights.wk is None else (weights.wk(hidden), both)
+        if weights.wk is None:
+            return both, None
+        if self.mode.invariant and weights.key_matrix and can_project(hidden, weights.key_matrix):
+            return project_invariant(hidden, weights.key_matrix, self.mode.target), both
+        return weights.wk(hidden), both
+
+    def _project_queries(self, latent: torch.Tensor, weights: Weights) -> torch.Tensor:
+        if self.mode.invariant and weights.query_matrix and can_project(latent, weights.query_matrix):
+            return project_invariant(latent, weights.query_matrix, self.mode.target, latent.dtype)
+        return weights.wq_b(latent)
 
     def encode(self, q: torch.Tensor, key: torch.Tensor, gates: torch.Tensor, to: Destination) -> Queries:
         """The second half of `prepare`, for an owner that has made the projections."""
@@ -155,7 +164,7 @@ class DSALayer(LayerIndexer):
 
     def _linear(self, hidden: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
         return (
-            project_keys(hidden, weight, self.mode.target)
+            project_invariant(hidden, Matrix(weight), self.mode.target)
             if self.mode.invariant
             else linear_fp32(hidden, weight)
         )

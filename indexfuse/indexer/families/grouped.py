@@ -13,6 +13,8 @@ from indexfuse.indexer.step import Step
 from indexfuse.kernels.common.addressing import dense
 from indexfuse.kernels.common.layout import GROUP_SIZE, MAX_KEYS, keys_per_page
 from indexfuse.kernels.common.rows import Rows
+from indexfuse.kernels.front.invariant import project_invariant
+from indexfuse.kernels.front.project import Matrix
 from indexfuse.kernels.front.reference import outside_table
 from indexfuse.kernels.grouped.groups import TAGS, GroupState, Tokens
 from indexfuse.kernels.grouped.reference import first_tokens, foreign_cells, pages_of
@@ -44,6 +46,9 @@ class GroupedModule(IndexerModule):
         check_tensor("The module's matrix", weight, ("outputs", "inputs"), FLOATS, weight.device)
         check_tensor("cos_sin", self.cos_sin, ("positions", self.spec.encoding.rope_dim), FLOATS, weight.device)
         check_tensor("hidden", hidden, ("tokens", self.spec.hidden_size), (weight.dtype,), weight.device)
+
+    def _project(self, inputs: torch.Tensor, weight: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+        return project_invariant(inputs, Matrix(weight), self.mode.target, dtype)
 
     def _check_cache(self, cache: object, device: torch.device) -> torch.Tensor:
         raise NotImplementedError
@@ -87,7 +92,7 @@ class GroupedModule(IndexerModule):
         if not (outside.any() | (runs > 1).any() | (lost | foreign).any()):
             return
         if outside.any():
-            raise self._position_error(coordinates_name, tokens.coordinates[outside])
+            raise self._position_error(f"{coordinates_name} has {int(tokens.coordinates[outside][0])}")
         if (runs > 1).any():
             raise ValueError(
                 f"The tokens of request {int(runs.argmax())} must be consecutive rows with consecutive "

@@ -1,17 +1,38 @@
 """What the three public modules share."""
 
+import functools
 import os
-from typing import Any, ClassVar, Self
+from collections.abc import Callable
+from typing import Any, ClassVar, Self, TypeVar, cast
 
 import torch
 from torch import nn
 
+from indexfuse.indexer.gradients import without_backward
 from indexfuse.indexer.loader import NamedTensors, WeightLoader
 from indexfuse.indexer.mode import Front, Mode
+from indexfuse.indexer.packed import Chunk, PackedSequences
+from indexfuse.indexer.served import served_spec
 from indexfuse.indexer.spec import Family, IndexerSpec, check_spec
 from indexfuse.indexer.weights import SCALE_SUFFIXES, CheckpointError
 from indexfuse.kernels.common.launch import has_kernels, target_of
-from indexfuse.settings import Settings
+from indexfuse.kernels.common.layout import PAGE_SIZE
+from indexfuse.settings import SPLIT_VARIABLE, VARIABLES, Settings
+
+Prepare = TypeVar("Prepare", bound=Callable[..., tuple[torch.Tensor, ...]])
+
+
+def inference_only(prepare: Prepare) -> Prepare:
+    """`torch.no_grad` for a method that returns floats, from which autograd would expect a gradient."""
+
+    @functools.wraps(prepare)
+    def guarded(self: nn.Module, *arguments: Any, **keywords: Any) -> tuple[torch.Tensor, ...]:
+        with torch.no_grad():
+            results = prepare(self, *arguments, **keywords)
+        inputs = (*arguments, *keywords.values(), *self.parameters())
+        return tuple(without_backward(prepare.__qualname__, each, *inputs) for each in results)
+
+    return cast(Prepare, guarded)
 
 
 def unloaded(*shape: int, dtype: torch.dtype, device: torch.device) -> nn.Parameter:
@@ -49,6 +70,7 @@ class IndexerModule(nn.Module):
         super().__init__()
         check_spec(spec, self.FAMILY)
         self.spec, self.fused, self.portable = spec, fused, False
+        self.engine: str | None = None
         self.cos_sin = spec.cos_sin(device)
         self._loader, self._seen_loaded = WeightLoader(), False
         self._add_parameters(self.cos_sin.device)
@@ -57,14 +79,25 @@ class IndexerModule(nn.Module):
         self.register_load_state_dict_post_hook(type(self)._follow_parameters)
 
     @classmethod
-    def from_config(cls, config: object, *, device: torch.device | str = "cpu") -> Self:
-        """Follows DISABLE_DSA_INDEXER_FUSION, INDEXFUSE_HADAMARD and INDEXFUSE_PORTABLE, as the plugin does."""
+    def from_config(
+        cls, config: object, *, device: torch.device | str = "cpu", engine: str | None = None
+    ) -> Self:
+        """Follows DISABLE_DSA_INDEXER_FUSION, INDEXFUSE_HADAMARD and INDEXFUSE_PORTABLE, as the plugin does.
+
+        With `engine`, cache bytes and picks are that engine's in its deterministic mode.
+        """
         settings = Settings.from_environment(os.environ)
-        spec = IndexerSpec.from_config(
-            config, hadamard=cls.FAMILY is not Family.QSA and bool(settings.hadamard)
-        )
+        if engine is None:
+            spec = IndexerSpec.from_config(
+                config, hadamard=cls.FAMILY is not Family.QSA and bool(settings.hadamard)
+            )
+        elif settings.split or settings.portable:
+            variable = SPLIT_VARIABLE if settings.split else VARIABLES["portable"]
+            raise ValueError(f"With {variable} set, a module cannot match {engine}. Unset it.")
+        else:
+            spec = served_spec(config, engine, settings.hadamard)
         module = cls(spec, device=device, fused=not settings.split)
-        module.portable = settings.portable
+        module.portable, module.engine = settings.portable, engine
         return module
 
     def _add_parameters(self, device: torch.device) -> None:
@@ -109,11 +142,26 @@ class IndexerModule(nn.Module):
             self._follow_parameters()
         self._seen_loaded = True
 
-    def _position_error(self, name: str, outside: torch.Tensor) -> ValueError:
+    def _position_error(self, fact: str) -> ValueError:
         return ValueError(
-            f"{name} has {int(outside[0])}, but the RoPE table has positions 0 to {len(self.cos_sin) - 1}. "
+            f"{fact}, but the RoPE table has positions 0 to {len(self.cos_sin) - 1}. "
             "The config's max_position_embeddings and RoPE scaling set its length."
         )
+
+    def _packed(self, hidden: torch.Tensor, cu_seqlens: torch.Tensor) -> PackedSequences:
+        packed = PackedSequences(cu_seqlens, len(hidden), PAGE_SIZE * self.spec.tokens_per_key, hidden.device)
+        if packed.longest > len(self.cos_sin):
+            raise self._position_error(f"cu_seqlens has a sequence of {packed.longest} tokens")
+        return packed
+
+    def _select_packed(
+        self, hidden: torch.Tensor, packed: PackedSequences, width: int, select: Callable[[Chunk], torch.Tensor]
+    ) -> torch.Tensor:
+        picks = hidden.new_empty(len(hidden), width, dtype=torch.int32)
+        picks[packed.end :] = -1
+        for chunk in packed.chunks():
+            picks[chunk.tokens] = select(chunk)
+        return picks
 
     def checkpoint_tensors(self) -> dict[str, torch.Tensor]:
         """Where each checkpoint tensor goes."""
@@ -137,4 +185,4 @@ class IndexerModule(nn.Module):
         """The next call's. A module can be moved, or given an adapter, at any time."""
         target = target_of(self.cos_sin.device)
         front = Front.FUSED if self.runs_fused else Front.SPLIT
-        return Mode(target=target.as_ampere() if self.portable else target, front=front)
+        return Mode(target=target.as_ampere() if self.portable else target, front=front, invariant=True)

@@ -3,14 +3,14 @@
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 
-from indexfuse.indexer.checks import check_plain_cache
+from indexfuse.indexer.checks import INTEGERS, check_plain_cache, check_tensor
 from indexfuse.indexer.families.dsa_layer import Queries
 from indexfuse.indexer.families.grouped import GroupedModule
-from indexfuse.indexer.families.module import unloaded
+from indexfuse.indexer.families.module import inference_only, unloaded
+from indexfuse.indexer.packed import Chunk
 from indexfuse.indexer.spec import Family
-from indexfuse.kernels.common.layout import GROUP_SIZE, HEAD_DIM
+from indexfuse.kernels.common.layout import GROUP_SIZE, HEAD_DIM, PAGE_SIZE
 from indexfuse.kernels.grouped import qsa, reference
 from indexfuse.kernels.grouped.groups import GroupState, Tokens
 
@@ -48,7 +48,27 @@ class QSAIndexer(GroupedModule):
         tokens, queries = self._prepare(hidden, self.spec.heads, cache, *places)
         return self.expand(self._select(tokens, queries, qsa_weights(queries), cache), tokens.visible_tokens())
 
-    @torch.no_grad()
+    def varlen(
+        self, hidden: torch.Tensor, cu_seqlens: torch.Tensor, *, rope_positions: torch.Tensor | None = None
+    ) -> torch.Tensor:
+        """As `forward`, for whole, packed sequences. Positions count from each one's start. Keys stay bf16."""
+        self._check_hidden(hidden, self.index_qk_proj)
+        if rope_positions is not None:
+            check_tensor("rope_positions", rope_positions, (3, len(hidden)), INTEGERS, hidden.device)
+        packed = self._packed(hidden, cu_seqlens)
+        cache = hidden.new_empty(packed.pages, PAGE_SIZE, HEAD_DIM, dtype=torch.bfloat16)
+        state = self.new_state(max(packed.count, 1), drafts=0)
+
+        def select(chunk: Chunk) -> torch.Tensor:
+            return self.forward(
+                hidden[chunk.tokens], positions=chunk.positions, requests=chunk.requests, state=state,
+                cache=cache, block_table=chunk.block_table,
+                rope_positions=None if rope_positions is None else rope_positions[:, chunk.tokens],
+            )  # fmt: skip
+
+        return self._select_packed(hidden, packed, GROUP_SIZE * (self.spec.top_k + 1) - 1, select)
+
+    @inference_only
     def prepare(
         self, hidden: torch.Tensor, *, positions: torch.Tensor, requests: torch.Tensor, state: GroupState,
         cache: torch.Tensor, block_table: torch.Tensor, rope_positions: torch.Tensor | None = None,
@@ -75,7 +95,7 @@ class QSAIndexer(GroupedModule):
         self, hidden: torch.Tensor, heads: int, cache: torch.Tensor, *places: Any
     ) -> tuple[Tokens, torch.Tensor]:
         self._check_hidden(hidden, self.index_qk_proj)
-        q, rows = F.linear(hidden, self.index_qk_proj).tensor_split([-HEAD_DIM], dim=1)
+        q, rows = self._project(hidden, self.index_qk_proj, hidden.dtype).tensor_split([-HEAD_DIM], dim=1)
         tokens = self._tokens(rows, cache, *places)
         encoding, q = self.spec.encoding, q.unflatten(1, (-1, HEAD_DIM))[:, :heads]
         norms = {"q_norm_weight": self.q_layernorm, "k_norm_weight": self.k_layernorm}

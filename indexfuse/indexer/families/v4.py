@@ -3,14 +3,14 @@
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 
 from indexfuse.indexer.checks import check_cache, check_tensor
-from indexfuse.indexer.families.dsa_layer import Queries, linear_fp32
+from indexfuse.indexer.families.dsa_layer import Queries
 from indexfuse.indexer.families.grouped import GroupedModule
-from indexfuse.indexer.families.module import unloaded
+from indexfuse.indexer.families.module import inference_only, unloaded
+from indexfuse.indexer.packed import Chunk
 from indexfuse.indexer.spec import Family
-from indexfuse.kernels.common.layout import GROUP_SIZE, HEAD_DIM
+from indexfuse.kernels.common.layout import GROUP_SIZE, HEAD_DIM, PAGE_BYTES
 from indexfuse.kernels.grouped import reference, v4
 from indexfuse.kernels.grouped.groups import GroupState, Tokens
 
@@ -52,7 +52,22 @@ class V4Indexer(GroupedModule):
         tokens, queries = self._prepare(hidden, q, cache, positions, requests, state, block_table)
         return self._select(tokens, *queries, cache)
 
-    @torch.no_grad()
+    def varlen(self, hidden: torch.Tensor, q_latent: torch.Tensor, cu_seqlens: torch.Tensor) -> torch.Tensor:
+        """int32 [tokens, top_k]: the groups that each token of whole, packed sequences picks in its own."""
+        self._check_inputs(hidden, q_latent)
+        packed = self._packed(hidden, cu_seqlens)
+        cache = hidden.new_empty(packed.pages, PAGE_BYTES, dtype=torch.uint8)
+        state = self.new_state(max(packed.count, 1), drafts=0)
+
+        def select(chunk: Chunk) -> torch.Tensor:
+            return self.forward(
+                hidden[chunk.tokens], q_latent[chunk.tokens], positions=chunk.positions,
+                requests=chunk.requests, state=state, cache=cache, block_table=chunk.block_table,
+            )  # fmt: skip
+
+        return self._select_packed(hidden, packed, self.spec.top_k, select)
+
+    @inference_only
     def prepare(
         self, hidden: torch.Tensor, q_latent: torch.Tensor, *, positions: torch.Tensor, requests: torch.Tensor,
         state: GroupState, cache: torch.Tensor, block_table: torch.Tensor,
@@ -72,15 +87,19 @@ class V4Indexer(GroupedModule):
             hidden, hidden.new_empty(len(hidden), 0, HEAD_DIM), cache, positions, requests, state, block_table
         )
 
-    def _project_queries(self, hidden: torch.Tensor, q_latent: torch.Tensor) -> torch.Tensor:
+    def _check_inputs(self, hidden: torch.Tensor, q_latent: torch.Tensor) -> None:
         self._check_hidden(hidden, self.wq_b)
         check_tensor("q_latent", q_latent, (len(hidden), self.spec.q_lora_rank), (hidden.dtype,), hidden.device)
-        return F.linear(q_latent, self.wq_b).view(len(hidden), self.spec.heads, HEAD_DIM)
+
+    def _project_queries(self, hidden: torch.Tensor, q_latent: torch.Tensor) -> torch.Tensor:
+        self._check_inputs(hidden, q_latent)
+        return self._project(q_latent, self.wq_b, q_latent.dtype).view(len(hidden), self.spec.heads, HEAD_DIM)
 
     def _prepare(
         self, hidden: torch.Tensor, q: torch.Tensor, cache: torch.Tensor, *places: Any
     ) -> tuple[Tokens, Queries]:
-        rows, gates = linear_fp32(hidden, self.rows_and_gates).tensor_split([self.ROW_WIDTH], dim=1)
+        both = self._project(hidden, self.rows_and_gates, torch.float32)
+        rows, gates = both.tensor_split([self.ROW_WIDTH], dim=1)
         tokens = self._tokens(rows, cache, *places)
         encoding, gates = self.spec.encoding, gates[:, : q.shape[1]]
         tensors = {"bias": self.ape, "norm_weight": self.norm, "cos_sin": self.cos_sin, "cache": cache}

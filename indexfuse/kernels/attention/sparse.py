@@ -155,6 +155,7 @@ def attend(
     q_latent: torch.Tensor, q_rope: torch.Tensor, keys: torch.Tensor, indices: torch.Tensor, scale: float,
     target: Target, *, values: torch.Tensor | None = None, block_table: torch.Tensor | None = None,
     requests: torch.Tensor | None = None, cache_scale: float = 1.0, in_parts: bool | None = None,
+    tiled_for: int | None = None,
 ) -> torch.Tensor:  # fmt: skip
     """bf16 [rows, heads, 512], from bf16 `q_latent` [rows, heads, 512] and `q_rope` [rows, heads, 64].
 
@@ -162,6 +163,7 @@ def attend(
     [pages, slots, 512]. `indices` [rows, up to 8195] are slots, or with `block_table` [requests, pages]
     positions in request `requests[row]`; all three are int32 or int64. `in_parts` gives each segment
     its own program, which changes only the speed. By default, steps that would idle the GPU do that.
+    With `tiled_for`, each head gets the bytes that it would in a call with so many heads.
     """
     q_latent, q_rope, indices, device = dense(q_latent), dense(q_rope), dense(indices), keys.device
     block_table, requests = (None if each is None else dense(each) for each in (block_table, requests))
@@ -170,7 +172,7 @@ def attend(
     if not rows:
         return out
     on_hopper = _suits_hopper(keys, values, target)
-    tiling = _tiling_for(heads, keys, on_hopper, target)
+    tiling = _tiling_for(tiled_for or heads, keys, on_hopper, target)
     programs, parts = rows * triton.cdiv(heads, tiling.heads), triton.cdiv(indices.shape[1], SEGMENT.value)
     if in_parts is None:
         # On an H200, 64 programs gain 4% (bf16) to 23% (FP8) from parts, and 128 lose 50% or more.

@@ -60,6 +60,16 @@ def count_bits(words, ARCH: tl.constexpr):
 
 
 @triton.jit
+def round_to(values, TYPE: tl.constexpr):
+    """From fp32, to nearest even. The interpreter's own cast to bf16 truncates."""
+    if _INTERPRETED and tl.bfloat16 == TYPE:
+        bits = values.to(tl.int32, bitcast=True)
+        rounded = ((bits + 0x7FFF + ((bits >> 16) & 1)) & -0x10000).to(tl.float32, bitcast=True)
+        values = tl.where(values == values, rounded, values)
+    return values.to(TYPE)
+
+
+@triton.jit
 def encode_fp8(values, ARCH: tl.constexpr):
     """fp32 to e4m3 bytes: round to nearest even, saturate, keep NaN."""
     if ARCH >= 90:

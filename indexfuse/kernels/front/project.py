@@ -17,7 +17,15 @@ from indexfuse.kernels.common.counters import PROJECT_LAUNCHES, count_launch
 from indexfuse.kernels.common.launch import INTERPRETED, Launch, Target, kernel
 from indexfuse.kernels.common.layout import HEAD_DIM
 from indexfuse.kernels.common.plans import by_layout
-from indexfuse.kernels.common.primitives import await_inputs, device_range, dot, load_fp8, release_next_kernel
+from indexfuse.kernels.common.primitives import (
+    await_inputs,
+    device_range,
+    dot,
+    load_fp8,
+    load_unstaged,
+    release_next_kernel,
+    round_to,
+)
 
 TOKEN_TILES = (16, 32, 64)
 SCALE_BLOCK = tl.constexpr(128)
@@ -68,7 +76,9 @@ def tiling_for(scaled: bool, token_tile: int) -> Tiling:
 def multiply(
     program, inputs, inputs_stride, tokens, weight, scales, out, out_stride, output_count, input_count, slabs,
     OUTPUT_TILE: tl.constexpr, SLAB: tl.constexpr, TOKEN_TILE: tl.constexpr, ARCH: tl.constexpr,
+    AS_LOADED: tl.constexpr = False,
 ):  # fmt: skip
+    """With AS_LOADED, scaled weights are rounded to bf16 first, as a loader would round them."""
     tiles = tl.cdiv(output_count, OUTPUT_TILE)
     part, first_output = program // tiles, program % tiles * OUTPUT_TILE
     outputs = first_output + tl.arange(0, OUTPUT_TILE)
@@ -83,6 +93,11 @@ def multiply(
         if scales is None:
             block = tl.load(weight + offsets, mask=outputs[:, None] < output_count, other=0.0)
             total = dot(block, tl.trans(values), total)
+        elif AS_LOADED:
+            rows = tl.minimum(outputs, output_count - 1)[:, None]
+            codes = load_fp8(weight, rows * input_count + columns, ARCH).to(tl.float32)
+            row_scales = load_unstaged(scales + rows // SCALE_BLOCK * (input_count // SCALE_BLOCK) + slab, ARCH)
+            total = dot(round_to(codes * row_scales, tl.bfloat16), tl.trans(values), total)
         else:
             scale = tl.load(scales + first_output // SCALE_BLOCK * (input_count // SCALE_BLOCK) + slab)
             # Quantising the inputs instead was no faster at 16 tokens, and 4 µs slower at 64.
@@ -90,6 +105,7 @@ def multiply(
             block = load_fp8(weight, offsets, ARCH).to(tl.float32).to(tl.bfloat16)
             total += dot(block, tl.trans(values)) * scale
     destination = out + (part * tokens + token)[None, :] * out_stride + outputs[:, None]
+    total = round_to(total, out.dtype.element_ty)
     tl.store(destination, total, mask=(outputs < output_count)[:, None] & (token < tokens)[None, :])
 
 

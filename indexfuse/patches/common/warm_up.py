@@ -15,6 +15,7 @@ from indexfuse.kernels.common.launch import Target
 from indexfuse.kernels.common.layout import LATENT_DIM, LATENT_ROPE_DIM, keys_per_page
 from indexfuse.kernels.common.rows import Rows
 from indexfuse.kernels.common.scratch import hold_scratch
+from indexfuse.kernels.front.invariant import SOME_QUERIES
 from indexfuse.kernels.front.prepare import FEW_TOKENS
 from indexfuse.kernels.front.project import TOKEN_TILES
 from indexfuse.kernels.score.scorer import MAX_FEW_ROWS
@@ -61,7 +62,7 @@ def _warm_up_front(layer: DSALayer, cache: torch.Tensor) -> None:
     # The split path has a kernel of ours only where it must be invariant.
     if layer.mode.front is Front.ENGINE or (layer.mode.front is Front.SPLIT and not layer.mode.invariant):
         return
-    key_gates, most = layer.weights().key_gates, max(TOKEN_TILES[-1], FEW_TOKENS) + 1
+    key_gates, most = layer.weights().key_gates, max(TOKEN_TILES[-1], FEW_TOKENS, SOME_QUERIES) + 1
     # The last is a few tokens in a large graph.
     for rows, live in (*((tokens, tokens) for tokens in (*TOKEN_TILES, most)), (most, 1)):
         hidden = key_gates.new_zeros(rows, key_gates.shape[1])

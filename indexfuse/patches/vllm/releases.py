@@ -27,6 +27,11 @@ _NAMES_ITS_SPLIT = not _before("0.35")
 _HAS_LONGEST_ROW = not _before("0.33")
 # QSA's index buffer holds groups. Before 0.36 it held their tokens, and then a column that counts those.
 QSA_PICKED_COLUMNS = slice(-1 if _before("0.36") else None)
+BLOCK_FP8_LINEAR = "vllm.model_executor.kernels.linear." + (
+    "scaled_mm.deep_gemm:DeepGemmFp8BlockScaledMMKernel"
+    if _before("0.36")
+    else "fp8.deep_gemm:DeepGemmFp8BlockLinearKernel"
+)
 
 # Each of these, when true, sends some Blackwell steps to a selector of its own.
 OTHER_SELECTOR_SWITCHES = [

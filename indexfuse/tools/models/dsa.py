@@ -3,6 +3,8 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import torch
+
 from indexfuse.indexer.config import positive_integer
 from indexfuse.indexer.weights import BLOCK
 from indexfuse.kernels.common.layout import HEAD_DIM
@@ -12,6 +14,8 @@ Shapes = Iterator[tuple[str, tuple[int, ...]]]
 LAYERS = 3
 # How many share the real models.
 RANKS = 8
+# About 7 is left once the layers have diluted the embedding. The best of the random logits is near 4.
+SUCCESSOR_LOGIT = 12
 _SMALL = {
     "num_hidden_layers": LAYERS,
     "first_k_dense_replace": LAYERS + 1,
@@ -62,6 +66,19 @@ def last_layer_of_experts(full: Mapping[str, Any], ranks: int) -> dict[str, Any]
     has_router = all(full.get(key) for key in _ROUTING)
     routing = {key: positive_integer(full, key) for key in _ROUTING if has_router}
     return routing | {"first_k_dense_replace": LAYERS - 1, "moe_intermediate_size": BLOCK * ranks}
+
+
+def make_predictable(tensors: dict[str, torch.Tensor]) -> None:
+    """Three tokens in four get a successor that both target and draft choose. The rest get a random one."""
+    embedding, head = tensors["model.embed_tokens.weight"], tensors["lm_head.weight"]
+    vocabulary, hidden = embedding.shape
+    tokens = torch.arange(vocabulary - 1)
+    tokens = tokens[tokens % 8 < 6]
+    head[tokens + 1] += embedding[tokens] * (SUCCESSOR_LOGIT / hidden)
+    for name, weight in tensors.items():
+        if name.endswith("eh_proj.weight"):
+            # Its first inputs are the embedding of the latest token.
+            weight.mul_(0.5).diagonal().add_(1)
 
 
 def shapes(config: Mapping[str, Any], engine: str) -> Shapes:

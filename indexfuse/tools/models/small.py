@@ -114,7 +114,8 @@ def write_config(folder: Path, config: Mapping[str, Any], engine: str) -> None:
     (folder / "config.json").write_text(json.dumps(saved, indent=2))
 
 
-def write_model(folder: Path, config: Mapping[str, Any], engine: str) -> None:
+def write_model(folder: Path, config: Mapping[str, Any], engine: str, *, predictable: bool = False) -> None:
+    """If it is `predictable`, its draft layer often guesses right."""
     write_config(folder, config, engine)
     generator = torch.Generator("cuda" if torch.cuda.is_available() else "cpu").manual_seed(0)
     tensors: dict[str, torch.Tensor] = {}
@@ -124,6 +125,8 @@ def write_model(folder: Path, config: Mapping[str, Any], engine: str) -> None:
             values, scales = quantize_blocks(values)
             tensors[f"{name}_scale_inv"] = scales.cpu()
         tensors[name] = (values.bfloat16() if values.dtype == torch.float32 else values).cpu()
+    if predictable:
+        dsa_model.make_predictable(tensors)
     save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
     # The engines that follow need the memory.
     torch.cuda.empty_cache()

@@ -28,7 +28,7 @@ from indexfuse.plugin.entry import OBSERVER_VARIABLE
 from indexfuse.settings import VARIABLES, Settings, ShardRows
 from indexfuse.tools.models import small as models
 from indexfuse.tools.processes import log_tail, process_group
-from indexfuse.tools.verify import checks, invariance, sharded
+from indexfuse.tools.verify import checks, invariance, parity, sharded, speculation
 from indexfuse.tools.verify.records import FOLDER_VARIABLE, NOT_RUN, Run, RunFolder
 from indexfuse.tools.verify.session import Purpose, positions_needed
 from indexfuse.tools.verify.truth import check_indexer_tensors
@@ -118,12 +118,14 @@ def verify(request: Request, console: Console) -> dict[str, Any]:
             model = Path(scratch, "model")
             config = _small_config(request, source)
             config = models.narrowed(config) if interpreted else config
-            models.write_model(model, config, engine)
+            models.write_model(model, config, engine, predictable=request.drafts > 0)
         run = functools.partial(_run, engine, model, request, Path(scratch), console)
         if request.deterministic:
             ours, restarted = (
                 run(enable=True, purpose=purpose) for purpose in (Purpose.DETERMINISTIC, Purpose.RESTARTED)
             )
+            if request.drafts:
+                undrafted = run(enable=True, purpose=Purpose.UNDRAFTED)
             stock = run(enable=False, purpose=Purpose.VARIED_BATCHES)
         else:
             ours = run(enable=True)
@@ -136,7 +138,9 @@ def verify(request: Request, console: Console) -> dict[str, Any]:
     else:
         measures = checks.measure_in_engine(stock, ours, spec.top_k)
     if request.deterministic:
-        measures += invariance.measure(stock, ours, restarted)
+        measures += [*invariance.measure(stock, ours, restarted), *parity.measure(ours)]
+        if request.drafts:
+            measures += speculation.measure(ours, undrafted)
     elif ours.splits_rows:
         measures += sharded.measure(ours, unsharded)
     record = {
@@ -190,7 +194,8 @@ def _run(
     enable: bool,
     purpose: Purpose = Purpose.PLAIN,
 ) -> Run:
-    side = _side(engine, enable) + f" {purpose.value}" * (purpose in (Purpose.RESTARTED, Purpose.UNSHARDED))
+    is_further = purpose in (Purpose.RESTARTED, Purpose.UNSHARDED, Purpose.UNDRAFTED)
+    side = _side(engine, enable) + f" {purpose.value}" * is_further
     folder = RunFolder(scratch / side)
     folder.path.mkdir()
     log = folder.log if request.logs is None else request.logs / f"{engine}-{side.replace(' ', '-')}.log"

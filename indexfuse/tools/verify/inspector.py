@@ -6,21 +6,23 @@ import importlib
 import os
 import traceback
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 
 from indexfuse.hooks import Patch, PatchContext
+from indexfuse.indexer.mode import Front
 from indexfuse.indexer.sharding.shards import exchanges
 from indexfuse.indexer.spec import IndexerSpec
 from indexfuse.kernels.common.counters import read_counters
 from indexfuse.kernels.common.launch import compiled_variants
 from indexfuse.kernels.common.layout import GROUP_SIZE, keys_per_page
-from indexfuse.kernels.front.reference import cache_views
 from indexfuse.kernels.grouped.reference import expand_groups
 from indexfuse.kernels.score.reference import read_keys, score
 from indexfuse.patches.common.harness.driver import LayerStep
 from indexfuse.plugin.startup import Startup
+from indexfuse.tools.verify.parity import ModuleTwin
 from indexfuse.tools.verify.records import FOLDER_VARIABLE, OTHER_ORDER, LayerRecord, Row, RunFolder, StepRecord
 from indexfuse.tools.verify.truth import TRUTHS, LayerTruth, indexer_tensors
 
@@ -35,6 +37,9 @@ class Inspector:
         self._steps = 0
         self._tensors: dict[int, dict[str, torch.Tensor]] = {}
         self._truths: dict[int, LayerTruth] = {}
+        self._twins: dict[int, ModuleTwin] = {}
+        # The engine that the public module must match, if this worker's mode promises that.
+        self.matched_engine: str | None = None
 
     @contextlib.contextmanager
     def reporting_errors(self) -> Iterator[None]:
@@ -67,7 +72,11 @@ class Inspector:
     def _layer(self, step: LayerStep) -> LayerRecord:
         spec = self._spec
         if step.layer not in self._truths:
-            self._truths[step.layer] = TRUTHS[spec.family](spec, self._tensors.pop(step.layer), step.cache)
+            tensors, model = self._tensors.pop(step.layer), str(self._stage.probed_model)
+            self._truths[step.layer] = TRUTHS[spec.family](spec, tensors, step.cache)
+            if self.matched_engine:
+                self._twins[step.layer] = ModuleTwin(self.matched_engine, model, tensors, step.cache)
+        parity = self._twins[step.layer].difference(step) if self._twins else None
         self._truths[step.layer].record_tokens(step)
         malformed, unordered, rows = 0, 0, []
         if step.picked is not None:
@@ -87,9 +96,10 @@ class Inspector:
         difference = _replay_difference(step, spec.tokens_per_key) if replayed else ""
         all_picked = step.picked if step.own_rows is None else None
         digests = [_digest(each) for each in (step.positions, all_picked) if each is not None]
-        return LayerRecord(
+        record = LayerRecord(
             step.layer, malformed, unordered, rows, step.picked is not None, replayed, difference, *digests
         )
+        return replace(record, parity=parity)
 
     def _row(self, step: LayerStep, row: int, picked: torch.Tensor) -> Row:
         tokens = int(step.positions[row]) + 1
@@ -139,21 +149,11 @@ def groups_of(picked: torch.Tensor, lengths: torch.Tensor) -> torch.Tensor:
     return groups.where((expand_groups(groups, lengths) == picked).all(dim=1)[:, None], -2)
 
 
-def _written_keys(step: LayerStep, tokens_per_key: int) -> torch.Tensor:
-    ends = step.positions % tokens_per_key == tokens_per_key - 1
-    keys, size = step.positions[ends].long() // tokens_per_key, keys_per_page(step.cache.shape)
-    place = step.block_table[step.requests[ends], keys // size].long(), keys % size
-    if step.cache.ndim == 3:
-        return step.cache.view(torch.uint8)[place]
-    codes, scales = (view[place] for view in cache_views(step.cache))
-    return torch.cat([codes, scales[:, None].view(torch.uint8)], dim=1)
-
-
 def _replay_difference(step: LayerStep, tokens_per_key: int) -> str:
     assert step.recompute is not None
-    replayed_keys = _written_keys(step, tokens_per_key)
+    replayed_keys = step.written_keys(tokens_per_key)
     picked = step.recompute()
-    if not torch.equal(replayed_keys, _written_keys(step, tokens_per_key)):
+    if not torch.equal(replayed_keys, step.written_keys(tokens_per_key)):
         return "cached keys"
     if picked is None or step.picked is None:
         return "" if picked is step.picked else "indices"
@@ -170,6 +170,8 @@ def probe_patch(startup: Startup) -> Patch:
     def apply(context: PatchContext) -> None:
         if startup.report:
             folder.set_report(startup.report)
+            if (mode := startup.report.mode) and mode.invariant and mode.front is Front.FUSED:
+                inspector.matched_engine = engine.name
         importlib.import_module(f"indexfuse.patches.{engine.name}.harness.probe").declare(context, inspector)
 
     return Patch(

@@ -8,6 +8,7 @@ from typing import Any
 
 from indexfuse.hooks.patcher import State
 from indexfuse.indexer.mode import Mode
+from indexfuse.patches.common.harness.driver import Reply
 from indexfuse.patches.common.row_shards import ROW_SHARDS
 from indexfuse.plugin.report import Report
 
@@ -48,6 +49,8 @@ class LayerRecord:
     # Digests of the step's positions and of all its selections, unless this rank has only some.
     positions: str = ""
     selections: str = ""
+    # What the public module does otherwise. None if it was not asked.
+    parity: str | None = None
 
 
 @dataclass(frozen=True)
@@ -72,6 +75,8 @@ class Answers:
     digests: dict[str, list[str]] = field(default_factory=dict)
     # For `sharded`: a digest of each stage's answers.
     stages: dict[str, str] = field(default_factory=dict)
+    # For `drafts_change_nothing`.
+    greedy: list[Reply] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -140,7 +145,9 @@ class RunFolder:
         steps = sorted((_step(json.loads(line)) for line in lines), key=lambda step: step.number)
         mode, outcomes = (report.mode, report.outcomes) if (report := self.report()) else (None, ())
         splits_rows = any((each.patch, each.state) == (ROW_SHARDS, State.APPLIED) for each in outcomes)
-        return Run(Answers(**json.loads(answers.read_text())), steps, mode, splits_rows)
+        values = json.loads(answers.read_text())
+        values["greedy"] = [Reply(**each) for each in values["greedy"]]
+        return Run(Answers(**values), steps, mode, splits_rows)
 
 
 def _step(values: dict[str, Any]) -> StepRecord:

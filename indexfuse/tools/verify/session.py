@@ -14,7 +14,7 @@ import torch
 from indexfuse.indexer.config import positive_integer, read_config
 from indexfuse.indexer.spec import Family, IndexerSpec
 from indexfuse.patches.common.harness.driver import CONTEXT_LENGTH, Driver, Launch, parallelism
-from indexfuse.tools.verify import invariance
+from indexfuse.tools.verify import invariance, speculation
 from indexfuse.tools.verify.records import Answers, RunFolder, Stage
 
 RERUNS = 8
@@ -34,6 +34,8 @@ class Purpose(enum.Enum):
     DETERMINISTIC = "deterministic"
     # Only that check's own requests, alone, in an engine that was set up otherwise.
     RESTARTED = "restarted"
+    # Only the requests of `drafts_change_nothing`, in the deterministic mode without drafts.
+    UNDRAFTED = "undrafted"
 
 
 @dataclass(frozen=True)
@@ -90,6 +92,8 @@ def _launch_for(purpose: Purpose, launch: Launch) -> Launch:
         return launch
     most_requests = max(launch.max_requests, invariance.MAX_REQUESTS)
     launch = replace(launch, max_requests=most_requests, deterministic=purpose is not Purpose.VARIED_BATCHES)
+    if purpose is Purpose.UNDRAFTED:
+        return replace(launch, drafts=0)
     return invariance.restarted(launch) if purpose is Purpose.RESTARTED else launch
 
 
@@ -103,7 +107,7 @@ def run(engine: str, launch: Launch, folder: RunFolder, purpose: Purpose = Purpo
         launch = replace(launch, max_requests=WIDE_BATCH)
     parallel = bool(parallelism(launch.engine_arguments))
     scenarios = _scenarios(vocabulary, budget, brief=not has_gpu, wide=wide, parallel=parallel)
-    if purpose is Purpose.RESTARTED:
+    if purpose in (Purpose.RESTARTED, Purpose.UNDRAFTED):
         scenarios = []
     driver = _start(engine, _launch_for(purpose, launch), folder)
     try:
@@ -117,8 +121,11 @@ def run(engine: str, launch: Launch, folder: RunFolder, purpose: Purpose = Purpo
             folder.set_stage(Stage(f"{RERUNS} reruns"))
             driver.clear_prefix_cache()
             identical += driver.generate(scenario.prompts, scenario.new_tokens) == replies[:1]
-        digests = {}
-        if purpose not in (Purpose.PLAIN, Purpose.UNSHARDED):
+        digests, greedy = {}, []
+        if launch.drafts and purpose in (Purpose.DETERMINISTIC, Purpose.UNDRAFTED):
+            folder.set_stage(Stage("speculation"))
+            greedy = speculation.answer(driver, vocabulary, budget)
+        if purpose not in (Purpose.PLAIN, Purpose.UNSHARDED, Purpose.UNDRAFTED):
             folder.set_stage(Stage("batch invariance"))
             digests = invariance.answer(driver, vocabulary, budget, only_alone=purpose is Purpose.RESTARTED)
         folder.finish(
@@ -131,6 +138,7 @@ def run(engine: str, launch: Launch, folder: RunFolder, purpose: Purpose = Purpo
                 returned_selections=any(reply.selections for reply in replies),
                 digests=digests,
                 stages=stages,
+                greedy=greedy,
             )
         )
     finally:

@@ -2,8 +2,8 @@ import pytest
 import torch
 
 from indexfuse.indexer.weights import dequantize_blocks
+from indexfuse.kernels.front.invariant import project_invariant
 from indexfuse.kernels.front.project import Matrix, Projector
-from indexfuse.kernels.front.project_keys import project_keys
 from indexfuse.tools.models.small import quantize_blocks
 from tests.support import DEVICE, TARGET, counting, randn, same_bytes
 
@@ -14,6 +14,10 @@ pytestmark = pytest.mark.skipif(
 
 def can_project(hidden, latent, key_gates, matrix):
     return Projector(key_gates, matrix, TARGET).accepts(hidden, latent)
+
+
+def project_keys(hidden, weight, target):
+    return project_invariant(hidden, Matrix(weight), target)
 
 
 def operands(tokens, heads, hidden_size=2048, latent_size=512):
@@ -69,6 +73,32 @@ def test_a_tokens_keys_and_gates_are_the_same_bytes_in_any_step(heads, hidden_si
     for rows in (slice(0), slice(149, 150), slice(5, 22), slice(3, 67), slice(70, 135)):
         assert same_bytes(project_keys(hidden[rows], key_gates, TARGET), whole[rows])
     assert same_bytes(project_keys(hidden, key_gates[128:], TARGET), whole[:, 128:].contiguous())
+
+
+def test_queries_from_block_fp8_are_those_of_its_bf16_copy_in_any_step():
+    heads, width = (64, 1536) if DEVICE.type == "cuda" else (3, 256)
+    _, latent, _, weight = operands(300, heads, latent_size=width)
+    weight[:128, 128:256] *= 8
+    scaled = Matrix(*quantize_blocks(weight))
+    copy = Matrix(dequantize_blocks(*scaled).bfloat16())
+    whole = project_invariant(latent, copy, TARGET, torch.bfloat16)
+    exact = latent.double() @ copy.weight.double().T
+    assert (whole != exact.bfloat16()).float().mean() < 0.02
+    with counting() as counted:
+        for rows in (slice(7, 8), slice(5, 70), slice(1, 300)):
+            for matrix in (scaled, copy):
+                assert same_bytes(project_invariant(latent[rows], matrix, TARGET, torch.bfloat16), whole[rows])
+    assert counted.project_launches == 6
+
+
+@pytest.mark.parametrize(("dtype", "width"), [(torch.float32, 256), (torch.bfloat16, 100)])
+def test_what_the_invariant_kernel_cannot_read_is_invariant_too(dtype, width):
+    inputs, matrix = randn(70, width, dtype=dtype), Matrix(randn(130, width, dtype=dtype))
+    with counting() as counted:
+        whole = project_invariant(inputs, matrix, TARGET)
+        assert same_bytes(project_invariant(inputs[3:4], matrix, TARGET), whole[3:4])
+    assert counted.project_launches == 0
+    torch.testing.assert_close(whole, inputs.float() @ matrix.weight.float().T, atol=1e-4, rtol=0)
 
 
 @pytest.mark.gpu

@@ -25,6 +25,7 @@ from vllm import ModelRegistry
 from vllm.config import DeviceConfig, ModelConfig, SchedulerConfig, VllmConfig, set_current_vllm_config
 from vllm.model_executor import parameter
 from vllm.model_executor.layers import linear, rotary_embedding
+from vllm.model_executor.layers.quantization.utils.quant_utils import scaled_dequantize
 from vllm.model_executor.layers.rotary_embedding import get_rope
 from vllm.models.deepseek_v32 import attention
 from vllm.models.deepseek_v32.nvidia.model import DeepseekV32ForCausalLM
@@ -172,6 +173,9 @@ def build_layer(config, folder, monkeypatch):
         layer.rotary_emb = layer.indexer_rope_emb = get_rope(64, 8192, not interleaved, rope)
     tensors = {name.rpartition("indexer.")[2]: tensor for name, tensor in indexer_tensors(folder)[0].items()}
     layer.indexer.wq_b.bfloat16()
+    if "wk.weight_scale_inv" in tensors:
+        scales = tensors.pop("wk.weight_scale_inv")
+        tensors["wk.weight"] = scaled_dequantize(tensors["wk.weight"], scales, (128, 128), torch.bfloat16)
     layer.indexer.wk_weights_proj.weight = torch.cat(
         [tensors.pop("wk.weight"), tensors.pop("weights_proj.weight")]
     )

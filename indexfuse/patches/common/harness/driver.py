@@ -9,6 +9,9 @@ from typing import Any, Protocol
 
 import torch
 
+from indexfuse.kernels.common.layout import keys_per_page
+from indexfuse.kernels.front.reference import cache_views
+
 CONTEXT_LENGTH = 33792
 CHUNK_TOKENS = 4096
 MAX_REQUESTS = 4
@@ -81,6 +84,8 @@ class Reply:
     cached_tokens: int = 0
     # A digest of the selections, from engines that were asked to return them.
     selections: str = ""
+    # How fast the answer came is no part of it.
+    accepted_drafts: int = field(default=0, compare=False)
 
 
 def for_each(prompts: Sequence[object], new_tokens: int | Sequence[int]) -> Sequence[int]:
@@ -118,6 +123,16 @@ class LayerStep:
     recompute: Callable[[], torch.Tensor | None] | None
     # Set where ranks share a step's rows: those of `picked` that this rank has selected.
     own_rows: torch.Tensor | None = None
+
+    def written_keys(self, tokens_per_key: int = 1) -> torch.Tensor:
+        """The bytes of those that this step's tokens end."""
+        ends = self.positions % tokens_per_key == tokens_per_key - 1
+        keys, size = self.positions[ends].long() // tokens_per_key, keys_per_page(self.cache.shape)
+        place = self.block_table[self.requests[ends], keys // size].long(), keys % size
+        if self.cache.ndim == 3:
+            return self.cache.view(torch.uint8)[place]
+        codes, scales = (view[place] for view in cache_views(self.cache))
+        return torch.cat([codes, scales[:, None].view(torch.uint8)], dim=1)
 
 
 class Observer(Protocol):

@@ -13,6 +13,7 @@ from indexfuse.patches.common.choice import choose_mode, gpu_of, worker_device
 from indexfuse.patches.common.conditions import check_model
 from indexfuse.patches.common.layers import Layers, leave_to_stock
 from indexfuse.patches.common.linear import join, weights_reader
+from indexfuse.patches.common.rope_table import table_reader
 from indexfuse.patches.sglang import releases
 from indexfuse.patches.sglang.dsa.choice import setup_of
 from indexfuse.patches.sglang.engine import ENGINE
@@ -33,7 +34,7 @@ def _choose(context: PatchContext, config: Any) -> Choice | None:
     return replace(spec, encoding=mode.encoding(spec.encoding)), mode
 
 
-def _build(indexer: Any, spec: IndexerSpec, mode: Mode) -> LayerIndexer:
+def _build(context: PatchContext, indexer: Any, spec: IndexerSpec, mode: Mode) -> LayerIndexer:
     if mode.front is not Front.FUSED:
         return LayerIndexer(spec, mode)
     rotary = indexer.rotary_emb
@@ -41,7 +42,7 @@ def _build(indexer: Any, spec: IndexerSpec, mode: Mode) -> LayerIndexer:
     return DSALayer(
         replace(spec, encoding=replace(spec.encoding, rope_interleaved=not rotary.is_neox_style)),
         mode,
-        weights_reader(indexer, lambda: rotary.cos_sin_cache),
+        weights_reader(indexer, table_reader(context, ENGINE, mode, lambda: rotary.cos_sin_cache)),
         side_stream=indexer.alt_stream,
     )
 
@@ -68,4 +69,4 @@ def declare(context: PatchContext) -> Layers[Any]:
 
     if releases.CAN_CHOOSE_FRONT:
         context.wrap(f"{DSA_INDEXER}._can_use_dsa_indexer_fusion")(can_fuse)
-    return Layers(lambda indexer: (choice := choices[indexer]) and _build(indexer, *choice))
+    return Layers(lambda indexer: (choice := choices[indexer]) and _build(context, indexer, *choice))

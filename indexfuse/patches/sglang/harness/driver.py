@@ -78,6 +78,7 @@ class Driver:
             logprobs=[logprob for logprob, *_ in details.get("output_token_logprobs", ())],
             cached_tokens=details["cached_tokens"],
             selections=_digest(details["indexer_topk"]) if self._returns_selections else "",
+            accepted_drafts=details.get("spec_num_correct_drafts", 0),
         )
 
     def clear_prefix_cache(self) -> None:

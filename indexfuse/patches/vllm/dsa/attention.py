@@ -13,6 +13,7 @@ from indexfuse.kernels.attention.sparse import attend
 from indexfuse.kernels.common.layout import LATENT_DIM
 from indexfuse.patches.common import self_check
 from indexfuse.patches.common.warm_up import warm_up_attention
+from indexfuse.patches.vllm import releases
 from indexfuse.patches.vllm.start import before_capture
 from indexfuse.patches.vllm.targets import DSA_MODULE, FLASH_ATTENTION, FLASH_MLA, MLA_BACKENDS, SPARSE_BUILDER
 
@@ -32,6 +33,13 @@ def _keep_one_gemm(call: Call, self: Any) -> None:
     self._use_min_latency_gemm = False
 
 
+def _keep_the_checkpoints_scales(call: Call, self: Any, layer: Any) -> None:
+    """vLLM would quantise the matrix anew, with powers of two, and no module would have those weights."""
+    if getattr(layer, "prefix", "").endswith(".indexer.wq_b"):
+        self.use_deep_gemm_e8m0 = False
+    call()
+
+
 def _warm_up(mode: Mode, layer: Any, rows_per_request: range) -> None:
     warm_up_attention(
         layer.num_local_heads, layer.topk_indices_buffer.shape[1], layer.kv_cache, mode.target, paged=True
@@ -48,7 +56,12 @@ def declare_kernels(context: PatchContext, mode: Mode) -> None:
         rows = len(q_latent)
         indices = self.topk_indices_buffer[attn_metadata.topk_start :][:rows]
         pages = {"block_table": attn_metadata.block_table, "requests": attn_metadata.req_id_per_token[:rows]}
-        return attend(q_latent, q_rope, kv_c_and_k_pe_cache, indices, self.scale, mode.target, **pages), None
+        # ShardQ brings all ranks' heads, which must be summed as a decode step's are.
+        attended = attend(
+            q_latent, q_rope, kv_c_and_k_pe_cache, indices, self.scale, mode.target, **pages,
+            tiled_for=self.num_heads,
+        )  # fmt: skip
+        return attended, None
 
     before_capture(context, DeepseekV32Attention, functools.partial(_warm_up, mode))
     self_check.declare_attention(context, mode)
@@ -61,4 +74,5 @@ def declare(context: PatchContext, mode: Mode) -> None:
         context.replace(f"{backend}Backend.supports_batch_invariance", ignores=["cls"])(accept)
     context.wrap(f"{SPARSE_BUILDER}._prefill_route")(_stay_sparse)
     context.wrap(f"{DSA_MODULE}:DeepSeekV2FusedQkvAProjLinear.__init__")(_keep_one_gemm)
+    context.wrap(f"{releases.BLOCK_FP8_LINEAR}.process_weights_after_loading")(_keep_the_checkpoints_scales)
     declare_kernels(context, mode)

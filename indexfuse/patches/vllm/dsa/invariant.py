@@ -13,8 +13,6 @@ def _apply(context: PatchContext) -> None:
     attention, parallel = config.attention_config, config.parallel_config
     never = {
         "HiSparse": attention.hisparse_config,
-        # A prefill's rows would be attended with more heads than a decode's, and so in another tiling.
-        "sparse_mla_shard_q": parallel.tensor_parallel_size > 1 and attention.sparse_mla_shard_q,
         "an NVFP4 KV cache": "fp4" in config.cache_config.cache_dtype,
     }
     mode = invariance.require_lifting(

@@ -15,6 +15,7 @@ from indexfuse.indexer.spec import IndexerSpec
 from indexfuse.kernels.common.layout import HEAD_DIM
 from indexfuse.patches.common.layers import Layers, leave_to_stock
 from indexfuse.patches.common.linear import weights_reader
+from indexfuse.patches.common.rope_table import table_reader
 from indexfuse.patches.common.warm_up import warm_up
 from indexfuse.patches.vllm import selection_alone
 from indexfuse.patches.vllm.dsa import front, selection
@@ -40,7 +41,8 @@ def _build(context: PatchContext, spec: IndexerSpec, mode: Mode, attention: Any)
         return None
     if mode.front is Front.ENGINE and not mode.portable:
         return LayerIndexer(spec, mode)
-    return DSALayer(spec, mode, weights_reader(indexer, lambda: rotary.cos_sin_cache))
+    cos_sin = table_reader(context, ENGINE, mode, lambda: rotary.cos_sin_cache)
+    return DSALayer(spec, mode, weights_reader(indexer, cos_sin))
 
 
 def declare(context: PatchContext, spec: IndexerSpec, mode: Mode) -> None:

@@ -41,6 +41,8 @@ def arguments_for(launch: Launch) -> dict[str, Any]:
         arguments |= {"enforce_eager": True, "compilation_config": {}}
     if launch.drafts:
         arguments["speculative_config"] = {"method": "mtp", "num_speculative_tokens": launch.drafts}
+    if launch.drafts and launch.deterministic:
+        arguments["per_request_spec_decode_metrics"] = "summary"
     return {**arguments, **launch.engine_arguments}
 
 
@@ -78,4 +80,7 @@ def _reply(answer: Any) -> Reply:
     logprobs = [
         step[token].logprob for token, step in zip(output.token_ids, output.logprobs or (), strict=False)
     ]
-    return Reply(list(output.token_ids), logprobs, answer.num_cached_tokens or 0)
+    # How many steps accepted each number of drafts.
+    steps = getattr(getattr(output, "spec_decode_metrics", None), "histogram", ())
+    accepted = sum(drafts * count for drafts, count in enumerate(steps))
+    return Reply(list(output.token_ids), logprobs, answer.num_cached_tokens or 0, accepted_drafts=accepted)

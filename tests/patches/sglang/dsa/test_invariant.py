@@ -2,18 +2,20 @@
 # ruff: noqa: F811
 
 import argparse
+import functools
 from types import SimpleNamespace
 
 import pytest
 import torch
 
-from tests.patches.sglang.support import Server, start  # noqa: F401
+from tests.patches.sglang.support import Server, build_indexer, start  # noqa: F401
 from tests.patches.support import TOP_K, Watched, tiny_model
 
 # isort: split
 from sglang.srt.arg_groups import attention_hook, choices
 from sglang.srt.batch_invariant_ops import batch_invariant_ops
 from sglang.srt.layers.attention.dsa_backend import DeepseekSparseAttnBackend
+from sglang.srt.layers.quantization.fp8 import Fp8Config
 from sglang.srt.layers.radix_attention import RadixAttention
 from sglang.srt.mem_cache.memory_pool import DSATokenToKVPool, ReqToTokenPool
 from sglang.srt.model_executor.forward_batch_info import ForwardBatch, ForwardMode
@@ -159,6 +161,42 @@ def test_a_short_prefill_and_a_decode_run_our_kernel(start, under_verify, monkey
             startup_of("sglang").report.mode, runner, SimpleNamespace(layer_id=0, index_topk=TOP_K)
         )
     assert (counted.attention_launches, counted.bad_slots) == (2, 0)
+
+
+@pytest.mark.parametrize(
+    ("model", "fp8", "config"),
+    [
+        ("deepseek-v3.2", True, {}),
+        ("glm-5", False, {}),
+        ("deepseek-v3.2", False, {"index_apply_hadamard": False}),
+    ],
+)
+def test_the_module_has_the_real_indexers_keys_and_picks(start, tmp_path, monkeypatch, model, fp8, config):
+    if fp8:
+        monkeypatch.setattr(
+            "sglang.srt.layers.quantization.fp8.dispatch_w8a8_block_fp8_linear", lambda **_: None
+        )
+        quantised = functools.partial(build_indexer, quant_config=Fp8Config(True, weight_block_size=[128, 128]))
+        monkeypatch.setattr("tests.patches.sglang.support.build_indexer", quantised)
+    runner = start(model, **MODE, **kernels("fa3", "fa3"), fp8=fp8, config={"index_n_heads": 4, **config})
+    server, watched = Server(runner, tmp_path, "paged"), Watched(tmp_path)
+    watched.inspector.matched_engine = "sglang"
+    server.step(watched.inspector, ForwardMode.EXTEND, [range(TOP_K), range(1)])
+    server.step(watched.inspector, ForwardMode.EXTEND, [range(TOP_K, TOP_K + 3), range(1, 2)])
+    server.step(watched.inspector, ForwardMode.DECODE, [range(TOP_K + 3, TOP_K + 4), range(2, 3)])
+    assert [step.layers[0].parity for step in watched.finish()] == [""] * 3
+
+
+def test_a_rotation_that_the_modules_lack_stays_the_engines(start, tmp_path, monkeypatch, caplog):
+    server = Server(
+        start("glm-5", **MODE, **kernels("fa3", "fa3"), config={"index_n_heads": 4}), tmp_path, "paged"
+    )
+    rotary, watched = server.indexer.rotary_emb, Watched(tmp_path)
+    monkeypatch.setattr(rotary, "cos_sin_cache", rotary.cos_sin_cache[::2])
+    watched.inspector.matched_engine = "sglang"
+    server.step(watched.inspector, ForwardMode.EXTEND, [range(5), range(1)])
+    assert watched.records()[0].layers[0].parity == "cached keys"
+    assert "their picks will differ" in caplog.text
 
 
 def test_the_query_projection_keeps_one_kernel(start, under_verify):
