@@ -19,6 +19,10 @@ class DisagreementError(RuntimeError):
     """The ranks of one job would not run the same indexer."""
 
 
+def is_first_rank() -> bool:
+    return not (dist.is_available() and dist.is_initialized()) or dist.get_rank() == 0
+
+
 def exchange(message: str, timeout_seconds: float = TIMEOUT_SECONDS) -> list[str]:
     """Every rank's message, in the order of the ranks.
 

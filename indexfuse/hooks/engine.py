@@ -38,3 +38,7 @@ class Engine:
     load_target: str
     describe_worker: Callable[[Any], Worker | None]
     swallows_plugin_errors: bool
+    # Where the workers' metrics do not reach /metrics by themselves: the function that adds that route to an
+    # `app`, and ours that runs it and adds them.
+    metrics_target: str | None = None
+    add_metrics: Callable[[Callable[[], Any], Any], Any] | None = None

@@ -23,6 +23,8 @@ class Front(enum.StrEnum):
 class Mode:
     target: Target
     front: Front = Front.FUSED
+    # Set where steps of at least so many tokens take the engine's front instead.
+    engine_front_from: int | None = None
     # False for the selection alone, which is given the engine's scores.
     scores: bool = True
     # Why the front is not fused, or the scores are not ours.
@@ -52,10 +54,20 @@ class Mode:
     def path(self) -> str:
         return self.front.value if self.scores else "selection alone"
 
-    def __str__(self) -> str:
+    def path_of(self, tokens: int) -> str:
+        is_large = self.engine_front_from is not None and tokens >= self.engine_front_from
+        return Front.ENGINE.value if is_large else self.path
+
+    def facts(self, *, reasons: bool = True) -> list[str]:
+        """The most important first."""
+        path = self.path + f" below {self.engine_front_from} tokens" * (self.engine_front_from is not None)
         facts = {
             "portable with our attention": self.portable,
-            f"{self.path}: {self.reason}" if self.reason else self.path: True,
+            f"{path}: {self.reason}" if reasons and self.reason else path: True,
             "Hadamard basis" if self.hadamard else "plain basis": self.hadamard is not None,
+            "larger steps take the engine's front": reasons and self.engine_front_from is not None,
         }
-        return ", ".join(fact for fact, holds in facts.items() if holds)
+        return [fact for fact, holds in facts.items() if holds]
+
+    def __str__(self) -> str:
+        return ", ".join(self.facts())

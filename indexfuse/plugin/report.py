@@ -1,4 +1,4 @@
-"""What a worker decided, as data. The log line, `doctor` and `verify` render it."""
+"""What a worker decided, as data. The log, `doctor` and `verify` render it."""
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
@@ -28,6 +28,13 @@ class Report:
         modes: list[Any] = [each.result for each in self.outcomes if each.patch in INDEXER_PATCHES.values()]
         return next(filter(None, modes), None)
 
+    def refusal(self, *, strict: bool, deterministic: bool) -> str:
+        """Why a worker with this report must not start. Empty if it may."""
+        if not (self.failed and (strict or deterministic)):
+            return ""
+        mode = "Strict" if strict else "Deterministic"
+        return f"{'; '.join(map(str, self.failed))}. {mode} mode does not fall back to stock."
+
     def choices(self) -> str:
         """What ranks must agree on. Why a patch stayed out may name a rank's own device or paths."""
         kept = (each if each.state is State.APPLIED else replace(each, detail="") for each in self.outcomes)
@@ -50,5 +57,18 @@ class Report:
 
         return cls(values["engine"], values["version"], tuple(outcome(**each) for each in values["patches"]))
 
+    @property
+    def title(self) -> str:
+        return f"{indexfuse.__version__} in {self.engine} {self.version}"
+
+    def headline(self) -> str:
+        """What became of the model's indexer, in a line that fits a terminal."""
+        needed = (each for each in self.outcomes if each.state is not State.NOT_NEEDED)
+        indexer = next((each for each in needed if each.patch in INDEXER_PATCHES.values()), None)
+        if indexer is None:
+            return f"{self.title}: the model has no indexer to replace"
+        facts = self.mode.facts(reasons=False)[:2] if self.mode else ["stock runs"]
+        return f"{self.title}: {replace(indexer, detail=', '.join(facts))}"
+
     def __str__(self) -> str:
-        return f"{indexfuse.__version__} in {self.engine} {self.version}: {'; '.join(map(str, self.outcomes))}"
+        return f"{self.title}: {'; '.join(map(str, self.outcomes))}"

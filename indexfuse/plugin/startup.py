@@ -22,6 +22,8 @@ from indexfuse.hooks.engine import Engine, Worker
 from indexfuse.hooks.patcher import Outcome, Patcher, State
 from indexfuse.hooks.seams import SeamError, make_seam
 from indexfuse.hooks.specs import check_skipped_names, collect_patches, plugin_manager
+from indexfuse.patches.common.metrics import METRICS_PATCH
+from indexfuse.plugin.announcement import announce
 from indexfuse.plugin.report import Report
 from indexfuse.settings import (
     VARIABLES,
@@ -35,6 +37,10 @@ from indexfuse.settings import (
 )
 
 OPTIONS = "--additional-config indexfuse"
+# What follows if the engine no longer has one of the functions that start the plugin.
+RUNS_STOCK = "The engine runs stock."
+ONLY_VARIABLES = "Only the environment variables reach the plugin."
+NO_METRICS = "The plugin's metrics go to the log."
 
 
 class StartupError(RuntimeError):
@@ -64,6 +70,8 @@ class Startup:
         self._applied_with: Settings | None = None
         self._applied_to: Host | None = None
         self._warned: set[str] = set()
+        # What the engine's arguments gave, in the process that parsed them.
+        self._launcher_options: object = None
 
     @functools.cached_property
     def _manager(self) -> pluggy.PluginManager:
@@ -88,9 +96,11 @@ class Startup:
         with self._errors_stop_the_engine():
             self._settings()
             if self.engine.options_target:
-                self._hook(self.engine.options_target, create_config, essential=False)
-            self._hook(self.engine.parser_target, self._add_flag, essential=False)
-            self._hook(self.engine.load_target, load_model, essential=True)
+                self._hook(self.engine.options_target, create_config, ONLY_VARIABLES)
+            self._hook(self.engine.parser_target, self._add_flag, ONLY_VARIABLES)
+            self._hook(self.engine.load_target, load_model, RUNS_STOCK)
+            if self.engine.metrics_target:
+                self._hook(self.engine.metrics_target, self._add_metrics, NO_METRICS)
             self._schedule_import_patches()
 
     @contextlib.contextmanager
@@ -130,34 +140,37 @@ class Startup:
     def _settings(self, options: object = None) -> Settings:
         return Settings(**self._given(options))
 
-    def _hook(self, target: str, handler: Callable[..., Any], *, essential: bool) -> None:
+    def _hook(self, target: str, handler: Callable[..., Any], if_lost: str) -> None:
         def install(module: object) -> None:
             # This runs once. If the importer swallowed its error, the next import would pass unpatched.
             with self._errors_stop_the_engine():
                 try:
                     make_seam(target, handler, ignores=None).install()
                 except SeamError as error:
-                    self._lost_seam(error, essential=essential)
+                    self._lost_seam(error, if_lost)
 
         module = target.partition(":")[0]
         if module_exists(module):
             wrapt.register_post_import_hook(install, module)
         else:
-            self._lost_seam(SeamError(f"{target} was not found (no module {module})"), essential=essential)
+            self._lost_seam(SeamError(f"{target} was not found (no module {module})"), if_lost)
 
-    def _lost_seam(self, error: SeamError, *, essential: bool) -> None:
+    def _lost_seam(self, error: SeamError, consequence: str) -> None:
         settings = self._settings()
-        if settings.enable and settings.strict and essential:
+        if settings.enable and settings.strict and consequence == RUNS_STOCK:
             raise StartupError(f"indexfuse: cannot start in strict mode: {error}.") from error
         if settings.enable:
-            self._warn_once(
-                f"{error}. "
-                + (
-                    "The engine runs stock."
-                    if essential
-                    else "Only the environment variables reach the plugin."
-                )
-            )
+            self._warn_once(f"{error}. {consequence}")
+
+    def _add_metrics(self, call: Call, app: Any) -> Any:
+        """No patch, because ranks compare their patches, and only some share a process with a front end."""
+        settings = self._settings(self._launcher_options)
+        if settings.enable and METRICS_PATCH not in settings.skip and self.engine.add_metrics:
+            try:
+                return self.engine.add_metrics(call, app)
+            except SeamError as error:
+                self._lost_seam(error, NO_METRICS)
+        return call()
 
     def _add_flag(self, call: Call, parser: argparse.ArgumentParser) -> Any:
         result, enable = call(), self._enable
@@ -181,7 +194,7 @@ class Startup:
         # Only what is set travels, so that a variable which is set on the workers alone still holds.
         if isinstance(config, dict) and (given := self._given(config.get("indexfuse"))).get("enable"):
             ours = {"indexfuse": as_options(given), "indexfuse_version": indexfuse.__version__}
-            arguments.additional_config = {**config, **ours}
+            arguments.additional_config, self._launcher_options = {**config, **ours}, ours["indexfuse"]
 
     def _schedule_import_patches(self) -> None:
         if not self._settings().enable:
@@ -210,17 +223,23 @@ class Startup:
         except Exception as error:
             # This also runs while the plugin is off, when nothing in it may stop the engine.
             reason = f"the engine's worker has changed ({type(error).__name__}: {error})"
-            self._lost_seam(SeamError(reason), essential=True)
+            self._lost_seam(SeamError(reason), RUNS_STOCK)
             return
         if worker is not None:
             self.start_worker(worker)
+
+    def decide(self, worker: Worker, patcher: Patcher) -> tuple[Report, Settings]:
+        """Doctor calls this too, with a patcher that installs nothing."""
+        settings = self._settings(worker.options)
+        outcomes = tuple(patcher.apply(patch, worker.host, settings) for patch in self.patches)
+        return Report(self.engine.name, worker.host.version, outcomes), settings
 
     def start_worker(self, worker: Worker) -> None:
         settings = self._settings(worker.options)
         self._undo_stale_patches(settings, worker.host)
         self._applied_with, self._applied_to, self.report = settings, worker.host, None
         if settings.enable:
-            outcomes = [self.patcher.apply(patch, worker.host, settings) for patch in self.patches]
+            outcomes = list(self.decide(worker, self.patcher)[0].outcomes)
             if worker.fixed_ranks:
                 outcomes = self._share_failed_checks(outcomes, worker.host, settings)
             self.report = Report(self.engine.name, worker.host.version, tuple(outcomes))
@@ -274,15 +293,11 @@ class Startup:
             raise
 
     def _announce(self, report: Report, settings: Settings, host: Host) -> None:
-        if report.failed and (settings.strict or host.deterministic):
-            mode = "Strict" if settings.strict else "Deterministic"
-            raise StartupError(f"indexfuse {report}. {mode} mode does not fall back to stock.")
-        if report.failed:
-            self._log.warning("indexfuse %s. Stock code runs in its place.", report)
-        elif any(outcome.untested for outcome in report.outcomes):
-            self._log.warning("indexfuse %s. The checks passed, but this release is untested.", report)
-        else:
-            self._log.info("indexfuse %s.", report)
+        from indexfuse.hooks.agreement import is_first_rank
+
+        if refusal := report.refusal(strict=settings.strict, deterministic=host.deterministic):
+            raise StartupError(f"indexfuse {report.title}: {refusal}")
+        announce(report, self._log, is_first_rank=is_first_rank())
 
     def _warn_once(self, message: str) -> None:
         if message not in self._warned:

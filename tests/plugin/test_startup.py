@@ -1,4 +1,4 @@
-"""Startup's own logic, on a toy. tests/engines has its meeting with the real engines."""
+"""Startup's own logic, on a toy. tests/patches has its meeting with the real engines."""
 
 import argparse
 import importlib
@@ -15,6 +15,7 @@ from indexfuse import __version__
 from indexfuse import patches as built_in
 from indexfuse.hooks import Host, Moment, NotNeeded, Unsupported, agreement, hookimpl
 from indexfuse.hooks.engine import Engine, Worker
+from indexfuse.hooks.patcher import Outcome, State
 from indexfuse.indexer.mode import Front, Mode
 from indexfuse.kernels.common.launch import Target
 from indexfuse.plugin.report import Report
@@ -115,15 +116,45 @@ def test_off_changes_nothing_but_the_flag(toy, caplog, summaries, environment):
     assert toy.load() == caplog.messages == summaries == []
 
 
-def test_one_line_says_what_was_applied_and_why_not(toy, caplog):
-    toy.patches += [toy.patch("b", then=raising(NotNeeded("dense model"))), toy.patch("c")]
+def test_a_short_line_says_what_serves_and_details_have_their_own(toy, caplog):
+    mode = Mode(target=Target(90, 132), front=Front.SPLIT, reason="LoRA " * 30, hadamard=True)
+    toy.patches = [
+        replace(toy.patch("dsa-indexer"), apply=lambda context: context.note(str(mode)) or mode),
+        *(toy.patch("a"), toy.patch("b", then=raising(NotNeeded("dense model"))), toy.patch("c")),
+    ]
     toy.register(ON | {"INDEXFUSE_SKIP": "C"})
     assert toy.name not in sys.modules
+    caplog.set_level(logging.DEBUG, "toy")
     assert toy.load() == ["a"]
-    outcomes = "a applied; b not needed (dense model); c left out (named in INDEXFUSE_SKIP)"
-    assert caplog.record_tuples == [
-        ("toy", logging.INFO, f"indexfuse {__version__} in {toy.name} 1.0: {outcomes}.")
+    assert [line[1:] for line in caplog.record_tuples] == [
+        (
+            logging.INFO,
+            f"indexfuse {__version__} in {toy.name} 1.0: dsa-indexer applied (split path, Hadamard basis).",
+        ),
+        (logging.INFO, f"indexfuse: dsa-indexer applied ({mode})."),
+        (logging.INFO, "indexfuse: a applied."),
+        (logging.DEBUG, "indexfuse: b not needed (dense model)."),
+        (logging.INFO, "indexfuse: c left out (named in INDEXFUSE_SKIP)."),
     ]
+
+
+def test_other_ranks_log_only_that_line_and_their_own_failures(toy, caplog, monkeypatch):
+    monkeypatch.setattr(agreement, "is_first_rank", lambda: False)
+    toy.patches.append(toy.patch("dsa-indexer", then=raising(Unsupported("cuda:3 is too old"))))
+    toy.register(ON)
+    toy.load()
+    assert [(level, line.partition(": ")[2]) for _, level, line in caplog.record_tuples] == [
+        (logging.INFO, "dsa-indexer could not apply (stock runs)."),
+        (logging.WARNING, "dsa-indexer could not apply (cuda:3 is too old). Stock code runs in its place."),
+    ]
+
+
+@pytest.mark.parametrize("front", Front)
+def test_the_longest_first_line_fits_a_terminal(front):
+    limit = None if front is Front.ENGINE else 1024
+    mode = Mode(target=Target(80, 108), front=front, engine_front_from=limit, portable=True, hadamard=True)
+    report = Report("sglang", "0.5.20", (Outcome("dsa-indexer", State.APPLIED, result=mode),))
+    assert len(f"indexfuse {report.headline()}.") <= 120
 
 
 def test_the_report_holds_what_the_line_says_and_survives_json(toy, caplog):
@@ -137,15 +168,15 @@ def test_the_report_holds_what_the_line_says_and_survives_json(toy, caplog):
         ("dsa-indexer", "applied"),
         ("b", "left out"),
     ]
-    assert caplog.messages == [f"indexfuse {copy}."]
+    assert caplog.messages[0] == f"indexfuse {copy.headline()}."
 
 
-def test_a_patch_follows_those_that_it_needs_and_stays_out_with_them(toy, caplog):
+def test_a_patch_follows_those_that_it_needs_and_stays_out_with_them(toy):
     toy.patches = [toy.patch("b", needs=("a",)), toy.patch("a"), toy.patch("c")]
-    toy.register(ON)
+    startup = toy.register(ON)
     assert toy.load() == ["a", "b", "c"]
     assert toy.load(options={"skip": ["a"]}) == ["c"]
-    assert "b not needed (it needs a, which is not in place)" in caplog.messages[-1]
+    assert "b not needed (it needs a, which is not in place)" in str(startup.report)
 
 
 def test_a_need_that_is_no_patch_is_a_failure(toy):
@@ -165,7 +196,7 @@ def test_a_flag_parsed_after_registration_enables_it(toy):
 def test_a_draft_model_is_no_new_start(toy, caplog):
     toy.register(ON)
     assert toy.load() == toy.module("runner").Runner(None).load() == ["a"]
-    assert len(caplog.records) == 1
+    assert caplog.text.count(" 1.0: ") == 1
 
 
 @pytest.mark.parametrize(
@@ -176,8 +207,7 @@ def test_a_fallback_or_an_untested_release_warns(toy, caplog, then, version, lay
     toy.patches = [toy.patch("a", then=then)]
     toy.register(ON)
     assert toy.load(Host(version)) == layers
-    [(_, level, line)] = caplog.record_tuples
-    assert level == logging.WARNING
+    [line] = [line for _, level, line in caplog.record_tuples if level == logging.WARNING]
     assert message in line
 
 
@@ -226,7 +256,7 @@ def test_a_bad_setting_only_warns_in_any_other_start(toy, caplog):
 def test_a_stranger_among_the_variables_is_named_and_a_service_is_not(toy, caplog):
     toy.register(ON | {"INDEXFUSE_DEBUG": "1", "INDEXFUSE_SERVICE_HOST": "10.0.0.1"})
     assert toy.load() == ["a"]
-    assert caplog.messages[:-1] == ["indexfuse: INDEXFUSE_DEBUG is not a setting, and is ignored."]
+    assert caplog.messages[:-2] == ["indexfuse: INDEXFUSE_DEBUG is not a setting, and is ignored."]
 
 
 def test_a_workers_variable_holds_unless_the_launcher_set_another_value(toy, caplog):
@@ -381,4 +411,4 @@ def test_another_ranks_failed_self_check_keeps_stock_here_too(toy, caplog, monke
     toy.patches = [toy.patch("a"), toy.patch("b")]
     toy.register(ON)
     assert toy.load() == ["b"]
-    assert "a could not apply (rank 1's self-check: wrong bytes); b applied" in caplog.text
+    assert "a could not apply (rank 1's self-check: wrong bytes)" in caplog.text

@@ -21,6 +21,7 @@ class Counters(NamedTuple):
     bad_slots: int = 0
     bad_positions: int = 0
     attention_launches: int = 0
+    redone_rows: int = 0
 
     def since(self, earlier: "Counters") -> "Counters":
         return Counters(*(now - then for now, then in zip(self, earlier, strict=True)))
@@ -40,6 +41,7 @@ BAD_PAGES = _index("bad_pages")
 BAD_SLOTS = _index("bad_slots")
 BAD_POSITIONS = _index("bad_positions")
 ATTENTION_LAUNCHES = _index("attention_launches")
+REDONE_ROWS = _index("redone_rows")
 
 _storage: dict[torch.device, torch.Tensor] = {}
 
@@ -72,7 +74,7 @@ class CounterReader:
         on_gpu = torch.cuda.is_available()
         self._copy = torch.zeros(len(Counters._fields), dtype=torch.int64, device="cpu", pin_memory=on_gpu)
         self._done = torch.cuda.Event() if on_gpu else None
-        self._pending = False
+        self.is_pending = False
 
     def request(self) -> None:
         storage = next(iter(_storage.values()), None)
@@ -81,15 +83,15 @@ class CounterReader:
         self._copy.copy_(storage, non_blocking=True)
         if self._done is not None:
             self._done.record()
-        self._pending = True
+        self.is_pending = True
 
     def collect(self) -> Counters | None:
-        if not self._pending:
+        if not self.is_pending:
             return None
         # Even a query would break a capture.
         if self._done is not None and (torch.cuda.is_current_stream_capturing() or not self._done.query()):
             return None
-        self._pending = False
+        self.is_pending = False
         return Counters(*self._copy.tolist())
 
 

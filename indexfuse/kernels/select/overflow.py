@@ -9,7 +9,7 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from indexfuse.kernels.common.counters import NAN_ROWS, OVERFLOW_ROWS, count
+from indexfuse.kernels.common.counters import NAN_ROWS, OVERFLOW_ROWS, REDONE_ROWS, count
 from indexfuse.kernels.common.launch import INTERPRETED, Launch, Target, Temporary, kernel
 from indexfuse.kernels.common.primitives import await_inputs, load_in_place, loop_condition, release_next_kernel
 from indexfuse.kernels.common.rows import request_of, visible_keys
@@ -122,7 +122,7 @@ def _overflow_kernel(
                 selection, row, request, k, slot_table, slot_table_stride, offsets, out, out_stride, counters
             )
             count(counters, NAN_ROWS, has_nan | saw_nan)
-            count(counters, OVERFLOW_ROWS, finishes)
+            count(counters, OVERFLOW_ROWS if requests is None else REDONE_ROWS, finishes)
         tl.debug_barrier()
         cursor = end_tile
 

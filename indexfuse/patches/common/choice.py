@@ -47,6 +47,8 @@ class Setup:
     not_portable: str = ""
     why_selection_alone: str = ""
     why_engine_front: str = ""
+    # Steps of at least so many tokens take the engine's front, whatever the others take.
+    engine_front_from: int | None = None
     why_split: str = ""
     # Whether stock rotates its keys. None if this cache has no basis.
     stock_hadamard: bool | None = None
@@ -99,6 +101,7 @@ def choose_mode(spec: IndexerSpec, gpu: Gpu, setup: Setup, settings: Settings) -
     return replace(
         mode,
         front=Front.ENGINE if setup.why_engine_front else Front.SPLIT if why_split else Front.FUSED,
+        engine_front_from=None if setup.why_engine_front else setup.engine_front_from,
         reason=setup.why_engine_front or why_split,
         hadamard=hadamard,
         pow2_scales=setup.pow2_scales,

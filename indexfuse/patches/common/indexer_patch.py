@@ -2,6 +2,7 @@
 
 import importlib
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from indexfuse.hooks import Patch, PatchContext
 from indexfuse.hooks.engine import Engine
@@ -9,8 +10,16 @@ from indexfuse.hooks.seams import resolve
 from indexfuse.indexer.config import Family
 from indexfuse.patches.common.conditions import require_indexer
 
+if TYPE_CHECKING:
+    from indexfuse.indexer.mode import Mode
+
 INDEXER_PATCHES = {family: f"{family.name.lower()}-indexer" for family in Family}
 UNORDERED = "Stock top-k returns its winners in thread order, so greedy answers do not repeat."
+
+
+def applied_mode(context: PatchContext) -> "Mode | None":
+    """None if the engine's own indexer runs."""
+    return next((context.applied[name] for name in INDEXER_PATCHES.values() if name in context.applied), None)
 
 
 def indexer_patch(engine: Engine, tested: str, family: Family, target: str, *, why: str, until: str) -> Patch:

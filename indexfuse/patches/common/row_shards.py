@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from indexfuse.hooks import NotNeeded, Patch, PatchContext
 from indexfuse.hooks.engine import Engine
 from indexfuse.indexer.config import Family, family_of
-from indexfuse.patches.common.indexer_patch import INDEXER_PATCHES
+from indexfuse.patches.common.indexer_patch import applied_mode
 from indexfuse.settings import ShardRows
 
 if TYPE_CHECKING:
@@ -22,7 +22,7 @@ def declare_row_shards(
 ) -> None:
     """The engine's module imports the engine, so it is loaded late. `ranks_of` stands in for its group."""
     family = family_of(context.host.model_config)
-    mode = context.applied.get(INDEXER_PATCHES[family]) if family else None
+    mode = applied_mode(context)
     if mode is None or not mode.scores or family is Family.QSA:
         raise NotNeeded("it serves only where we score for DSA or V4")
     if context.settings.shard_rows is ShardRows.NEVER:

@@ -5,6 +5,7 @@ import functools
 from indexfuse.indexer.config import Family
 from indexfuse.patches.common.fault_log import fault_log_patch
 from indexfuse.patches.common.indexer_patch import UNORDERED, indexer_patch
+from indexfuse.patches.common.metrics import metrics_patch
 from indexfuse.patches.common.row_shards import row_shards_patch
 from indexfuse.patches.sglang.dsa import invariant
 from indexfuse.patches.sglang.engine import ENGINE, TESTED
@@ -43,6 +44,7 @@ PATCHES = (
     offset_width.TRITON_ATTENTION,
     ray_actors.PATCH,
     fault_log_patch(ENGINE, f"{RUNNER}.init_cuda_graphs", f"{RUNNER}.forward", TESTED),
+    metrics_patch(ENGINE, f"{RUNNER}.forward", TESTED),
 )
 
 __all__ = ["ENGINE", "PATCHES"]

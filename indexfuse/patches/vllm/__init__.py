@@ -5,6 +5,7 @@ import functools
 from indexfuse.indexer.config import Family
 from indexfuse.patches.common.fault_log import fault_log_patch
 from indexfuse.patches.common.indexer_patch import UNORDERED, indexer_patch
+from indexfuse.patches.common.metrics import metrics_patch
 from indexfuse.patches.common.row_shards import row_shards_patch
 from indexfuse.patches.vllm.dsa import invariant
 from indexfuse.patches.vllm.engine import ENGINE, TESTED
@@ -39,6 +40,7 @@ PATCHES = (
     shared_selections.PATCH,
     elastic_ranks.PATCH,
     fault_log_patch(ENGINE, f"{WORKER}.compile_or_warm_up_model", f"{WORKER}.execute_model", TESTED),
+    metrics_patch(ENGINE, f"{WORKER}.execute_model", TESTED),
 )
 
 __all__ = ["ENGINE", "PATCHES"]

@@ -1,12 +1,14 @@
 """Where the plugin meets vLLM's start-up."""
 
 import importlib.metadata
+import logging
+from collections.abc import Callable
 from typing import Any
 
 from indexfuse.hooks import Host
 from indexfuse.hooks.engine import Engine, Worker
 from indexfuse.patches.common.conditions import text_config_of
-from indexfuse.patches.vllm.targets import ARGUMENTS, WORKER
+from indexfuse.patches.vllm.targets import ARGUMENTS, METRICS_MODULE, WORKER
 
 TESTED = ">=0.35.0,<=0.36.0"
 
@@ -38,6 +40,12 @@ def _describe_worker(worker: Any) -> Worker:
     return Worker(host, options, job_store=store)
 
 
+def _add_metrics(attach_route: Callable[[], Any], app: Any) -> Any:
+    from indexfuse.patches.vllm.metrics_route import add_to_route
+
+    return add_to_route(attach_route, app, logging.getLogger(ENGINE.logger))
+
+
 ENGINE = Engine(
     name="vllm",
     plugin_group="vllm.general_plugins",
@@ -49,4 +57,6 @@ ENGINE = Engine(
     load_target=f"{WORKER}.load_model",
     describe_worker=_describe_worker,
     swallows_plugin_errors=False,
+    metrics_target=f"{METRICS_MODULE}:attach_router",
+    add_metrics=_add_metrics,
 )

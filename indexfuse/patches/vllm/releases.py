@@ -4,6 +4,7 @@ import importlib.metadata
 from typing import Any
 
 import torch
+from vllm import envs
 from vllm.config import CUDAGraphMode
 from vllm.model_executor.layers import sparse_attn_indexer
 from vllm.v1.attention import backend
@@ -59,6 +60,21 @@ skips_scoring = _attends_densely if _before("0.35") else sparse_attn_indexer.sho
 
 def shares_scoring(config: Any) -> bool:
     return in_range(_VERSION, ">=0.32,<0.34") and config.parallel_config.tensor_parallel_size > 1
+
+
+def shards_hidden_states_from(config: Any) -> int | None:
+    """The tokens from which a tensor-parallel DSA step gives each rank only its share of them."""
+    parallel, speculation = config.parallel_config, config.speculative_config
+    if _before("0.35") or parallel.tensor_parallel_size == 1 or envs.VLLM_RESIDUAL_SP_MIN_TOKENS <= 0:
+        return None
+    stays_whole = (
+        parallel.pipeline_parallel_size > 1
+        or config.attention_config.hisparse_config is not None
+        or getattr(speculation, "uses_aux_hidden_states", False)
+        or envs.VLLM_BATCH_INVARIANT
+        or torch.version.hip
+    )
+    return None if stays_whole else max(envs.VLLM_RESIDUAL_SP_MIN_TOKENS, parallel.tensor_parallel_size)
 
 
 def most_keys(chunk: Any) -> int:

@@ -2,6 +2,9 @@
 
 ARGUMENTS = "vllm.engine.arg_utils:EngineArgs"
 WORKER = "vllm.v1.worker.gpu_worker:Worker"
+METRICS_MODULE = "vllm.entrypoints.serve.instrumentator.metrics"
+# Every worker has this method, with the plugin or without, and nothing reads its result.
+METRICS_RPC = "check_health"
 RESCALE = "vllm.distributed.elastic_ep.elastic_execute:ElasticEPScalingExecutor.prepare_reconfiguration"
 # The model, its speculators and DeepSeek-V4.1's replay layers all capture through this method.
 CAPTURE = "vllm.v1.worker.gpu.cudagraph_utils:CudaGraphManager.capture"

@@ -68,7 +68,7 @@ def test_gated_rows_are_selected_exactly(monkeypatch, dtype, page_keys):
     with counting() as counted:
         picked = topk_paged(*inputs, 16, requests=requests)
     assert torch.equal(picked, select_reference.select_topk(score_paged(*inputs), inputs[4], 16))
-    assert (counted.score_launches, counted.overflow_rows) == (2, 0)
+    assert (counted.score_launches, counted.redone_rows) == (2, 0)
 
 
 def test_a_page_outside_the_pool_scores_minus_infinity_and_is_counted():

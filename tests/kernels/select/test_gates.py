@@ -116,7 +116,7 @@ def test_short_and_long_rows_of_several_requests(heads):
     with counting() as counted:
         picked = topk_paged(*inputs, requests=requests)
     assert torch.equal(picked, composed(*inputs, requests=requests))
-    assert (counted.score_launches, counted.select_launches, counted.overflow_rows) == (2, 1, 0)
+    assert (counted.score_launches, counted.select_launches, counted.redone_rows) == (2, 1, 0)
     assert counted.bad_pages > 0
 
 
@@ -130,7 +130,7 @@ def test_rows_whose_gate_is_too_high_are_scored_again(monkeypatch):
         picked = topk_paged(*inputs, **options)
     positions = composed(*inputs, requests=options["requests"])
     assert torch.equal(picked, slots_of(table[0], positions.clamp(min=0)).int().where(positions >= 0, -1))
-    assert counted.overflow_rows > 0
+    assert counted.redone_rows > 0
 
 
 def test_launches_do_not_follow_the_longest_request():
@@ -164,4 +164,4 @@ def test_a_long_prefill_equals_scoring_and_then_selecting(heads, keys):
             graph.replay()
         assert torch.equal(picked, expected)
     assert (counted.score_launches, counted.nan_rows) == (2, 301 * (keys == "NaN"))
-    assert 0 <= counted.overflow_rows - counted.nan_rows <= 3
+    assert 0 <= counted.redone_rows - counted.nan_rows <= 3

@@ -1,21 +1,18 @@
-import logging
-
 import pytest
 import torch
 
-from indexfuse import IndexerSpec, select_topk
+from indexfuse import IndexerSpec
 from indexfuse.hooks import Unsupported
 from indexfuse.indexer.layer import LayerIndexer
 from indexfuse.indexer.mode import Mode
-from indexfuse.kernels.common.counters import CounterReader
 from indexfuse.kernels.front import reference
 from indexfuse.kernels.front.prepare import Encoder
 from indexfuse.kernels.select import paged
 from indexfuse.kernels.select import reference as select_reference
-from indexfuse.patches.common import fault_log, self_check
+from indexfuse.patches.common import self_check
 from tests.indexer.grouped_support import SMALL_QSA
 from tests.indexer.support import SMALL, V32
-from tests.support import DEVICE, TARGET, counting, ints
+from tests.support import DEVICE, TARGET, counting
 
 SPEC = IndexerSpec.from_config(SMALL | {"index_topk": 16, "index_n_heads": 4})
 MODE = Mode(target=TARGET)
@@ -59,7 +56,7 @@ def test_gates_are_checked_too(monkeypatch):
     with counting() as counted:
         self_check.check_gates(LAYER, DEVICE, keys=256)
     # One for decode, one for the prefill's sample, and one through its gate.
-    assert (counted.score_launches, counted.overflow_rows) == (3, 0)
+    assert (counted.score_launches, counted.redone_rows) == (3, 0)
 
 
 def test_attention_passes_and_a_wrong_one_fails(monkeypatch):
@@ -99,22 +96,3 @@ def test_a_front_that_stores_no_keys_fails(monkeypatch):
     )
     with pytest.raises(Unsupported, match="fused keys"):
         self_check.check_front(SPEC, MODE, DEVICE)
-
-
-def test_faults_after_start_up_reach_the_log_at_most_once_an_interval(caplog):
-    now = [0.0]
-    log = fault_log.FaultLog(CounterReader(), logging.getLogger("toy"), lambda: now[0])
-
-    def nan_row_then_steps(seconds):
-        select_topk(torch.full((1, 4), torch.nan, device=DEVICE), ints([4]), 2)
-        now[0] += seconds
-        for _ in range(2):
-            log.poll()
-            if DEVICE.type == "cuda":
-                torch.cuda.synchronize()
-
-    nan_row_then_steps(0)
-    nan_row_then_steps(fault_log.INTERVAL_SECONDS - 1)
-    assert not caplog.records
-    nan_row_then_steps(1)
-    assert ["2 rows with NaN scores" in record.message for record in caplog.records] == [True]

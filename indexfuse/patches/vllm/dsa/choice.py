@@ -31,6 +31,7 @@ def setup_of(context: PatchContext) -> Setup:
         other_scorers(config),
         not_portable=in_use(needs_stock_kernels),
         why_engine_front=in_use(keeps_its_front),
+        engine_front_from=releases.shards_hidden_states_from(config),
         stock_hadamard=False,
         why_stock_basis=in_use(writes_keys),
         shares_pages=in_use({"--kv-transfer-config": config.kv_transfer_config}),

@@ -70,8 +70,9 @@ def test_off_applies_no_patch(start, monkeypatch):
 def test_every_patch_binds_and_can_be_undone(start, caplog, monkeypatch):
     listen(caplog, monkeypatch)
     start()
-    (line,) = (record.message for record in caplog.records if record.name == "vllm.indexfuse")
-    assert "dsa-indexer applied (fused, plain basis); v4-indexer not needed" in line
+    lines = [record.message for record in caplog.records if record.name == "vllm.indexfuse"]
+    assert lines[0].endswith(": dsa-indexer applied (fused, plain basis).")
+    assert max(map(len, lines)) <= 80
     assert not is_stock()
     startup_of("vllm").patcher.undo()
     assert is_stock()
@@ -127,6 +128,13 @@ def test_options_alone_turn_a_worker_on(start, monkeypatch):
     monkeypatch.delenv("INDEXFUSE_ENABLE")
     start(change=lambda config: config.additional_config.update(indexfuse={"split": True}))
     assert outcome().detail.startswith("split path")
+
+
+@pytest.mark.parametrize(("tokens", "path"), [("2048", "fused below 2048 tokens"), ("0", "fused")])
+def test_the_line_is_true_for_the_steps_whose_hidden_states_are_sharded(start, monkeypatch, tokens, path):
+    monkeypatch.setenv("VLLM_RESIDUAL_SP_MIN_TOKENS", tokens)
+    start(change=setting("parallel_config", "tensor_parallel_size", 2))
+    assert startup_of("vllm").report.headline().endswith(f"({path}, plain basis)")
 
 
 def test_lora_keeps_the_front_that_applies_adapters(start):

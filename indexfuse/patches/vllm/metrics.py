@@ -1,0 +1,37 @@
+"""Each of vLLM's workers keeps its metrics, and hands them over when the front end asks."""
+
+import logging
+from typing import Any
+
+from indexfuse.hooks import Call, PatchContext
+from indexfuse.patches.common.indexer_patch import applied_mode
+from indexfuse.patches.common.meter import Meter
+from indexfuse.patches.vllm.engine import ENGINE
+from indexfuse.patches.vllm.targets import METRICS_RPC, WORKER
+
+
+def declare(context: PatchContext) -> None:
+    meter: Meter | None = None
+
+    @context.wrap(f"{WORKER}.compile_or_warm_up_model")
+    def warm_up_uncounted(call: Call) -> Any:
+        nonlocal meter
+        result, parallel = call(), context.host.engine_config.parallel_config
+        ranks = (parallel.data_parallel_index, *divmod(parallel.rank, parallel.tensor_parallel_size))
+        log = logging.getLogger(ENGINE.logger)
+        meter = meter or Meter(applied_mode(context), ranks, log, "no /metrics route asks this worker")
+        return result
+
+    @context.wrap(f"{WORKER}.execute_model")
+    def count_step(call: Call, scheduler_output: Any) -> Any:
+        if meter is None or not (tokens := scheduler_output.total_num_scheduled_tokens):
+            return call()
+        return meter.step(call, tokens)
+
+    @context.wrap(f"{WORKER}.{METRICS_RPC}")
+    def answer(call: Call) -> Any:
+        call()
+        if meter is None:
+            return None
+        meter.poll()
+        return meter.take()
