@@ -12,15 +12,21 @@ import sys
 import tempfile
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 from pathlib import Path
 from unittest import mock
+
+from indexfuse.patches.common.harness.driver import LOOPBACK
+from indexfuse.patches.common.harness.simulated_gpu import stand_in_for
 
 ROOT = Path(__file__).parents[1]
 RECORD, WHEELS = ROOT / "benchmarks/releases.json", ROOT / ".venv/releases"
 RELEASES = {
     "sglang": ["0.5.20", "0.5.21", "0.5.22", "0.5.23", "1.0.1"],
     "vllm": ["0.30.0", "0.31.0", "0.32.0", "0.33.0", "0.34.0", "0.35.0", "0.36.0"],
+}
+DETERMINISTIC = {
+    "sglang": (["--enable-deterministic-inference"], {}),
+    "vllm": ([], {"VLLM_BATCH_INVARIANT": "1"}),
 }
 
 
@@ -40,68 +46,56 @@ def unpacked(engine, version):
     return folder
 
 
-def deterministic_mode(engine):
-    """Only the patches are told. The engine itself would refuse the mode without a GPU."""
-    from indexfuse.patches import ENGINES
-
-    def describe(engine_object, stock=ENGINES[engine].describe_worker):
-        worker = stock(engine_object)
-        return replace(worker, host=replace(worker.host, deterministic=True))
-
-    return mock.patch.dict(ENGINES, {engine: replace(ENGINES[engine], describe_worker=describe)})
-
-
 def preview_here(engine):
     """In a process of its own: each patch's outcome, in every mode that has seams of its own."""
-    from tests.patches.support import (
-        allow_missing_flash_attention,
-        allow_missing_torchvision,
-        use_vllms_gpu_models,
-    )
+    from tests.patches.support import allow_missing_torchvision
 
     allow_missing_torchvision()
-    if engine == "vllm":
-        allow_missing_flash_attention()
-        use_vllms_gpu_models()
+    # The command line of older vLLMs imports this for SageMaker.
+    stand_in_for(["model_hosting_container_standards"])
 
     from indexfuse.patches.common.invariance import ATTENTION_PATCH
-    from indexfuse.patches.common.row_shards import NOT_PARALLEL, ROW_SHARDS
-    from indexfuse.tools.doctor.command import merged
-    from indexfuse.tools.doctor.preview import FAMILY_MODELS, preview
+    from indexfuse.patches.common.row_shards import ROW_SHARDS
+    from indexfuse.tools.doctor.command import FAMILY_MODELS, default_launches, merged
+    from indexfuse.tools.doctor.preview import preview
+    from indexfuse.tools.doctor.question import launch_module
+    from indexfuse.tools.models.small import find_config
 
-    outcomes = {each.patch: each for each in merged(preview(engine, FAMILY_MODELS))}
-    if outcomes[ROW_SHARDS].detail == NOT_PARALLEL:
-        with mock.patch(f"indexfuse.patches.{engine}.row_shards.group_size", return_value=2):
-            shards = [each for each in merged(preview(engine, FAMILY_MODELS[:2])) if each.patch == ROW_SHARDS]
-        outcomes[ROW_SHARDS] = shards[0]
+    def outcomes_of(models, *flags, **variables):
+        with (
+            default_launches(engine, map(find_config, models)) as launches,
+            mock.patch.dict(os.environ, variables),
+        ):
+            answers = [preview(engine, [*arguments, *flags]) for arguments in launches]
+        if errors := [answer.error or answer.refusal for answer in answers if not answer.report]:
+            sys.exit("\n".join(errors))
+        return {each.patch: each for each in merged(answer.report for answer in answers)}
+
+    launch_module(engine).simulate_gpu(90)
+    version, dsa = importlib.metadata.version(engine), FAMILY_MODELS[:1]
+    outcomes = outcomes_of(FAMILY_MODELS)
+    outcomes[ROW_SHARDS] = outcomes_of(dsa, "--tensor-parallel-size", "2")[ROW_SHARDS]
     # Older releases refuse the portable path by design.
-    is_newest = importlib.metadata.version(engine) == RELEASES[engine][-1]
-    for switch in ["INDEXFUSE_SELECTION_ONLY", *["INDEXFUSE_PORTABLE"] * is_newest]:
-        with mock.patch.dict(os.environ, {switch: "1"}):
-            outcomes |= {
-                each.patch: each for report in preview(engine, FAMILY_MODELS).values() for each in report.failed
-            }
-    with deterministic_mode(engine):
-        outcomes |= {
-            each.patch: each
-            for each in merged(preview(engine, FAMILY_MODELS[:1]))
-            if each.patch == ATTENTION_PATCH
-        }
+    for switch in ["INDEXFUSE_SELECTION_ONLY", *["INDEXFUSE_PORTABLE"] * (version == RELEASES[engine][-1])]:
+        switched = outcomes_of(FAMILY_MODELS, **{switch: "1"})
+        outcomes |= {name: each for name, each in switched.items() if each.state == "could not apply"}
+    if not outcomes[ATTENTION_PATCH].detail.startswith("only for"):
+        flags, variables = DETERMINISTIC[engine]
+        outcomes[ATTENTION_PATCH] = outcomes_of(dsa, *flags, **variables)[ATTENTION_PATCH]
     patches = {
         name: {"state": each.state, "detail": each.detail} | ({"path": each.result.path} if each.result else {})
         for name, each in outcomes.items()
     }
-    return {"engine": engine, "version": importlib.metadata.version(engine), "patches": patches}
+    return {"engine": engine, "version": version, "patches": patches}
 
 
 def examine(release):
     paths = os.pathsep.join([str(unpacked(*release)), str(ROOT)])
     variables = {name: value for name, value in os.environ.items() if "INDEXFUSE" not in name}
-    variables |= {
+    variables |= LOOPBACK | {
         "PYTHONPATH": paths,
-        "TRITON_INTERPRET": "1",
+        "TRITON_INTERPRET": "0",
         "CUDA_VISIBLE_DEVICES": "",
-        "HF_HUB_OFFLINE": "1",
     }
     command = [sys.executable, "-m", "scripts.releases", "--inside", release[0]]
     result = subprocess.run(command, env=variables, capture_output=True, text=True, check=False)

@@ -50,7 +50,7 @@ class PatchContext:
         self.applied = applied or {}
         self.seams: list[Seam] = []
         self.notes: list[str] = []
-        self.checks: list[Callable[[], None]] = []
+        self.checks: list[Callable[[], object]] = []
 
     def wrap(self, target: str) -> Callable[[Handler], Handler]:
         """For a handler that adds to the engine's function, and runs it through `call()`."""
@@ -65,7 +65,7 @@ class PatchContext:
         for target in targets:
             resolve(target)
 
-    def check(self, test: Callable[[], None]) -> None:
+    def check(self, test: Callable[[], object]) -> None:
         """Run `test` on this worker before anything is installed. If it raises on any rank, all keep stock."""
         self.checks.append(test)
 

@@ -51,7 +51,7 @@ def in_range(version: str, releases: str) -> bool:
         return not releases
 
 
-def _first_problem(checks: Iterable[Callable[[], None]]) -> str:
+def _first_problem(checks: Iterable[Callable[[], object]]) -> str:
     try:
         for check in checks:
             check()

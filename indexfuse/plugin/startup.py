@@ -94,7 +94,7 @@ class Startup:
             return call()
 
         with self._errors_stop_the_engine():
-            self._settings()
+            self.settings()
             if self.engine.options_target:
                 self._hook(self.engine.options_target, create_config, ONLY_VARIABLES)
             self._hook(self.engine.parser_target, self._add_flag, ONLY_VARIABLES)
@@ -137,7 +137,7 @@ class Startup:
             self._warn_once(f"{variable} is not a setting, and is ignored.")
         return given
 
-    def _settings(self, options: object = None) -> Settings:
+    def settings(self, options: object = None) -> Settings:
         return Settings(**self._given(options))
 
     def _hook(self, target: str, handler: Callable[..., Any], if_lost: str) -> None:
@@ -156,7 +156,7 @@ class Startup:
             self._lost_seam(SeamError(f"{target} was not found (no module {module})"), if_lost)
 
     def _lost_seam(self, error: SeamError, consequence: str) -> None:
-        settings = self._settings()
+        settings = self.settings()
         if settings.enable and settings.strict and consequence == RUNS_STOCK:
             raise StartupError(f"indexfuse: cannot start in strict mode: {error}.") from error
         if settings.enable:
@@ -164,7 +164,7 @@ class Startup:
 
     def _add_metrics(self, call: Call, app: Any) -> Any:
         """No patch, because ranks compare their patches, and only some share a process with a front end."""
-        settings = self._settings(self._launcher_options)
+        settings = self.settings(self._launcher_options)
         if settings.enable and METRICS_PATCH not in settings.skip and self.engine.add_metrics:
             try:
                 return self.engine.add_metrics(call, app)
@@ -173,7 +173,7 @@ class Startup:
         return call()
 
     def _add_flag(self, call: Call, parser: argparse.ArgumentParser) -> Any:
-        result, enable = call(), self._enable
+        result, enable = call(), self.enable
 
         class Enable(argparse.Action):
             def __call__(self, *_: Any, **__: Any) -> None:
@@ -183,7 +183,7 @@ class Startup:
             parser.add_argument("--indexfuse", action=Enable, nargs=0, help="Serve with indexfuse's kernels.")
         return result
 
-    def _enable(self) -> None:
+    def enable(self) -> None:
         # Engines drop the arguments that they do not know, but their workers inherit the environment.
         os.environ["INDEXFUSE_ENABLE"] = "1"
         self._schedule_import_patches()
@@ -197,7 +197,7 @@ class Startup:
             arguments.additional_config, self._launcher_options = {**config, **ours}, ours["indexfuse"]
 
     def _schedule_import_patches(self) -> None:
-        if not self._settings().enable:
+        if not self.settings().enable:
             return
         for patch in self.patches:
             if patch.moment is Moment.IMPORT:
@@ -206,7 +206,7 @@ class Startup:
 
     def _apply_on_import(self, patch: Patch, module: object) -> None:
         # A worker's own options may have switched this patch off since it was scheduled.
-        settings = self._applied_with or self._settings()
+        settings = self._applied_with or self.settings()
         if not settings.enable:
             return
         outcome = self.patcher.apply(patch, Host(importlib.metadata.version(self.engine.name)), settings)
@@ -230,12 +230,12 @@ class Startup:
 
     def decide(self, worker: Worker, patcher: Patcher) -> tuple[Report, Settings]:
         """Doctor calls this too, with a patcher that installs nothing."""
-        settings = self._settings(worker.options)
+        settings = self.settings(worker.options)
         outcomes = tuple(patcher.apply(patch, worker.host, settings) for patch in self.patches)
         return Report(self.engine.name, worker.host.version, outcomes), settings
 
     def start_worker(self, worker: Worker) -> None:
-        settings = self._settings(worker.options)
+        settings = self.settings(worker.options)
         self._undo_stale_patches(settings, worker.host)
         self._applied_with, self._applied_to, self.report = settings, worker.host, None
         if settings.enable:

@@ -177,7 +177,14 @@ def _add_doctor(commands: Any) -> None:
     parser = commands.add_parser("doctor", help="say whether the plugin would work here, and why not")
     parser.set_defaults(run=_doctor)
     parser.add_argument(
-        "--model", metavar="PATH", help="a config.json, a model's folder, or a name of verify's"
+        "--model", metavar="PATH|ID", help="a config.json, a model's folder, a hub id, or a name of verify's"
+    )
+    parser.add_argument("--gpu", metavar="ARCH", help="answer for eight of these, such as sm90 or H100")
+    parser.add_argument(
+        "command",
+        nargs="*",
+        metavar="-- COMMAND",
+        help="your launch command, such as: -- vllm serve MODEL -tp 8",
     )
     parser.add_argument("--json", action="store_true", help="print the report as JSON")
 
@@ -185,7 +192,7 @@ def _add_doctor(commands: Any) -> None:
 def _doctor(arguments: argparse.Namespace, console: Console) -> int:
     from indexfuse.tools.doctor import command
 
-    findings = command.examine(arguments.model)
+    findings = command.examine(arguments.model, arguments.gpu, arguments.command)
     if arguments.json:
         print(json.dumps(dataclasses.asdict(findings), indent=2))
     else:

@@ -1,36 +1,21 @@
 """Lets an engine's wheel import on a machine without its GPU dependencies."""
 
-import importlib.abc
-import importlib.machinery
-import importlib.util
 import json
+import os
 import statistics
 import sys
 from unittest.mock import MagicMock
 
+from indexfuse.patches.common.harness.simulated_gpu import stand_in_for
+from indexfuse.tools.doctor.command import run_preview
 from indexfuse.tools.models import small as models
 from indexfuse.tools.verify import checks
 from indexfuse.tools.verify.inspector import Inspector
 from indexfuse.tools.verify.records import Answers, RunFolder, Stage
+from tests.support import ROOT
 
 TOP_K = 64
 TINY = {"hidden_size": 256, "q_lora_rank": 128, "index_topk": TOP_K, "max_position_embeddings": 8192}
-
-
-class _AbsentPackage(importlib.abc.MetaPathFinder, importlib.abc.Loader):
-    def __init__(self, name):
-        self.name = name
-
-    def find_spec(self, fullname, path, target=None):
-        if fullname.partition(".")[0] == self.name:
-            return importlib.machinery.ModuleSpec(fullname, self, is_package=True)
-        return None
-
-    def create_module(self, spec):
-        return MagicMock(__name__=spec.name, __path__=[], __spec__=spec)
-
-    def exec_module(self, module):
-        pass
 
 
 def allow_missing_torchvision():
@@ -38,7 +23,7 @@ def allow_missing_torchvision():
     import transformers.utils
 
     if not transformers.utils.is_torchvision_available():
-        sys.meta_path.append(_AbsentPackage("torchvision"))
+        stand_in_for(["torchvision"])
         sys.modules.setdefault("sglang.srt.multimodal.exact_gpu_image_preprocess", MagicMock())
 
 
@@ -57,6 +42,14 @@ def use_vllms_gpu_models():
 
     for model in (DeepseekV32ForCausalLM, DeepseekV4ForCausalLM, Qwen4ExpForCausalLM):
         ModelRegistry.register_model(model.__name__, model)
+
+
+def ask_doctor(folder, engine, launches, arch=90):
+    """In doctor's own process, which must do without torchvision here too."""
+    (folder / "sitecustomize.py").write_text(f"import {__name__} as s; s.allow_missing_torchvision()")
+    paths = os.pathsep.join(map(str, (folder, ROOT)))
+    variables = {name: value for name, value in os.environ.items() if "INDEXFUSE" not in name}
+    return run_preview(engine, launches, arch, variables | {"PYTHONPATH": paths, "TRITON_INTERPRET": "0"})
 
 
 def tiny_model(folder, name, *, fp8=False, **changes):

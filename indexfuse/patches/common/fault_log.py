@@ -67,19 +67,19 @@ def fault_log_patch(engine: Engine, warm_up: str, step: str, tested: str) -> Pat
             raise NotNeeded("no indexer is replaced")
         from indexfuse.kernels.common.counters import CounterReader
 
-        log = FaultLog(CounterReader(), logging.getLogger(engine.logger), mode.scratch_bytes)
-        is_warm = False
+        log: FaultLog | None = None
 
         # vLLM's warm-up takes steps too, before it captures on dummy batches.
         @context.wrap(warm_up)
         def warm_up_unwatched(call: Call) -> Any:
-            nonlocal is_warm
-            result, is_warm = call(), True
+            nonlocal log
+            result = call()
+            log = log or FaultLog(CounterReader(), logging.getLogger(engine.logger), mode.scratch_bytes)
             return result
 
         @context.wrap(step)
         def poll_then_step(call: Call) -> Any:
-            if is_warm:
+            if log:
                 log.poll()
             return call()
 

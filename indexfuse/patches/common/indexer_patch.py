@@ -1,5 +1,6 @@
 """The patch that replaces one family's indexer in one engine."""
 
+import functools
 import importlib
 from dataclasses import replace
 from typing import TYPE_CHECKING
@@ -38,7 +39,7 @@ def indexer_patch(engine: Engine, tested: str, family: Family, target: str, *, w
 
         device, patch = choice.worker_device(), importlib.import_module(f"{package}.{module}")
         # vLLM's memory profiling captures graphs before any warm-up, and its eager pass may skip our kernels.
-        counter_storage(device)
+        context.check(functools.partial(counter_storage, device))
         setup = patch.setup_of(context)
         mode = choice.choose_mode(spec, choice.gpu_of(device), setup, context.settings)
         spec = replace(spec, encoding=mode.encoding(spec.encoding))

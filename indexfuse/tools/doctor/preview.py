@@ -1,56 +1,71 @@
-"""What each patch would do in one engine. Two engines cannot share a process, so `python -m` this module."""
+"""What a worker would decide for a command line. Engines cannot share a process, so `python -m` this module."""
 
-import importlib
+import contextlib
+import io
 import json
 import os
 import sys
-import tempfile
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
-from indexfuse import patches as built_in
 from indexfuse.hooks.patcher import Patcher
-from indexfuse.hooks.seams import resolve
-from indexfuse.hooks.specs import collect_patches, plugin_manager
-from indexfuse.indexer.config import read_config
+from indexfuse.plugin.entry import startup_of
 from indexfuse.plugin.report import Report
-from indexfuse.settings import Settings
-from indexfuse.tools.models import small as models
-
-# One model of each family.
-FAMILY_MODELS = ("deepseek-v3.2", "deepseek-v4", "qwen-qsa")
-# What a patch looks at beside the indexer's own keys.
-_KEPT_KEYS = ("dtype", "quantization_config")
+from indexfuse.settings import SettingsError
+from indexfuse.tools.doctor.question import launch_module
 
 
-def _engine_config(model: str) -> dict[str, Any]:
-    """The engine reads a small, clean config with the same indexer, however the file was saved."""
-    source = models.find_config(model)
-    real = read_config(source)
-    real["dtype"] = real.get("dtype") or real.get("torch_dtype")
-    return models.small_config(source) | {key: real[key] for key in _KEPT_KEYS if real.get(key)}
+@dataclass(frozen=True)
+class Answer:
+    """It is for the plugin turned on, whether or not the command does that."""
+
+    enabled: bool = False
+    report: Report | None = None
+    # Why the start would stop: in the plugin, or else in the engine's own handling of its arguments.
+    refusal: str = ""
+    error: str = ""
+
+    def to_json(self) -> dict[str, Any]:
+        return {**vars(self), "report": self.report and self.report.to_json()}
+
+    @classmethod
+    def from_json(cls, values: dict[str, Any]) -> "Answer":
+        return cls(**{**values, "report": values["report"] and Report.from_json(values["report"])})
 
 
-def preview(engine_name: str, model_names: Sequence[str]) -> dict[str, Report]:
-    engine, settings = built_in.ENGINES[engine_name], Settings.from_environment(os.environ)
-    default_worker = importlib.import_module(
-        f"indexfuse.patches.{engine_name}.harness.default_worker"
-    ).default_worker
-    resolve(engine.load_target)
-    patches, reports = collect_patches(plugin_manager(built_in), engine_name), {}
-    for model in model_names:
-        with tempfile.TemporaryDirectory(prefix="indexfuse-") as folder:
-            models.write_config(Path(folder), _engine_config(model), engine_name)
-            with default_worker(Path(folder)) as engine_object:
-                worker = engine.describe_worker(engine_object)
-                assert worker is not None
-                patcher = Patcher(install=False)
-                outcomes = tuple(patcher.apply(patch, worker.host, settings) for patch in patches)
-        reports[model] = Report(engine_name, worker.host.version, outcomes)
-    return reports
+def preview(engine: str, arguments: Sequence[str]) -> Answer:
+    answer, printed = Answer(), io.StringIO()
+
+    def turn_on(options: object) -> None:
+        nonlocal answer
+        answer = Answer(enabled=startup_of(engine).settings(options).enable)
+        startup_of(engine).enable()
+
+    try:
+        # Engines write a model's defaults into the environment.
+        with mock.patch.dict(os.environ), contextlib.redirect_stderr(printed):
+            engine_object = launch_module(engine).launched_worker(list(arguments), turn_on)
+            worker = startup_of(engine).engine.describe_worker(engine_object)
+            assert worker is not None
+            report, settings = startup_of(engine).decide(worker, Patcher(install=False))
+    except SettingsError as error:
+        return replace(answer, refusal=str(error))
+    except SystemExit as stop:
+        # A parser prints its reason, after its usage.
+        reason = stop.code if isinstance(stop.code, str) else printed.getvalue().rpartition("error: ")[2]
+        return replace(answer, error=" ".join(reason.split()) or "it would only print its help")
+    except Exception as error:
+        return replace(answer, error=" ".join(f"{type(error).__name__}: {error}".split()))
+    refusal = report.refusal(strict=settings.strict, deterministic=worker.host.deterministic)
+    return replace(answer, report=report, refusal=refusal)
 
 
 if __name__ == "__main__":
-    result, name, *names = sys.argv[1:]
-    Path(result).write_text(json.dumps({model: each.to_json() for model, each in preview(name, names).items()}))
+    exchange = Path(sys.argv[1])
+    name, arch, launches = json.loads(exchange.read_text())
+    if arch:
+        launch_module(name).simulate_gpu(arch)
+    exchange.with_suffix(".answer").write_text(json.dumps([preview(name, each).to_json() for each in launches]))

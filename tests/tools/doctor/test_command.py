@@ -2,13 +2,16 @@
 
 import importlib.metadata
 import json
+import os
 
 import pytest
+import torch
 
 from indexfuse.hooks.patcher import Outcome, State
 from indexfuse.plugin.report import Report
 from indexfuse.tools.cli import main
-from indexfuse.tools.doctor import command, preview
+from indexfuse.tools.doctor import command, question
+from indexfuse.tools.doctor.preview import Answer
 from indexfuse.tools.models import small as models
 from tests.indexer.support import V32
 from tests.support import ROOT
@@ -22,26 +25,28 @@ CLEAN = json.loads(models.find_config("glm-5").read_text())
 
 @pytest.fixture
 def doctor(monkeypatch, capsys):
-    installed, changes, version = {"vllm": "0.32.0"}, {}, importlib.metadata.version
+    installed, changes, answers, version = {"vllm": "0.32.0"}, {}, {}, importlib.metadata.version
 
     def version_of(name):
         if name in ("vllm", "sglang") and name not in installed:
             raise importlib.metadata.PackageNotFoundError(name)
         return installed.get(name) or version(name)
 
-    def recorded(engine, names):
+    def recorded(engine, launches, arch, environment):
         patches = RECORDS[engine, installed[engine]]["patches"] | changes
         outcomes = tuple(Outcome(name, State(each["state"]), each["detail"]) for name, each in patches.items())
-        return dict.fromkeys(names, Report(engine, installed[engine], outcomes))
+        run.asked = (launches, arch, environment)
+        answer = Answer(report=Report(engine, installed[engine], outcomes))
+        return [answers.get(number, answer) for number in range(len(launches))]
 
     def run(*arguments):
-        status = main(["doctor", *map(str, arguments)])
+        status = main(["doctor", "--gpu", "sm90", *map(str, arguments)])
         output = capsys.readouterr()
         return status, " ".join((output.out + output.err).split())
 
     monkeypatch.setattr(importlib.metadata, "version", version_of)
     monkeypatch.setattr(command, "run_preview", recorded)
-    run.installed, run.changes = installed, changes
+    run.installed, run.changes, run.answers = installed, changes, answers
     return run
 
 
@@ -92,13 +97,81 @@ def test_no_engine_is_a_problem(doctor):
     assert (status, "Neither sglang nor vllm is installed" in output) == (1, True)
 
 
-def test_an_engine_that_cannot_be_imported_is_reported_by_its_error(tmp_path, monkeypatch):
-    (tmp_path / "vllm.py").write_text(
-        r"raise ImportError('1 error\n  libcuda.so.1 is missing\nSee the manual')"
+def test_an_engine_that_cannot_be_imported_is_reported_by_its_error(tmp_path):
+    (tmp_path / "vllm.py").write_text(r"raise ImportError('1 error\n  libcuda.so.1 is missing')")
+    (answer,) = command.run_preview("vllm", [["any"]], None, {**os.environ, "PYTHONPATH": str(tmp_path)})
+    assert answer.error == "ImportError: 1 error libcuda.so.1 is missing"
+
+
+def test_only_the_models_own_family_is_asked_about_and_one_failure_spares_the_others(doctor):
+    doctor.answers[1] = Answer(error="no TileLang")
+    assert (doctor("--model", "glm-5")[0], len(doctor.asked[0])) == (0, 1)
+    status, output = doctor()
+    assert (status, "with deepseek-v4: no TileLang" in output, "dsa-indexer would apply" in output) == (
+        1,
+        True,
+        True,
     )
-    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
-    with pytest.raises(RuntimeError, match=r"libcuda\.so\.1 is missing"):
-        command.run_preview("vllm", ["glm-5"])
+
+
+def test_without_a_gpu_it_says_how_to_name_one(monkeypatch, capsys):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    assert (main(["doctor"]), "add --gpu sm90" in capsys.readouterr().out) == (1, True)
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        ["A=b c", "vllm", "serve", "m", "-tp", "8"],
+        ["env", "A=b c", "/opt/venv/bin/vllm", "serve", "m", "-tp", "8"],
+        ["A=b c", "python3.12", "-m", "vllm.entrypoints.openai.api_server", "m", "-tp", "8"],
+        ["A='b c' vllm serve m \\\n  -tp 8"],
+    ],
+)
+def test_a_command_reaches_its_engine_however_it_is_written(doctor, words):
+    doctor.installed["sglang"] = "1.0.1"
+    status, output = doctor("--", *words)
+    launches, arch, environment = doctor.asked
+    assert (status, launches, arch, environment["A"]) == (0, [["m", "-tp", "8"]], 90, "b c")
+    assert ("vllm 0.32.0, with this command" in output, "sglang" in output) == (True, False)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status", "cause"),
+    [
+        (["--", "docker", "run", "vllm"], 2, "must begin with one of `sglang serve`"),
+        (["--", "vllm serve 'm"], 2, "No closing quotation"),
+        (["--model", "glm-5", "--", "vllm", "serve", "m"], 2, "Drop --model"),
+        (["--gpu", "gfx942"], 2, "must be one of sm80"),
+        (["--", "sglang", "serve", "m"], 1, "sglang is not installed"),
+        (["--", "INDEXFUSE_ENABLED=1", "vllm", "serve", "m"], 1, "Did you mean INDEXFUSE_ENABLE?"),
+        (["--", "VLLM_PLUGINS=", "vllm", "serve", "m"], 1, "shuts the plugin out"),
+    ],
+)
+def test_a_bad_question_is_named_before_any_engine_is_imported(doctor, arguments, status, cause):
+    actual, output = doctor(*arguments)
+    assert (actual, cause in output, hasattr(doctor, "asked")) == (status, True, False)
+
+
+@pytest.mark.parametrize(
+    ("gpu", "arch"),
+    [("SM_90", 90), ("sm90a", 90), ("9.0", 90), ("NVIDIA H200", 90), ("sm100", 100), ("12.0", 120)],
+)
+def test_a_gpu_may_be_named_in_the_usual_ways(gpu, arch):
+    assert question.read_arch(gpu) == arch
+
+
+def test_a_hub_id_fetches_only_the_config_files(tmp_path, monkeypatch):
+    def download(name, allow_patterns):
+        if name != "zai-org/GLM-5":
+            raise OSError("404 Client Error.\nRepository Not Found")
+        assert allow_patterns == ["config.json", "hf_quant_config.json"]
+        return str(tmp_path)
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
+    assert question.find_model("zai-org/GLM-5") == tmp_path
+    with pytest.raises(ValueError, match=r"models/glm is no path here, and the hub did not .* 404"):
+        question.find_model("models/glm")
 
 
 @pytest.mark.parametrize(
@@ -112,7 +185,13 @@ def test_an_engine_that_cannot_be_imported_is_reported_by_its_error(tmp_path, mo
 )
 def test_the_engine_sees_the_same_config_however_it_was_saved(tmp_path, saved):
     (tmp_path / "config.json").write_bytes(saved)
-    assert preview._engine_config(str(tmp_path)) == preview._engine_config("glm-5")
+    (tmp_path / "hf_quant_config.json").write_bytes(
+        '{"quantization": {"quant_algo": "NVFP4"}}'.encode("utf-16")
+    )
+    for name, source in {"saved": tmp_path, "clean": models.find_config("glm-5")}.items():
+        question.write_stand_in(source, tmp_path / name, "vllm")
+    assert (tmp_path / "saved/config.json").read_text() == (tmp_path / "clean/config.json").read_text()
+    assert "NVFP4" in (tmp_path / "saved/hf_quant_config.json").read_text()
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,6 @@
 
 import collections
 import operator
-import os
 from dataclasses import replace
 from types import SimpleNamespace
 from unittest.mock import MagicMock
@@ -36,7 +35,6 @@ from vllm.engine.arg_utils import AsyncEngineArgs, EngineArgs
 from vllm.entrypoints.launchers import frontend_selection
 from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers import indexer_topk
-from vllm.model_executor.models import registry
 from vllm.models.deepseek_v32 import attention
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 from vllm.v1.worker import gpu_worker
@@ -47,17 +45,16 @@ from indexfuse.hooks.patcher import State
 from indexfuse.kernels.front import reference
 from indexfuse.kernels.select import reference as select_reference
 from indexfuse.patches.common.fault_log import FaultLog
-from indexfuse.patches.common.harness.driver import CONTEXT_LENGTH, Copies
+from indexfuse.patches.common.harness.driver import Copies
 from indexfuse.patches.vllm import steps
 from indexfuse.patches.vllm.harness import dsa_probe, probe
-from indexfuse.patches.vllm.harness.default_worker import default_worker
 from indexfuse.plugin.entry import startup_of
 from indexfuse.plugin.startup import StartupError
 from indexfuse.settings import SettingsError
 from indexfuse.tools.verify import checks
 from indexfuse.tools.verify.inspector import Inspector
 from indexfuse.tools.verify.records import Answers, RunFolder, Stage
-from tests.patches.support import TOP_K, tiny_model
+from tests.patches.support import TOP_K
 from tests.support import counting, filled_cache, ints, queries
 
 
@@ -518,9 +515,3 @@ def test_a_changed_target_leaves_stock_whole_or_stops_a_strict_start(start, monk
     monkeypatch.setenv("INDEXFUSE_STRICT", "1")
     with pytest.raises(StartupError, match="index_q_fp8"):
         start()
-
-
-def test_doctor_has_models_inspected_in_its_own_process(tmp_path):
-    tiny_model(tmp_path, "deepseek-v3.2", max_position_embeddings=CONTEXT_LENGTH)
-    with default_worker(tmp_path):
-        assert registry._run_in_subprocess(os.getpid) == os.getpid()

@@ -1,0 +1,94 @@
+"""What doctor is asked about, from the forms in which people have it: a launch command, a model and a GPU."""
+
+import importlib
+import json
+import re
+import shlex
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from indexfuse.indexer.config import expand_home, read_config
+from indexfuse.patches import ENGINES
+from indexfuse.tools.models import small as models
+
+# Engines find a ModelOpt checkpoint's quantisation only here.
+QUANTISATION_FILE = "hf_quant_config.json"
+CARDS = {
+    "a100": 80,
+    "a800": 80,
+    "l40s": 89,
+    "h20": 90,
+    "h100": 90,
+    "h200": 90,
+    "h800": 90,
+    "b200": 100,
+    "b300": 103,
+}
+_ARCHS = (80, 86, 89, 90, 100, 103, 110, 120, 121)
+# What a patch looks at beside the indexer's own keys.
+_KEPT_KEYS = ("dtype", "quantization_config")
+
+
+class Command(NamedTuple):
+    engine: str
+    arguments: list[str]
+    # Those that are set in front of it.
+    variables: dict[str, str]
+
+
+def launch_module(engine: str) -> Any:
+    return importlib.import_module(f"indexfuse.patches.{engine}.harness.launch")
+
+
+def read_command(words: Sequence[str]) -> Command:
+    """It may also come as one quoted word, with its line continuations."""
+    rest = shlex.split(words[0].replace("\\\n", " ")) if len(words) == 1 else list(words)
+    variables = {}
+    while rest and ((setting := re.fullmatch(r"(\w+)=(.*)", rest[0], re.DOTALL)) or rest[0] in ("env", "exec")):
+        variables |= {setting[1]: setting[2]} if setting else {}
+        del rest[0]
+    rest[:1] = [re.sub(r"^python[\d.]*$", "python", Path(program).name) for program in rest[:1]]
+    starts = {start: engine for engine in ENGINES for start in launch_module(engine).COMMANDS}
+    for start, engine in starts.items():
+        if tuple(rest[: len(start)]) == start:
+            return Command(engine, rest[len(start) :], variables)
+    known = ", ".join(f"`{' '.join(start)}`" for start in starts)
+    raise ValueError(f"The command must begin with one of {known}, not with `{' '.join(rest[:3])}`.")
+
+
+def read_arch(gpu: str) -> int:
+    word = re.sub(r"^(nvidia|sm)|[\s_.-]", "", gpu.strip().lower())
+    arch = CARDS.get(word) or (int(digits[1]) if (digits := re.fullmatch(r"(\d{2,3})[af]?", word)) else 0)
+    if arch not in _ARCHS:
+        known = ", ".join([*(f"sm{each}" for each in _ARCHS), *map(str.upper, CARDS)])
+        raise ValueError(f"--gpu is {gpu!r}, but must be one of {known}. For other GPUs, run doctor on one.")
+    return arch
+
+
+def find_model(model: str) -> Path:
+    """A built-in model, a path, or a hub id, of which only the config files are fetched."""
+    if (
+        expand_home(model).exists()
+        or not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", model)
+        or model.endswith(".json")
+    ):
+        return models.find_config(model)
+    import huggingface_hub
+
+    try:
+        folder = huggingface_hub.snapshot_download(model, allow_patterns=["config.json", QUANTISATION_FILE])
+    except Exception as error:
+        cause = str(error).strip().splitlines()[0]
+        raise ValueError(f"{model} is no path here, and the hub did not give its config: {cause}") from error
+    return Path(folder)
+
+
+def write_stand_in(source: Path, folder: Path, engine: str) -> None:
+    """The engine reads a small, clean config with the same indexer, however the files were saved."""
+    real = read_config(source)
+    real["dtype"] = real.get("dtype") or real.get("torch_dtype")
+    config = models.small_config(source) | {key: real[key] for key in _KEPT_KEYS if real.get(key)}
+    models.write_config(folder, config, engine)
+    if (quantisation := (source if source.is_dir() else source.parent) / QUANTISATION_FILE).exists():
+        (folder / QUANTISATION_FILE).write_text(json.dumps(read_config(quantisation)))
