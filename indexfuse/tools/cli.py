@@ -138,6 +138,10 @@ def _add_bench(commands: Any) -> None:
     parser.add_argument(
         "--model", nargs="+", action="extend", metavar="NAME|PATH", help="default: those of each suite"
     )
+    parser.add_argument(
+        "--prompts", type=expand_home, nargs="+", action="extend", default=[], metavar="FILE",
+        help=f"in {SERVING}, with a model's own weights: long texts on which to compare logprobs, one a file",
+    )  # fmt: skip
     parser.add_argument("--json", type=_output_file, metavar="FILE", help="write the results here")
     parser.add_argument("--plot", type=_output_file, metavar="FILE", help="draw the ratios; needs matplotlib")
 
@@ -156,18 +160,30 @@ def _bench(arguments: argparse.Namespace, console: Console) -> int:
         console.print(
             "No engine: stock here is indexfuse's own split path, and for attention its kernel for whole rows."
         )
+    engine_arguments, deterministic = dict(arguments.engine_arg), arguments.deterministic
+    own = command.plan_comparisons(
+        engine, chosen.get(SERVING, ()), engine_arguments, arguments.prompts, deterministic
+    )
     cells: list[command.Cell] = []
+
+    def save(**others: object) -> None:
+        if arguments.json:
+            arguments.json.write_text(json.dumps({"cells": cells, **others}, indent=1) + "\n")
+
     try:
-        for cell in command.run(engine, chosen, dict(arguments.engine_arg), arguments.deterministic):
+        for cell in command.run(engine, chosen, engine_arguments, deterministic, own):
             cells.append(cell)
             progress = f"{cell['suite']}, {cell['model']}, {cell['case']}: {command.ratio(cell):.2f}x"
             console.print(progress, style="dim", markup=False, highlight=False)
-            if arguments.json:
-                arguments.json.write_text(json.dumps({"cells": cells}, indent=1) + "\n")
+            save()
     except WrongResultError as error:
         console.print(f"FAILED: {error}", markup=False, highlight=False)
         return 1
     console.print(command.table(cells, engine))
+    for comparison in own.values():
+        print(f"\n{comparison.verdict}")
+    if own:
+        save(verdicts={model: dataclasses.asdict(each.verdict) for model, each in own.items()})
     if arguments.plot:
         chart.draw(cells, arguments.plot)
     return 0

@@ -5,8 +5,10 @@ import importlib
 import importlib.metadata
 import os
 import statistics
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict
+from pathlib import Path
+from types import MappingProxyType
 from typing import Any
 
 import torch
@@ -27,9 +29,10 @@ from indexfuse.tools.bench.cases import (
     SERVING,
     SUITES,
 )
+from indexfuse.tools.bench.checkpoint import Comparison
 from indexfuse.tools.bench.split import SplitBaseline
 from indexfuse.tools.bench.timing import bytes_per_microsecond
-from indexfuse.tools.models.small import find_config
+from indexfuse.tools.models.small import find_config, has_weights
 from indexfuse.tools.verify.command import choose_engine
 
 Cell = dict[str, Any]
@@ -73,17 +76,40 @@ def choose_suites(suites: Sequence[str], models: Sequence[str]) -> dict[str, dic
     return chosen
 
 
+def plan_comparisons(
+    engine: str,
+    models: Iterable[str],
+    arguments: Mapping[str, Any],
+    prompts: Sequence[Path],
+    deterministic: bool,
+) -> dict[str, Comparison]:
+    """For those of the serving suite's models that have weights of their own."""
+    folders = {model: folder for model in models if has_weights(folder := find_config(model))}
+    if prompts and not folders:
+        raise ValueError(f"--prompts needs --suite {SERVING}, and as --model a folder with safetensors.")
+    return {
+        model: Comparison(engine, each, arguments, prompts, deterministic) for model, each in folders.items()
+    }
+
+
 def run(
     engine: str,
     chosen: Mapping[str, Mapping[str, IndexerSpec]],
     engine_arguments: Mapping[str, Any],
     deterministic: bool = False,
+    comparisons: Mapping[str, Comparison] = MappingProxyType({}),
 ) -> Iterator[Cell]:
     if kernel_suites := {suite: specs for suite, specs in chosen.items() if suite not in ENGINE_SUITES}:
         yield from _run_kernels(engine, kernel_suites)
         torch.cuda.empty_cache()
-    if SERVING in chosen:
-        yield from _run_serving(engine, [*chosen[SERVING]], engine_arguments, deterministic)
+    for model in chosen.get(SERVING, ()):
+        if model in comparisons:
+            timings = comparisons[model].measure()
+        else:
+            timings = serving.measure(engine, find_config(model), engine_arguments, deterministic)
+        for case, mode, timing in timings:
+            figures = {"mode": mode, "weights": "own" if model in comparisons else "random", **timing._asdict()}
+            yield _cell(SERVING, model, case, _name_of(engine), figures)
     for model in chosen.get(RANKS, ()):
         for case, figures in ranks.measure(engine, find_config(model), engine_arguments):
             yield _cell(RANKS, model, case, _name_of(engine), figures)
@@ -115,14 +141,6 @@ def _run_kernels(engine: str, chosen: Mapping[str, Mapping[str, IndexerSpec]]) -
                 is_ours = case.against or (engine, suite) == ("none", ATTENTION)
                 name = "indexfuse" if is_ours else _name_of(engine)
                 yield _cell(suite, model, case.name, name, asdict(timing))
-
-
-def _run_serving(
-    engine: str, models: Sequence[str], engine_arguments: Mapping[str, Any], deterministic: bool
-) -> Iterator[Cell]:
-    for model in models:
-        for case, mode, timing in serving.measure(engine, find_config(model), engine_arguments, deterministic):
-            yield _cell(SERVING, model, case, _name_of(engine), {"mode": mode, **timing._asdict()})
 
 
 def _cell(suite: str, model: str, case: str, baseline: str, figures: Mapping[str, Any]) -> Cell:

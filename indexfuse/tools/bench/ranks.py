@@ -23,6 +23,11 @@ SGLANG_BACKENDS = ("flashmla_sparse", "flashmla_kv")
 Figures = dict[str, Any]
 
 
+def usable_gpus() -> int:
+    """Heads must divide among the ranks."""
+    return min(1 << (torch.cuda.device_count().bit_length() - 1), RANKS)
+
+
 def _time_pair(
     engine: str, launch: Launch, cases: list[str], *, projected: bool
 ) -> Iterator[tuple[str, Figures]]:
@@ -45,9 +50,7 @@ def measure(engine: str, source: Path, arguments: Mapping[str, Any]) -> Iterator
     """Each case's name and figures."""
     config = models.one_rank_config(source, LONGEST_CONTEXT)
     family, cases = family_of(config), list(PREFILLS)
-    # Heads must divide among the ranks.
-    most = min(1 << (torch.cuda.device_count().bit_length() - 1), RANKS)
-    arguments = {TENSOR_PARALLEL[engine]: most, **arguments}
+    arguments = {TENSOR_PARALLEL[engine]: usable_gpus(), **arguments}
     ranks, variants = arguments[TENSOR_PARALLEL[engine]], [arguments]
     config = models.with_real_heads(config, RANKS if ranks == 1 else 1)
     if family is Family.DSA and ranks != 1:

@@ -19,9 +19,10 @@ from typing import Any, NamedTuple
 
 from indexfuse.hooks import Patch, PatchContext
 from indexfuse.indexer.config import Family, family_of
-from indexfuse.patches.common.harness.driver import LOOPBACK, Driver, Launch
+from indexfuse.patches.common.harness.driver import LOOPBACK, EngineDriver, Launch
 from indexfuse.plugin.entry import OBSERVER_VARIABLE
 from indexfuse.plugin.startup import Startup
+from indexfuse.tools.bench import quality
 from indexfuse.tools.bench.workloads import (
     BRIEF_CASES,
     CASES,
@@ -43,8 +44,8 @@ WARM_ROUNDS = 2
 # For an engine that has been woken to finish with its last round.
 SETTLING_SECONDS = 0.02
 
-# Asks one engine for a round of a case, or with None to fill its cache for it.
-Side = Callable[[str, int | None], float]
+# Asks one engine for a round of a case, or with None to fill its cache for it. QUALITY takes prompts instead.
+Side = Callable[[str, Any], Any]
 Observer = Callable[[Startup], Patch]
 
 
@@ -57,9 +58,13 @@ class Timing(NamedTuple):
 
 
 def _serve(engine: str, parent: Connection) -> None:
-    driver: Driver = importlib.import_module(f"indexfuse.patches.{engine}.harness.driver").Driver(parent.recv())
+    module = importlib.import_module(f"indexfuse.patches.{engine}.harness.driver")
+    driver: EngineDriver = module.Driver(parent.recv())
     while True:
         case, number = parent.recv()
+        if case == quality.QUALITY:
+            parent.send(quality.read(driver, number))
+            continue
         workload = CASES.get(case) or PREFILLS[case]
         if number is None:
             driver.clear_prefix_cache()
@@ -111,11 +116,11 @@ def _started(engine: str, launch: Launch, enable: bool, observer: Observer | Non
             FOLDER_VARIABLE: str(launch.model),
         }
 
-    def ask(case: str, number: int | None) -> float:
+    def ask(case: str, number: Any) -> Any:
         try:
             with _awake(process.pid):
                 ours.send((case, number))
-                return float(ours.recv())
+                return ours.recv()
         except (EOFError, ConnectionError, ProcessLookupError) as error:
             raise RuntimeError(f"{log_tail(log)}\n\nThe engine stopped. Its log ends above.") from error
 
@@ -156,13 +161,21 @@ def take_turns(case: str, stock: Side, ours: Side) -> Timing:
     return summarise(pairs)
 
 
+def started_side(
+    engine: str, launch: Launch, *, enable: bool, observer: Observer | None = None
+) -> contextlib.AbstractContextManager[Side]:
+    """An `observer` must do what `report_patch` does."""
+    if enable:
+        return _started(engine, launch, True, observer or report_patch)
+    # Stock refuses the deterministic mode.
+    return _started(engine, replace(launch, deterministic=False), False, observer)
+
+
 @contextlib.contextmanager
 def started_pair(engine: str, launch: Launch, observer: Observer | None = None) -> Iterator[tuple[Side, Side]]:
-    """Stock and ours. An `observer` goes into both, and must do what `report_patch` does."""
-    # Stock refuses the deterministic mode.
     with (
-        _started(engine, replace(launch, deterministic=False), False, observer) as stock,
-        _started(engine, launch, True, observer or report_patch) as ours,
+        started_side(engine, launch, enable=False, observer=observer) as stock,
+        started_side(engine, launch, enable=True, observer=observer) as ours,
     ):
         yield stock, ours
 

@@ -35,6 +35,10 @@ class Turns:
     at_once: int = 1
     answer: int = 1
 
+    @property
+    def positions(self) -> int:
+        return self.cached + self.new[-1] + self.answer
+
     def documents(self) -> list[list[int]]:
         return [tokens(self.cached)] if self.cached else []
 
@@ -57,6 +61,10 @@ class Decode:
     # Enough that the prefills' noise, which is in both times, is a small part of their difference.
     steps: int = 256
 
+    @property
+    def positions(self) -> int:
+        return self.context + 3 + self.steps
+
     def documents(self) -> list[list[int]]:
         return [tokens(self.context, index) for index in range(min(self.requests, MAX_DOCUMENTS))]
 
@@ -71,6 +79,7 @@ class Mixed:
     """The engine has room for one request beside those that decode, so each long prompt waits for the last."""
 
     CONTEXT, ANSWER, LONG_PROMPTS, LONG_PROMPT, LONG_ANSWER = 8 * K, 48, 3, 16 * K, 12
+    positions = LONG_PROMPT + LONG_ANSWER
 
     def documents(self) -> list[list[int]]:
         return [tokens(self.CONTEXT, index) for index in range(MAX_DOCUMENTS)]

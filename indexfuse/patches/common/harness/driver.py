@@ -103,6 +103,11 @@ class Driver(Protocol):
     def close(self) -> None: ...
 
 
+class EngineDriver(Driver, Protocol):
+    def prompt_logprobs(self, prompt: list[int], last: int) -> list[float]:
+        """Of each of the prompt's `last` tokens, given those before it."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class LayerStep:
     """What one indexer saw and did in one step. Tensors have one row for each real token."""

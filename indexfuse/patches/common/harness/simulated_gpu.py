@@ -12,6 +12,8 @@ from typing import Any
 from unittest.mock import MagicMock
 
 import torch
+import triton
+from triton.backends.compiler import GPUTarget
 
 COUNT = 8
 MEMORY_BYTES = 80 << 30
@@ -57,3 +59,4 @@ def simulate(arch: int) -> None:
     for name, answer in answers.items():
         setattr(torch.cuda, name, lambda *_, answer=answer, **__: answer)
     torch.version.cuda = torch.version.cuda or "13.0"
+    triton.runtime.driver.set_active(MagicMock(get_current_target=lambda: GPUTarget("cuda", arch, 32)))

@@ -71,6 +71,16 @@ class Driver:
         answers = self._engine.tokenizer_manager.generate_request(request, None)
         return [self._reply(answer) for answer in self._engine.loop.run_until_complete(anext(answers))]
 
+    def prompt_logprobs(self, prompt: list[int], last: int) -> list[float]:
+        # The first token that is asked for gets no logprob.
+        answer = self._engine.generate(
+            input_ids=prompt,
+            sampling_params={"temperature": 0, "max_new_tokens": 1},
+            return_logprob=True,
+            logprob_start_len=len(prompt) - last - 1,
+        )
+        return [logprob for logprob, *_ in answer["meta_info"]["input_token_logprobs"][-last:]]
+
     def _reply(self, answer: dict[str, Any]) -> Reply:
         details = answer["meta_info"]
         return Reply(

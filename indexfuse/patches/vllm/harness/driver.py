@@ -66,6 +66,12 @@ class Driver:
         answers = self._engine.generate([{"prompt_token_ids": ids} for ids in prompts], greedy, use_tqdm=False)
         return [_reply(answer) for answer in answers]
 
+    def prompt_logprobs(self, prompt: list[int], last: int) -> list[float]:
+        options = SamplingParams(max_tokens=1, temperature=0, detokenize=False, prompt_logprobs=0)
+        (answer,) = self._engine.generate([{"prompt_token_ids": prompt}], [options], use_tqdm=False)
+        pairs = zip(prompt[-last:], answer.prompt_logprobs[-last:], strict=True)
+        return [step[token].logprob for token, step in pairs]
+
     def clear_prefix_cache(self) -> None:
         # vLLM refuses while the last request's blocks are still held.
         if not any(self._engine.reset_prefix_cache() for _ in range(100)):
