@@ -1,6 +1,6 @@
-"""Soak a real server on one GPU: `vllm serve --indexfuse` or `sglang serve --indexfuse`, over HTTP.
+"""Soak a real server: `vllm serve --indexfuse` or `sglang serve --indexfuse`, over HTTP.
 
-    python -m scripts.soak ENGINE [--requests N] [--engine-arg KEY=VALUE ...] [--log FILE]
+    python -m scripts.soak ENGINE [--stock] [--requests N] [--engine-arg KEY=VALUE ...] [--log FILE]
 
 The server runs verify's small random model on loopback, with prefix caching and MTP speculation.
 A JSON summary goes to stdout. The exit status is 0 if every check passes, 1 if one fails, and 2 if
@@ -24,8 +24,10 @@ from pathlib import Path
 
 import torch
 
+from indexfuse import patches
 from indexfuse.patches.common.fault_log import MEANINGS
 from indexfuse.patches.common.harness import driver as harness
+from indexfuse.patches.common.metrics import METRICS_PATCH
 from indexfuse.tools.cli import add_engine_arguments
 from indexfuse.tools.models import small as models
 from indexfuse.tools.processes import log_tail, process_group
@@ -41,6 +43,12 @@ SETTLE_SECONDS = 0.2
 # From the end of the first round, which has met every kind of step. torch's cache may still fragment a little.
 MAX_ALLOCATED_GROWTH = 8 << 20
 MAX_RESERVED_RATIO = 1.1
+# Requests whose answers outgrow the KV cache together, and the patience of clients that hang up.
+CROWDING_PROMPT, CROWDING_ANSWER = 2000, 4000
+HANG_UP_SECONDS = (0.01, 0.1, 0.5)
+IDLE_SECONDS = 45
+# Stock is expected to fail these.
+ONLY_OURS = ("applied", "kernels_ran", "repeatable", "reload")
 LAUNCH_COUNTERS = ("prepare_launches", "score_launches", "select_launches")
 
 
@@ -75,6 +83,16 @@ class Traffic:
         self._rng.shuffle(requests)
         return requests
 
+    def crowd(self):
+        return [Request(self._tokens(CROWDING_PROMPT), CROWDING_ANSWER) for _ in range(CLIENTS)]
+
+    def abandoned(self):
+        """With how long each client waits: some hang up in the queue, some in prefill, some in decode."""
+        sizes = [(LONGEST_PROMPT, 6), (50, CROWDING_ANSWER)]
+        return [
+            (Request(self._tokens(size), new), seconds) for size, new in sizes for seconds in HANG_UP_SECONDS
+        ]
+
 
 def is_whole(request, reply):
     # SGLang sends NaN as null, and vLLM sends -inf as -9999.
@@ -82,11 +100,35 @@ def is_whole(request, reply):
     return finite and len(reply.tokens) == len(reply.logprobs) == request.new_tokens
 
 
-def soak(server, traffic, count, pool, probe):
+def becomes_idle(server):
+    deadline = time.monotonic() + IDLE_SECONDS
+    while server.running() and time.monotonic() < deadline:
+        time.sleep(SETTLE_SECONDS)
+    return not server.running()
+
+
+def worker_checks(readings):
+    """For one rank. Its readings follow warm-up, each round, and the reload."""
+    warm, settled, *_, before_reload, last = readings
+    counted = {name: total - warm["counters"][name] for name, total in last["counters"].items()}
+    return {
+        "applied": last["report"]["mode"] is not None,
+        "no_warning": last["warnings"] == warm["warnings"],
+        "kernels_ran": all(counted[name] > 0 for name in LAUNCH_COUNTERS),
+        "no_fault": not any(counted[name] for name in MEANINGS),
+        "no_late_compile": last["variants"] == warm["variants"],
+        "flat_allocated": last["allocated"] <= settled["allocated"] + MAX_ALLOCATED_GROWTH,
+        # A reload stages weights through the pool.
+        "flat_reserved": before_reload["reserved"] <= settled["reserved"] * MAX_RESERVED_RATIO,
+    }
+
+
+def soak(server, traffic, count, pool, probe, model):
     """The checks, and the figures behind them."""
-    readings, repeats, exchanges = [soak_probe.read_worker(probe)], [], []
+    readings, repeats, exchanges, aborted, went_idle = [soak_probe.read_workers(probe)], [], [], 0, []
 
     def repeat_alone():
+        # The engine holds on to its last step's tensors, so every reading follows the same request.
         time.sleep(SETTLE_SECONDS)
         repeats.append(server.generate(traffic.repeated._replace(salt=uuid.uuid4().hex)))
         time.sleep(SETTLE_SECONDS)
@@ -94,57 +136,71 @@ def soak(server, traffic, count, pool, probe):
     repeat_alone()
     started = time.monotonic()
     for index in range(ROUNDS):
-        requests = traffic.round(len(range(index, count, ROUNDS)))
-        exchanges += zip(requests, pool.map(server.generate, requests), strict=True)
-        # The engine holds on to its last step's tensors, so every reading follows the same request.
+        # The first round must meet every kind of step.
+        requests = traffic.round(len(range(index, count, ROUNDS))) + (traffic.crowd() if index == 0 else [])
+        replies = pool.map(server.generate, requests)
+        aborted += sum(server.abandon(*each) for each in traffic.abandoned())
+        exchanges += zip(requests, replies, strict=True)
+        went_idle.append(becomes_idle(server))
         repeat_alone()
-        readings.append(soak_probe.read_worker(probe))
+        readings.append(soak_probe.read_workers(probe))
         print(
             f"{len(exchanges)} requests in {time.monotonic() - started:.0f} s: {readings[-1]}", file=sys.stderr
         )
+    server.reload_weights(model)
+    repeat_alone()
+    readings.append(soak_probe.read_workers(probe))
 
     broken = [(request, reply) for request, reply in exchanges if not is_whole(request, reply)]
     for request, reply in broken[:5]:
         print(f"Asked for {request.new_tokens} after {len(request.prompt)} tokens: {reply}", file=sys.stderr)
-    warm, settled, last = readings[0], readings[1], readings[-1]
-    counted = {name: total - warm["counters"][name] for name, total in last["counters"].items()}
+    ranks = [*zip(*readings, strict=True)]
+    first = ranks[0]
     figures = {
-        "requests": count,
+        "ranks": len(ranks),
+        "requests": len(exchanges),
         "answered": len(exchanges) - len(broken),
+        "aborted": aborted,
+        "preemptions": server.preemptions(),
         "seconds": round(time.monotonic() - started, 1),
         "prompt_tokens": sum(len(request.prompt) for request, _ in exchanges),
         "cached_tokens": sum(reply.cached_tokens for _, reply in exchanges),
         "verified_drafts": server.verified_drafts(),
-        "identical_reruns": sum(reply == repeats[0] for reply in repeats[1:]),
-        "counters": counted,
-        "variants_after_warm_up": warm["variants"],
-        "late_compiles": last["variants"] - warm["variants"],
-        "allocated_mib": [reading["allocated"] >> 20 for reading in readings],
-        "reserved_mib": [reading["reserved"] >> 20 for reading in readings],
-        "self_check_seconds": {run: round(seconds, 3) for run, seconds in last["self_check_seconds"].items()},
+        "identical_reruns": sum(reply == repeats[0] for reply in repeats[1:-1]),
+        "counters": {name: total - first[0]["counters"][name] for name, total in first[-1]["counters"].items()},
+        "allocated_mib": [reading["allocated"] >> 20 for reading in first[:-1]],
+        "reserved_mib": [reading["reserved"] >> 20 for reading in first[:-1]],
+        "late_segments": [each for rank in ranks for reading in rank[2:-1] for each in reading["new_segments"]],
+        "self_check_seconds": {
+            run: round(seconds, 3) for run, seconds in first[-1]["self_check_seconds"].items()
+        },
     }
+    of_ranks = [*map(worker_checks, ranks)]
     checks = {
-        "applied": last["report"]["mode"] is not None,
-        "no_warning": last["warnings"] == warm["warnings"],
-        "answered": figures["answered"] == count,
-        "kernels_ran": all(counted[name] > 0 for name in LAUNCH_COUNTERS),
-        "no_fault": not any(counted[name] for name in MEANINGS),
-        "no_late_compile": figures["late_compiles"] == 0,
-        "flat_allocated": last["allocated"] <= settled["allocated"] + MAX_ALLOCATED_GROWTH,
-        "flat_reserved": last["reserved"] <= settled["reserved"] * MAX_RESERVED_RATIO,
+        **{name: all(each[name] for each in of_ranks) for name in of_ranks[0]},
+        "answered": not broken,
+        "aborts": aborted > 0 and all(went_idle),
+        "preemption": figures["preemptions"] > 0,
         "prefix_cache": figures["cached_tokens"] > 0,
         "speculation": figures["verified_drafts"] > 0,
         "repeatable": figures["identical_reruns"] == ROUNDS and is_whole(traffic.repeated, repeats[0]),
+        "reload": repeats[-1] == repeats[-2],
+        "metrics": server.metric("indexfuse_info") == len(ranks) and server.metric("indexfuse_steps_total") > 0,
     }
     return checks, figures
 
 
 def run(options, config, folder, log):
     server, model, probe = SERVERS[options.engine](), folder / "model", folder / "probe"
-    models.write_model(model, config, options.engine)
+    models.write_model(model, config, options.engine, predictable=True)
     command = server.command(harness.Launch(model, DRAFTS, dict(options.engine_arg), max_requests=CLIENTS))
     torch.cuda.empty_cache()
     variables = os.environ | harness.LOOPBACK | soak_probe.install(probe) | {"INDEXFUSE_STRICT": "1"}
+    variables |= server.variables
+    if options.stock:
+        # The plugin stays on for the probe's sake, and for the metrics.
+        names = [patch.name for patch in patches.indexfuse_patches(options.engine)]
+        variables["INDEXFUSE_SKIP"] = ",".join(name for name in names if name != METRICS_PATCH)
     # The flag alone must turn the plugin on.
     variables.pop("INDEXFUSE_ENABLE", None)
     started = time.monotonic()
@@ -152,14 +208,17 @@ def run(options, config, folder, log):
     with ThreadPoolExecutor(CLIENTS) as pool, process_group(command, variables, log) as process:
         server.wait_until_ready(process)
         print(f"The server was ready after {time.monotonic() - started:.0f} s", file=sys.stderr)
-        checks, figures = soak(server, Traffic(config), options.requests, pool, probe)
+        checks, figures = soak(server, Traffic(config), options.requests, pool, probe, model)
     return {
         "engine": options.engine,
         "version": importlib.metadata.version(options.engine),
         "gpu": torch.cuda.get_device_name(),
         "model": options.model,
         "engine_arguments": dict(options.engine_arg),
-        "checks": checks,
+        "stock": options.stock,
+        "checks": {
+            name: passed for name, passed in checks.items() if not (options.stock and name in ONLY_OURS)
+        },
         **figures,
     }
 
@@ -167,6 +226,7 @@ def run(options, config, folder, log):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("engine", choices=SERVERS)
+    parser.add_argument("--stock", action="store_true", help="leaves the patches out, for comparison")
     parser.add_argument("--requests", type=int, default=1500)
     parser.add_argument("--model", choices=["deepseek-v3.2", "glm-5", "glm-5.2"], default="deepseek-v3.2")
     add_engine_arguments(

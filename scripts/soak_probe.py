@@ -1,4 +1,4 @@
-"""The soak's view into a worker: a third-party extension, which only the soak's own server loads."""
+"""The soak's view into each worker: a third-party extension, which only the soak's own server loads."""
 
 import functools
 import json
@@ -15,7 +15,10 @@ from indexfuse.plugin.entry import startup_of
 FOLDER_VARIABLE = "SOAK_PROBE_FOLDER"
 CHECK = "indexfuse.hooks.patch:PatchContext.check"
 POLL_SECONDS = 0.05
-ANSWER_SECONDS = 30
+ANSWER_SECONDS = 120
+# Enough for the allocations between two readings.
+EVENTS = 1_000_000
+TRACED_BYTES, FRAMES = 64 << 20, 6
 
 _check_seconds = {"first": 0.0, "again": 0.0}
 
@@ -30,29 +33,51 @@ def install(folder):
     return {FOLDER_VARIABLE: str(folder), "PYTHONPATH": os.pathsep.join(filter(None, paths))}
 
 
-def read_worker(folder):
-    answer, deadline = folder / "answer", time.monotonic() + ANSWER_SECONDS
-    answer.unlink(missing_ok=True)
-    (folder / "question").touch()
-    while not answer.exists():
+def read_workers(folder):
+    """Each rank's reading, always in the same order."""
+    workers, deadline = sorted(folder.glob("worker-*")), time.monotonic() + ANSWER_SECONDS
+    for worker in workers:
+        (worker / "answer").unlink(missing_ok=True)
+        (worker / "question").touch()
+    while not (workers and all((worker / "answer").exists() for worker in workers)):
         if time.monotonic() > deadline:
-            raise TimeoutError("The probe in the worker did not answer.")
+            raise TimeoutError("The probe in a worker did not answer.")
         time.sleep(POLL_SECONDS)
-    return json.loads(answer.read_text())
+    return [json.loads((worker / "answer").read_text()) for worker in workers]
 
 
-def _answer_questions(folder, engine):
+def new_segments(trace, known):
+    """Who asked torch for each block that its pool has taken from the driver since the last reading."""
+    taken = [each for each in trace if each["action"] == "segment_alloc"]
+    fresh = [each for each in taken if (each["addr"], each["size"]) not in known]
+    known.update((each["addr"], each["size"]) for each in fresh)
+    return [
+        {
+            "mib": each["size"] >> 20,
+            "stack": [f"{Path(f['filename']).name}:{f['line']} {f['name']}" for f in each["frames"][:FRAMES]],
+        }
+        for each in fresh
+        if each["size"] >= TRACED_BYTES
+    ]
+
+
+def _answer_questions(folder, engine, device):
     import torch
 
     from indexfuse.kernels.common.counters import read_counters
     from indexfuse.kernels.common.launch import compiled_variants
 
-    question, levels = folder / "question", []
+    torch.cuda.set_device(device)
+    question, levels, known = folder / "question", [], None
     logging.getLogger(ENGINES[engine].logger).addFilter(lambda record: levels.append(record.levelno) or True)
     while True:
         time.sleep(POLL_SECONDS)
         if question.exists():
             torch.cuda.synchronize()
+            if known is None:
+                # Not sooner: start-up's own allocations would only slow it.
+                torch.cuda.memory._record_memory_history(context="alloc", stacks="python", max_entries=EVENTS)
+                known = set()
             reading = {
                 "report": startup_of(engine).report.to_json(),
                 "warnings": sum(level >= logging.WARNING for level in levels),
@@ -60,10 +85,7 @@ def _answer_questions(folder, engine):
                 "variants": compiled_variants(),
                 "allocated": torch.cuda.memory_allocated(),
                 "reserved": torch.cuda.memory_reserved(),
-                # They show whose memory grew: our scratch is 16 MiB or its cap.
-                "largest_segments_mib": sorted(
-                    each["total_size"] >> 20 for each in torch.cuda.memory_snapshot()
-                )[-12:],
+                "new_segments": new_segments(torch.cuda.memory._snapshot()["device_traces"][device], known),
                 "self_check_seconds": _check_seconds,
             }
             # The rename shows the reader a whole answer or none.
@@ -72,10 +94,12 @@ def _answer_questions(folder, engine):
 
 
 def _start_answering(engine, context):
+    import torch
+
+    (folder := Path(os.environ[FOLDER_VARIABLE], f"worker-{os.getpid()}")).mkdir(exist_ok=True)
     # An idle worker takes no step that a handler could run in.
-    threading.Thread(
-        target=_answer_questions, args=[Path(os.environ[FOLDER_VARIABLE]), engine], daemon=True
-    ).start()
+    arguments = [folder, engine, torch.cuda.current_device()]
+    threading.Thread(target=_answer_questions, args=arguments, daemon=True).start()
 
 
 def _time_self_checks(context):

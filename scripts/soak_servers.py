@@ -45,8 +45,19 @@ class Server:
         flags = [word for name, value in arguments.items() for word in _flag(name, value)]
         return [sys.executable, "-c", script, "serve", model, "--indexfuse", *flags]
 
-    def fetch(self, path, body=None):
-        with contextlib.closing(http.client.HTTPConnection(HOST, self.port, timeout=REPLY_SECONDS)) as link:
+    def generate(self, request):
+        return self.read_reply(json.loads(self.fetch(*self.ask(request))))
+
+    def abandon(self, request, seconds):
+        """Hangs up after so long. Returns whether the request was still running."""
+        try:
+            self.fetch(*self.ask(request), seconds=seconds)
+        except TimeoutError:
+            return True
+        return False
+
+    def fetch(self, path, body=None, seconds=REPLY_SECONDS):
+        with contextlib.closing(http.client.HTTPConnection(HOST, self.port, timeout=seconds)) as link:
             method, data = ("GET", None) if body is None else ("POST", json.dumps(body).encode())
             link.request(method, path, data, {"Content-Type": "application/json"})
             response = link.getresponse()
@@ -54,6 +65,10 @@ class Server:
         if response.status != http.HTTPStatus.OK:
             raise ServerError(f"{path} answered {response.status}: {text[:300]}")
         return text
+
+    def metric(self, name):
+        """The sum over all of its labels."""
+        return int(sum(map(float, re.findall(rf"^{name}(?:{{.*}})? (\S+)$", self.fetch("/metrics"), re.M))))
 
     def wait_until_ready(self, process):
         deadline = time.monotonic() + START_SECONDS
@@ -79,8 +94,11 @@ class Vllm(Server):
     model_argument = "model"
     arguments: ClassVar = {"enable_prompt_tokens_details": True, "disable_uvicorn_access_log": True}
 
-    def generate(self, request):
-        body = {
+    # For /collective_rpc.
+    variables: ClassVar = {"VLLM_SERVER_DEV_MODE": "1"}
+
+    def ask(self, request):
+        return "/v1/completions", {
             "prompt": request.prompt,
             "max_tokens": request.new_tokens,
             "cache_salt": request.salt,
@@ -91,40 +109,61 @@ class Vllm(Server):
             # There is no tokenizer to name the logprobs' tokens.
             "return_tokens_as_token_ids": True,
         }
-        answer = json.loads(self.fetch("/v1/completions", body))
+
+    def read_reply(self, answer):
         (choice,), details = answer["choices"], answer["usage"].get("prompt_tokens_details") or {}
         return Reply(choice["token_ids"], choice["logprobs"]["token_logprobs"], details.get("cached_tokens", 0))
 
     def verified_drafts(self):
-        counts = re.findall(r"^vllm:spec_decode_num_drafts_total\S* (\S+)$", self.fetch("/metrics"), re.M)
-        return int(sum(map(float, counts)))
+        return self.metric("vllm:spec_decode_num_drafts_total")
+
+    def preemptions(self):
+        return self.metric("vllm:num_preemptions_total")
+
+    def running(self):
+        return self.metric("vllm:num_requests_running") + self.metric("vllm:num_requests_waiting")
+
+    def reload_weights(self, model):
+        self.fetch("/collective_rpc", {"method": "reload_weights"})
 
 
 class Sglang(Server):
     name = "sglang"
     model_argument = "model_path"
     # The warm-up's request would come before the first reading, and could hide a late compilation.
-    arguments: ClassVar = {"log_level_http": "warning", "skip_server_warmup": True}
+    arguments: ClassVar = {"log_level_http": "warning", "skip_server_warmup": True, "enable_metrics": True}
+    variables: ClassVar = {}
 
     def __init__(self):
         super().__init__()
-        self._verified = []
+        self._verified, self._retracted = [], []
 
-    def generate(self, request):
-        body = {
+    def ask(self, request):
+        return "/generate", {
             "input_ids": request.prompt,
             "sampling_params": {"temperature": 0, "max_new_tokens": request.new_tokens, "ignore_eos": True},
             "cache_salt": request.salt,
             "return_logprob": True,
         }
-        answer = json.loads(self.fetch("/generate", body))
+
+    def read_reply(self, answer):
         details = answer["meta_info"]
         self._verified.append(details.get("spec_verify_ct", 0))
+        self._retracted.append(details.get("num_retractions", 0))
         logprobs = [logprob for logprob, *_ in details["output_token_logprobs"]]
         return Reply(answer["output_ids"], logprobs, details["cached_tokens"])
 
     def verified_drafts(self):
         return sum(self._verified)
+
+    def preemptions(self):
+        return sum(self._retracted)
+
+    def running(self):
+        return self.metric("sglang:num_running_reqs") + self.metric("sglang:num_queue_reqs")
+
+    def reload_weights(self, model):
+        self.fetch("/update_weights_from_disk", {"model_path": str(model)})
 
 
 SERVERS = {server.name: server for server in (Vllm, Sglang)}

@@ -1,38 +1,56 @@
-"""The soak's verdicts, with a server that only answers and a worker that only reports."""
+"""The soak's verdicts, with a server that only answers and workers that only report."""
 
+import http.server
 import itertools
+import threading
 from types import SimpleNamespace
 
 import pytest
 
 from indexfuse.kernels.common.counters import Counters
 from indexfuse.patches.common.harness.driver import Reply
-from scripts import soak
+from scripts import soak, soak_probe, soak_servers
 
 
-def failed_checks(monkeypatch, *, growing=(), logprob=lambda: -1.0):
-    """Each name in `growing` rises from one reading of the worker to the next."""
-    turns, lengths = itertools.count(1), []
+def failed_checks(monkeypatch, *, growing=(), logprob=lambda: -1.0, **changes):
+    """Each name in `growing` rises from one reading of the second rank to the next."""
+    turns, lengths, reloads = itertools.count(1), [], []
 
-    def read_worker(folder):
-        turn, rising = next(turns), {*soak.LAUNCH_COUNTERS, *growing}
+    def reading(turn, rising):
         sizes = {
             name: (turn if name in rising else 1) << 30
             for name in ("variants", "allocated", "reserved", "warnings")
         }
         counters = {name: turn * (name in rising) for name in Counters._fields}
-        return {**sizes, "counters": counters, "self_check_seconds": {}, "report": {"mode": {}}}
+        return {
+            **sizes,
+            "counters": counters,
+            "self_check_seconds": {},
+            "report": {"mode": {}},
+            "new_segments": [],
+        }
+
+    def read_workers(folder):
+        turn = next(turns)
+        return [reading(turn, {*soak.LAUNCH_COUNTERS, *each}) for each in ((), growing)]
 
     def generate(request):
         lengths.append(len(request.prompt))
-        return Reply([7] * request.new_tokens, [logprob()] * request.new_tokens, cached_tokens=1)
+        token = 7 + (bool(reloads) and "reloaded weights" in growing)
+        return Reply([token] * request.new_tokens, [logprob()] * request.new_tokens, cached_tokens=1)
 
-    monkeypatch.setattr(soak.soak_probe, "read_worker", read_worker)
+    monkeypatch.setattr(soak.soak_probe, "read_workers", read_workers)
     monkeypatch.setattr(soak, "SETTLE_SECONDS", 0)
-    server = SimpleNamespace(generate=generate, verified_drafts=lambda: 1)
+    monkeypatch.setattr(soak, "IDLE_SECONDS", 0)
+    answers = {"verified_drafts": 1, "preemptions": 1, "running": 0, "abandon": True, "metric": 2} | changes
+    server = SimpleNamespace(
+        generate=generate,
+        reload_weights=reloads.append,
+        **{name: lambda *_, answer=answer: answer for name, answer in answers.items()},
+    )
     traffic = soak.Traffic({"vocab_size": 100, "index_topk": 64})
-    checks, figures = soak.soak(server, traffic, 32, SimpleNamespace(map=map), None)
-    assert figures["requests"] == 32
+    checks, figures = soak.soak(server, traffic, 32, SimpleNamespace(map=map), None, "model")
+    assert figures["requests"] == 32 + soak.CLIENTS
     assert {1, 2, 3, soak.LONGEST_PROMPT} <= set(lengths)
     return {name for name, passed in checks.items() if not passed}
 
@@ -45,12 +63,62 @@ def failed_checks(monkeypatch, *, growing=(), logprob=lambda: -1.0):
         (["warnings"], {"no_warning"}),
         (["variants"], {"no_late_compile"}),
         (["allocated", "reserved"], {"flat_allocated", "flat_reserved"}),
+        (["reloaded weights"], {"reload"}),
     ],
 )
-def test_what_grows_in_the_worker_fails_its_own_check(monkeypatch, growing, failed):
+def test_what_changes_in_any_worker_fails_its_own_check(monkeypatch, growing, failed):
     assert failed_checks(monkeypatch, growing=growing) == failed
 
 
+@pytest.mark.parametrize(
+    ("answer", "failed"),
+    [
+        ({"running": 1}, "aborts"),
+        ({"abandon": False}, "aborts"),
+        ({"preemptions": 0}, "preemption"),
+        ({"metric": 1}, "metrics"),
+    ],
+)
+def test_what_did_not_happen_does_not_pass(monkeypatch, answer, failed):
+    assert failed_checks(monkeypatch, **answer) == {failed}
+
+
 def test_drifting_and_missing_logprobs_fail(monkeypatch):
-    assert failed_checks(monkeypatch, logprob=itertools.count(-1, -1).__next__) == {"repeatable"}
+    assert failed_checks(monkeypatch, logprob=itertools.count(-1, -1).__next__) == {"repeatable", "reload"}
     assert failed_checks(monkeypatch, logprob=lambda: None) == {"answered", "repeatable"}
+
+
+def test_a_client_hangs_up_and_metrics_are_summed_over_their_labels():
+    hung_up = threading.Event()
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_response(200)
+            self.end_headers()
+            self.wfile.write(
+                b'steps_total{path="the engine\'s front"} 2.0\nsteps_total 3\nsteps_total_more 9\n'
+            )
+
+        def do_POST(self):
+            self.rfile.read()
+            hung_up.set()
+
+    with http.server.HTTPServer((soak_servers.HOST, 0), Handler) as listener:
+        threading.Thread(target=listener.serve_forever, daemon=True).start()
+        server = soak_servers.Vllm()
+        server.port = listener.server_port
+        assert server.metric("steps_total") == 5
+        assert server.abandon(soak_servers.Request([1], 1), 0.05)
+        assert hung_up.wait(30)
+        listener.shutdown()
+
+
+def test_each_large_new_block_is_named_once_by_who_asked_for_it():
+    frames = [{"filename": "/site/attention.py", "line": 7, "name": "forward"}]
+    events = [("segment_alloc", 1 << 30), ("alloc", 1 << 30), ("segment_alloc", 2 << 20)]
+    trace, known = (
+        [{"action": action, "size": size, "addr": size, "frames": frames} for action, size in events],
+        set(),
+    )
+    assert soak_probe.new_segments(trace, known) == [{"mib": 1024, "stack": ["attention.py:7 forward"]}]
+    assert soak_probe.new_segments(trace, known) == []
