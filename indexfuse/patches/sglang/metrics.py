@@ -10,6 +10,7 @@ from indexfuse.hooks import Call, PatchContext
 from indexfuse.patches.common.indexer_patch import applied_mode
 from indexfuse.patches.common.meter import Meter
 from indexfuse.patches.common.metrics import METRICS, RANK_LABELS, Sample
+from indexfuse.patches.sglang import releases
 from indexfuse.patches.sglang.engine import ENGINE
 from indexfuse.patches.sglang.targets import IDLE, RUNNER
 
@@ -35,11 +36,11 @@ class SharedFiles:
             self._written[name, labels] = value
 
 
-def _start_meter(context: PatchContext) -> Meter:
+def _start_meter(context: PatchContext, runner: Any) -> Meter:
     parallel, is_on = get_parallel(), get_observability().enable_metrics
     meter = Meter(
         applied_mode(context),
-        (parallel.dp_rank or 0, parallel.pp_rank, parallel.tp_rank),
+        (releases.data_parallel_rank(runner), parallel.pp_rank, parallel.tp_rank),
         logging.getLogger(ENGINE.logger),
         "this worker shares no folder with a /metrics route" if is_on else "--enable-metrics is off",
     )
@@ -53,10 +54,10 @@ def declare(context: PatchContext) -> None:
     meter: Meter | None = None
 
     @context.wrap(f"{RUNNER}.init_cuda_graphs")
-    def warm_up_uncounted(call: Call) -> Any:
+    def warm_up_uncounted(call: Call, self: Any) -> Any:
         nonlocal meter
         result = call()
-        meter = meter or _start_meter(context)
+        meter = meter or _start_meter(context, self)
         return result
 
     @context.wrap(f"{RUNNER}.forward")

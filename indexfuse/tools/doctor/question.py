@@ -44,7 +44,7 @@ def launch_module(engine: str) -> Any:
 def read_command(words: Sequence[str]) -> Command:
     """It may also come as one quoted word, with its line continuations."""
     rest = shlex.split(words[0].replace("\\\n", " ")) if len(words) == 1 else list(words)
-    variables = {}
+    variables: dict[str, str] = {}
     while rest and ((setting := re.fullmatch(r"(\w+)=(.*)", rest[0], re.DOTALL)) or rest[0] in ("env", "exec")):
         variables |= {setting[1]: setting[2]} if setting else {}
         del rest[0]

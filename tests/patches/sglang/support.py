@@ -69,7 +69,9 @@ def start(tmp_path, monkeypatch):
         return runner
 
     restores = []
-    with runtime_context.get_parallel().override(tp_rank=0, attn_tp_rank=0, attn_dcp_rank=0):
+    with runtime_context.get_parallel().override(
+        dp_rank=None, pp_rank=0, tp_rank=0, attn_tp_rank=0, attn_dcp_rank=0
+    ):
         yield start_worker
     startup_of("sglang").patcher.undo()
     for restore in reversed(restores):

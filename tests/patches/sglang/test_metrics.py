@@ -36,7 +36,7 @@ def serve(start, monkeypatch):
     def take_steps(rank, modes, **arguments):
         runner = start(**arguments)
         runner.model = torch.nn.Module()
-        with get_parallel().override(pp_rank=0, dp_rank=rank):
+        with get_parallel().override(dp_rank=rank):
             runner.init_cuda_graphs()
         for mode in modes:
             runner.forward(SimpleNamespace(forward_mode=mode))

@@ -192,7 +192,7 @@ def test_a_rotation_that_the_modules_lack_stays_the_engines(start, tmp_path, mon
         start("glm-5", **MODE, **kernels("fa3", "fa3"), config={"index_n_heads": 4}), tmp_path, "paged"
     )
     rotary, watched = server.indexer.rotary_emb, Watched(tmp_path)
-    monkeypatch.setattr(rotary, "cos_sin_cache", rotary.cos_sin_cache[::2])
+    monkeypatch.setitem(rotary._buffers, "cos_sin_cache", rotary.cos_sin_cache[::2])
     watched.inspector.matched_engine = "sglang"
     server.step(watched.inspector, ForwardMode.EXTEND, [range(5), range(1)])
     assert watched.records()[0].layers[0].parity == "cached keys"

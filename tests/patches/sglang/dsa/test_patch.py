@@ -101,7 +101,14 @@ def test_path_and_basis(start, monkeypatch, caplog, model, variables, arguments,
     with caplog.at_level(logging.INFO, "indexfuse"):
         indexer = build_indexer(start(model, **arguments))
     assert (indexer.use_dsa_indexer_fusion, indexer.apply_hadamard) == (fused, hadamard)
-    assert ["dsa-indexer applied" in r.message for r in caplog.records if r.name == "indexfuse"] == [True]
+    assert (
+        sum(
+            ": dsa-indexer applied" in r.message and " in sglang " in r.message
+            for r in caplog.records
+            if r.name == "indexfuse"
+        )
+        == 1
+    )
     startup_of("sglang").patcher.undo()
     assert is_stock()
 
@@ -303,7 +310,7 @@ def test_deterministic_mode_keeps_one_gemm_for_every_batch_size(start, tmp_path,
     folder.set_stage(Stage("test", str(tmp_path)))
     with counting() as counted:
         server.step(Inspector(folder), ForwardMode.DECODE, [range(1), range(1)])
-    assert counted.project_launches == counted.prepare_launches > 0
+    assert counted.project_launches == (2 if deterministic else 1) * counted.prepare_launches > 0
     assert small_step_gemm.called != deterministic
 
 

@@ -19,7 +19,7 @@ IN_THE_ACTOR = """
     import os, pickle, sys
     from indexfuse.plugin.entry import startup_of
     arguments = pickle.loads(bytes.fromhex(sys.argv[1]))
-    print(arguments, startup_of.cache_info().currsize, startup_of("sglang")._settings())
+    print(arguments, startup_of.cache_info().currsize, startup_of("sglang").settings())
 """
 
 

@@ -458,11 +458,11 @@ def test_the_fault_log_ignores_the_steps_of_the_warm_up(start, monkeypatch):
     polls = []
     monkeypatch.setattr(FaultLog, "poll", lambda self: polls.append(self))
     monkeypatch.setattr(gpu_worker.Worker, "execute_model", lambda self, scheduler_output: None)
-    monkeypatch.setattr(gpu_worker.Worker, "compile_or_warm_up_model", lambda self: self.execute_model(None))
-    worker = start()
+    monkeypatch.setattr(gpu_worker.Worker, "compile_or_warm_up_model", lambda self: self.execute_model(step))
+    worker, step = start(), SimpleNamespace(total_num_scheduled_tokens=1)
     worker.compile_or_warm_up_model()
     assert not polls
-    worker.execute_model(None)
+    worker.execute_model(step)
     assert len(polls) == 1
 
 
