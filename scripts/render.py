@@ -9,6 +9,7 @@ from typing import Any
 
 from indexfuse import patches
 from indexfuse.indexer.config import Family, family_of, read_config
+from indexfuse.patches.common.metrics import METRICS
 from indexfuse.tools.bench import chart
 from indexfuse.tools.bench.cases import DEFAULT_MODELS, SERVING
 from indexfuse.tools.bench.serving import DETERMINISTIC, FULL
@@ -187,6 +188,14 @@ def _patches(engine: str) -> str:
     return _table(["Patch", "Releases", "Why it exists", "It can go when"], rows, labels=4)
 
 
+def _metrics() -> str:
+    rows = (
+        [f"`{metric.name}`", ", ".join(f"`{label}`" for label in metric.labels), metric.meaning]
+        for metric in METRICS.values()
+    )
+    return _table(["Metric", "Further labels", "Meaning"], rows, labels=3)
+
+
 def _releases(releases: Sequence[Record], verified: Sequence[Record]) -> str:
     served = {
         (record["engine"], record["version"], family_of(read_config(find_config(record["model"]))))
@@ -222,9 +231,15 @@ def _block(name: str) -> str:
         return _releases(_load("releases.json"), _load("verified.json"))
     if name == "verified":
         return _verified(_load("verified.json"))
+    if name == "metrics":
+        return _metrics()
     if name == "soak":
         return _soak(_load("soak.json"))
     cells = _load("results.json")["cells"]
+    if name == "headline":
+        whole = [cell for cell in cells if cell["suite"] == SERVING and cell["mode"] == FULL]
+        dsa = [cell for cell in whole if _serving_table_of(cell) == SERVING]
+        return _serving(dsa, lambda cell: _marked(_ratio(cell)))
     if name == "summary":
         return _summary(cells)
     if name == "ranks":
