@@ -22,6 +22,7 @@ import uuid
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import safetensors.torch
 import torch
 
 from indexfuse import patches
@@ -44,7 +45,7 @@ SETTLE_SECONDS = 0.2
 MAX_ALLOCATED_GROWTH = 8 << 20
 MAX_RESERVED_RATIO = 1.1
 # Requests whose answers outgrow the KV cache together, and the patience of clients that hang up.
-CROWDING_PROMPT, CROWDING_ANSWER = 2000, 4000
+CROWDING_PROMPT, CROWDING_ANSWER = 2000, 8000
 HANG_UP_SECONDS = (0.01, 0.1, 0.5)
 IDLE_SECONDS = 45
 # Stock is expected to fail these.
@@ -107,6 +108,13 @@ def becomes_idle(server):
     return not server.running()
 
 
+def negate_key_weights(model):
+    """Only the indexers change, so a reload that misses them leaves the answers as they were."""
+    tensors = safetensors.torch.load((model / "model.safetensors").read_bytes())
+    negated = {name: -tensor for name, tensor in tensors.items() if name.endswith("indexer.wk.weight")}
+    safetensors.torch.save_file(tensors | negated, model / "model.safetensors", metadata={"format": "pt"})
+
+
 def worker_checks(readings):
     """For one rank. Its readings follow warm-up, each round, and the reload."""
     warm, settled, *_, before_reload, last = readings
@@ -125,7 +133,7 @@ def worker_checks(readings):
 
 def soak(server, traffic, count, pool, probe, model):
     """The checks, and the figures behind them."""
-    readings, repeats, exchanges, aborted, went_idle = [soak_probe.read_workers(probe)], [], [], 0, []
+    readings, repeats, exchanges, went_idle = [soak_probe.read_workers(probe)], [], [], []
 
     def repeat_alone():
         # The engine holds on to its last step's tensors, so every reading follows the same request.
@@ -139,7 +147,8 @@ def soak(server, traffic, count, pool, probe, model):
         # The first round must meet every kind of step.
         requests = traffic.round(len(range(index, count, ROUNDS))) + (traffic.crowd() if index == 0 else [])
         replies = pool.map(server.generate, requests)
-        aborted += sum(server.abandon(*each) for each in traffic.abandoned())
+        for request, seconds in traffic.abandoned():
+            server.abandon(request, seconds)
         exchanges += zip(requests, replies, strict=True)
         went_idle.append(becomes_idle(server))
         repeat_alone()
@@ -147,8 +156,10 @@ def soak(server, traffic, count, pool, probe, model):
         print(
             f"{len(exchanges)} requests in {time.monotonic() - started:.0f} s: {readings[-1]}", file=sys.stderr
         )
-    server.reload_weights(model)
-    repeat_alone()
+    for _ in range(2):
+        negate_key_weights(model)
+        server.reload_weights(model)
+        repeat_alone()
     readings.append(soak_probe.read_workers(probe))
 
     broken = [(request, reply) for request, reply in exchanges if not is_whole(request, reply)]
@@ -160,13 +171,12 @@ def soak(server, traffic, count, pool, probe, model):
         "ranks": len(ranks),
         "requests": len(exchanges),
         "answered": len(exchanges) - len(broken),
-        "aborted": aborted,
         "preemptions": server.preemptions(),
         "seconds": round(time.monotonic() - started, 1),
         "prompt_tokens": sum(len(request.prompt) for request, _ in exchanges),
         "cached_tokens": sum(reply.cached_tokens for _, reply in exchanges),
         "verified_drafts": server.verified_drafts(),
-        "identical_reruns": sum(reply == repeats[0] for reply in repeats[1:-1]),
+        "identical_reruns": sum(reply == repeats[0] for reply in repeats[1:-2]),
         "counters": {name: total - first[0]["counters"][name] for name, total in first[-1]["counters"].items()},
         "allocated_mib": [reading["allocated"] >> 20 for reading in first[:-1]],
         "reserved_mib": [reading["reserved"] >> 20 for reading in first[:-1]],
@@ -179,12 +189,12 @@ def soak(server, traffic, count, pool, probe, model):
     checks = {
         **{name: all(each[name] for each in of_ranks) for name in of_ranks[0]},
         "answered": not broken,
-        "aborts": aborted > 0 and all(went_idle),
+        "aborts": server.has_aborted() and all(went_idle),
         "preemption": figures["preemptions"] > 0,
         "prefix_cache": figures["cached_tokens"] > 0,
         "speculation": figures["verified_drafts"] > 0,
         "repeatable": figures["identical_reruns"] == ROUNDS and is_whole(traffic.repeated, repeats[0]),
-        "reload": repeats[-1] == repeats[-2],
+        "reload": repeats[-3] == repeats[-1] != repeats[-2],
         "metrics": server.metric("indexfuse_info") == len(ranks) and server.metric("indexfuse_steps_total") > 0,
     }
     return checks, figures

@@ -49,17 +49,20 @@ class Server:
         return self.read_reply(json.loads(self.fetch(*self.ask(request))))
 
     def abandon(self, request, seconds):
-        """Hangs up after so long. Returns whether the request was still running."""
-        try:
-            self.fetch(*self.ask(request), seconds=seconds)
-        except TimeoutError:
-            return True
-        return False
+        """Hangs up after so long. It asks for a stream, or SGLang would notice only seconds later."""
+        path, body = self.ask(request)
+        with self._sent(path, {**body, "stream": True}):
+            time.sleep(seconds)
 
-    def fetch(self, path, body=None, seconds=REPLY_SECONDS):
-        with contextlib.closing(http.client.HTTPConnection(HOST, self.port, timeout=seconds)) as link:
+    @contextlib.contextmanager
+    def _sent(self, path, body):
+        with contextlib.closing(http.client.HTTPConnection(HOST, self.port, timeout=REPLY_SECONDS)) as link:
             method, data = ("GET", None) if body is None else ("POST", json.dumps(body).encode())
             link.request(method, path, data, {"Content-Type": "application/json"})
+            yield link
+
+    def fetch(self, path, body=None):
+        with self._sent(path, body) as link:
             response = link.getresponse()
             text = response.read().decode()
         if response.status != http.HTTPStatus.OK:
@@ -97,7 +100,12 @@ class Vllm(Server):
     # For /collective_rpc.
     variables: ClassVar = {"VLLM_SERVER_DEV_MODE": "1"}
 
+    def __init__(self):
+        super().__init__()
+        self._asked = []
+
     def ask(self, request):
+        self._asked.append(request.new_tokens)
         return "/v1/completions", {
             "prompt": request.prompt,
             "max_tokens": request.new_tokens,
@@ -117,6 +125,9 @@ class Vllm(Server):
     def verified_drafts(self):
         return self.metric("vllm:spec_decode_num_drafts_total")
 
+    def has_aborted(self):
+        return 0 < self.metric("vllm:generation_tokens_total") < sum(self._asked)
+
     def preemptions(self):
         return self.metric("vllm:num_preemptions_total")
 
@@ -132,7 +143,8 @@ class Sglang(Server):
     model_argument = "model_path"
     # The warm-up's request would come before the first reading, and could hide a late compilation.
     arguments: ClassVar = {"log_level_http": "warning", "skip_server_warmup": True, "enable_metrics": True}
-    variables: ClassVar = {}
+    # With ignore_eos, SGLang admits a request only if its whole answer fits, and so never needs to preempt.
+    variables: ClassVar = {"SGLANG_TEST_RETRACT": "1", "SGLANG_TEST_RETRACT_INTERVAL": "200"}
 
     def __init__(self):
         super().__init__()
@@ -155,6 +167,9 @@ class Sglang(Server):
 
     def verified_drafts(self):
         return sum(self._verified)
+
+    def has_aborted(self):
+        return self.metric("sglang:num_aborted_requests_total") > 0
 
     def preemptions(self):
         return sum(self._retracted)

@@ -1,20 +1,31 @@
 """The soak's verdicts, with a server that only answers and workers that only report."""
 
+import functools
 import http.server
 import itertools
 import threading
 from types import SimpleNamespace
 
 import pytest
+import torch
+from safetensors.torch import load_file, save_file
 
 from indexfuse.kernels.common.counters import Counters
 from indexfuse.patches.common.harness.driver import Reply
 from scripts import soak, soak_probe, soak_servers
 
+KEY_WEIGHTS = "model.layers.0.self_attn.indexer.wk.weight"
 
-def failed_checks(monkeypatch, *, growing=(), logprob=lambda: -1.0, **changes):
+
+@pytest.fixture
+def failed_checks(monkeypatch, tmp_path):
+    save_file({KEY_WEIGHTS: torch.ones(1)}, tmp_path / "model.safetensors")
+    return functools.partial(soak_a_toy, monkeypatch, tmp_path)
+
+
+def soak_a_toy(monkeypatch, model, *, growing=(), logprob=lambda: -1.0, **changes):
     """Each name in `growing` rises from one reading of the second rank to the next."""
-    turns, lengths, reloads = itertools.count(1), [], []
+    turns, lengths, loaded = itertools.count(1), [], [1]
 
     def reading(turn, rising):
         sizes = {
@@ -36,20 +47,23 @@ def failed_checks(monkeypatch, *, growing=(), logprob=lambda: -1.0, **changes):
 
     def generate(request):
         lengths.append(len(request.prompt))
-        token = 7 + (bool(reloads) and "reloaded weights" in growing)
+        token = 7 + loaded[-1] + len(loaded) * ("reloaded weights" in growing)
         return Reply([token] * request.new_tokens, [logprob()] * request.new_tokens, cached_tokens=1)
 
     monkeypatch.setattr(soak.soak_probe, "read_workers", read_workers)
     monkeypatch.setattr(soak, "SETTLE_SECONDS", 0)
     monkeypatch.setattr(soak, "IDLE_SECONDS", 0)
-    answers = {"verified_drafts": 1, "preemptions": 1, "running": 0, "abandon": True, "metric": 2} | changes
+    answers = {"verified_drafts": 1, "preemptions": 1, "running": 0, "has_aborted": True, "metric": 2}
     server = SimpleNamespace(
         generate=generate,
-        reload_weights=reloads.append,
-        **{name: lambda *_, answer=answer: answer for name, answer in answers.items()},
+        abandon=lambda request, seconds: None,
+        reload_weights=lambda folder: loaded.append(int(load_file(folder / "model.safetensors")[KEY_WEIGHTS])),
+    )
+    vars(server).update(
+        {name: lambda *_, answer=answer: answer for name, answer in (answers | changes).items()}
     )
     traffic = soak.Traffic({"vocab_size": 100, "index_topk": 64})
-    checks, figures = soak.soak(server, traffic, 32, SimpleNamespace(map=map), None, "model")
+    checks, figures = soak.soak(server, traffic, 32, SimpleNamespace(map=map), None, model)
     assert figures["requests"] == 32 + soak.CLIENTS
     assert {1, 2, 3, soak.LONGEST_PROMPT} <= set(lengths)
     return {name for name, passed in checks.items() if not passed}
@@ -66,26 +80,27 @@ def failed_checks(monkeypatch, *, growing=(), logprob=lambda: -1.0, **changes):
         (["reloaded weights"], {"reload"}),
     ],
 )
-def test_what_changes_in_any_worker_fails_its_own_check(monkeypatch, growing, failed):
-    assert failed_checks(monkeypatch, growing=growing) == failed
+def test_what_changes_in_any_worker_fails_its_own_check(failed_checks, growing, failed):
+    assert failed_checks(growing=growing) == failed
 
 
 @pytest.mark.parametrize(
     ("answer", "failed"),
     [
         ({"running": 1}, "aborts"),
-        ({"abandon": False}, "aborts"),
+        ({"has_aborted": False}, "aborts"),
+        ({"reload_weights": None}, "reload"),
         ({"preemptions": 0}, "preemption"),
         ({"metric": 1}, "metrics"),
     ],
 )
-def test_what_did_not_happen_does_not_pass(monkeypatch, answer, failed):
-    assert failed_checks(monkeypatch, **answer) == {failed}
+def test_what_did_not_happen_does_not_pass(failed_checks, answer, failed):
+    assert failed_checks(**answer) == {failed}
 
 
-def test_drifting_and_missing_logprobs_fail(monkeypatch):
-    assert failed_checks(monkeypatch, logprob=itertools.count(-1, -1).__next__) == {"repeatable", "reload"}
-    assert failed_checks(monkeypatch, logprob=lambda: None) == {"answered", "repeatable"}
+def test_drifting_and_missing_logprobs_fail(failed_checks):
+    assert failed_checks(logprob=itertools.count(-1, -1).__next__) == {"repeatable", "reload"}
+    assert failed_checks(logprob=lambda: None) == {"answered", "repeatable"}
 
 
 def test_a_client_hangs_up_and_metrics_are_summed_over_their_labels():
@@ -100,15 +115,15 @@ def test_a_client_hangs_up_and_metrics_are_summed_over_their_labels():
             )
 
         def do_POST(self):
-            self.rfile.read()
-            hung_up.set()
+            if b'"stream": true' in self.rfile.read():
+                hung_up.set()
 
     with http.server.HTTPServer((soak_servers.HOST, 0), Handler) as listener:
         threading.Thread(target=listener.serve_forever, daemon=True).start()
         server = soak_servers.Vllm()
         server.port = listener.server_port
         assert server.metric("steps_total") == 5
-        assert server.abandon(soak_servers.Request([1], 1), 0.05)
+        server.abandon(soak_servers.Request([1], 1), 0.05)
         assert hung_up.wait(30)
         listener.shutdown()
 

@@ -69,12 +69,13 @@ def fault_log_patch(engine: Engine, warm_up: str, step: str, tested: str) -> Pat
 
         log: FaultLog | None = None
 
-        # vLLM's warm-up takes steps too, before it captures on dummy batches.
+        # vLLM's warm-up takes steps too, and an elastic job repeats it.
         @context.wrap(warm_up)
         def warm_up_unwatched(call: Call) -> Any:
             nonlocal log
+            log = None
             result = call()
-            log = log or FaultLog(CounterReader(), logging.getLogger(engine.logger), mode.scratch_bytes)
+            log = FaultLog(CounterReader(), logging.getLogger(engine.logger), mode.scratch_bytes)
             return result
 
         @context.wrap(step)

@@ -10,7 +10,7 @@ from indexfuse.patches.common.row_shards import row_shards_patch
 from indexfuse.patches.sglang.dsa import invariant
 from indexfuse.patches.sglang.engine import ENGINE, TESTED
 from indexfuse.patches.sglang.fixes import offset_width, qsa_gather_clamp, qsa_steady_mix, ray_actors
-from indexfuse.patches.sglang.targets import DSA_INDEXER, QSA_INDEXER, RUNNER, V4_FORWARD
+from indexfuse.patches.sglang.targets import DSA_INDEXER, QSA_INDEXER, READY, RUNNER, V4_FORWARD
 
 _indexer = functools.partial(indexer_patch, ENGINE, TESTED)
 
@@ -43,7 +43,7 @@ PATCHES = (
     offset_width.GATHER,
     offset_width.TRITON_ATTENTION,
     ray_actors.PATCH,
-    fault_log_patch(ENGINE, f"{RUNNER}.init_cuda_graphs", f"{RUNNER}.forward", TESTED),
+    fault_log_patch(ENGINE, READY, f"{RUNNER}.forward", TESTED),
     metrics_patch(ENGINE, f"{RUNNER}.forward", TESTED),
 )
 

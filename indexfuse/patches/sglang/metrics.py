@@ -12,7 +12,7 @@ from indexfuse.patches.common.meter import Meter
 from indexfuse.patches.common.metrics import METRICS, RANK_LABELS, Sample
 from indexfuse.patches.sglang import releases
 from indexfuse.patches.sglang.engine import ENGINE
-from indexfuse.patches.sglang.targets import IDLE, RUNNER
+from indexfuse.patches.sglang.targets import IDLE, READY, RUNNER
 
 
 class SharedFiles:
@@ -36,11 +36,11 @@ class SharedFiles:
             self._written[name, labels] = value
 
 
-def _start_meter(context: PatchContext, runner: Any) -> Meter:
+def _start_meter(context: PatchContext, scheduler: Any) -> Meter:
     parallel, is_on = get_parallel(), get_observability().enable_metrics
     meter = Meter(
         applied_mode(context),
-        (releases.data_parallel_rank(runner), parallel.pp_rank, parallel.tp_rank),
+        (releases.data_parallel_rank(scheduler), parallel.pp_rank, parallel.tp_rank),
         logging.getLogger(ENGINE.logger),
         "this worker shares no folder with a /metrics route" if is_on else "--enable-metrics is off",
     )
@@ -53,16 +53,19 @@ def _start_meter(context: PatchContext, runner: Any) -> Meter:
 def declare(context: PatchContext) -> None:
     meter: Meter | None = None
 
-    @context.wrap(f"{RUNNER}.init_cuda_graphs")
-    def warm_up_uncounted(call: Call, self: Any) -> Any:
+    @context.wrap(READY)
+    def start_counting(call: Call, self: Any) -> Any:
         nonlocal meter
-        result = call()
         meter = meter or _start_meter(context, self)
-        return result
+        return call()
 
     @context.wrap(f"{RUNNER}.forward")
     def count_step(call: Call, self: Any, forward_batch: Any) -> Any:
-        if meter is None or self.is_draft_worker or forward_batch.forward_mode.is_idle():
+        if meter is None or self.is_draft_worker:
+            return call()
+        # Under data-parallel attention, a rank takes these for as long as another has work.
+        if forward_batch.forward_mode.is_idle():
+            meter.poll()
             return call()
         return meter.step(call)
 

@@ -52,10 +52,10 @@ def multiplexes() -> bool:
     return bool(getattr(get_disagg(), "enable_pdmux", False))
 
 
-def data_parallel_rank(runner: Any) -> int:
+def data_parallel_rank(scheduler: Any) -> int:
     from sglang.srt.runtime_context import get_parallel
 
-    return (runner.ps if _before("0.5.21") else get_parallel()).dp_rank or 0
+    return (scheduler.ps if _before("0.5.21") else get_parallel()).dp_rank or 0
 
 
 def stock_front(config: Any) -> tuple[bool, bool]:

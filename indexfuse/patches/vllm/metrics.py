@@ -3,23 +3,28 @@
 import logging
 from typing import Any
 
-from indexfuse.hooks import Call, PatchContext
+from indexfuse.hooks import Call, NotNeeded, PatchContext
 from indexfuse.patches.common.indexer_patch import applied_mode
 from indexfuse.patches.common.meter import Meter
+from indexfuse.patches.vllm import releases
 from indexfuse.patches.vllm.engine import ENGINE
 from indexfuse.patches.vllm.targets import METRICS_RPC, WORKER
 
 
 def declare(context: PatchContext) -> None:
+    if releases.steps_bypass_the_worker(context.host.engine_config.parallel_config):
+        raise NotNeeded("the first Ray executor's steps cannot be counted")
     meter: Meter | None = None
 
     @context.wrap(f"{WORKER}.compile_or_warm_up_model")
     def warm_up_uncounted(call: Call) -> Any:
         nonlocal meter
+        # An elastic job warms up again, and then counts from zero.
+        meter = None
         result, parallel = call(), context.host.engine_config.parallel_config
         ranks = (parallel.data_parallel_index, *divmod(parallel.rank, parallel.tensor_parallel_size))
         log = logging.getLogger(ENGINE.logger)
-        meter = meter or Meter(applied_mode(context), ranks, log, "no /metrics route asks this worker")
+        meter = Meter(applied_mode(context), ranks, log, "no /metrics route asks this worker")
         return result
 
     @context.wrap(f"{WORKER}.execute_model")

@@ -110,3 +110,9 @@ def graph_sizes(requests: list[int], tokens: list[int]) -> dict[str, list[int]]:
     if _before("0.34"):
         return {"cudagraph_capture_sizes": sorted({*requests, *tokens})}
     return {"decode_cudagraph_capture_request_sizes": requests, "prefill_cudagraph_capture_token_sizes": tokens}
+
+
+def steps_bypass_the_worker(parallel: Any) -> bool:
+    """The first Ray executor calls the model runner itself."""
+    uses_ray = parallel.distributed_executor_backend == "ray"
+    return uses_ray and _before("0.33") and not envs.VLLM_USE_RAY_V2_EXECUTOR_BACKEND

@@ -14,7 +14,7 @@ import triton
 
 from indexfuse.indexer.config import positive_integer, read_config
 from indexfuse.indexer.spec import engine_spec
-from indexfuse.patches.common.harness.driver import Launch
+from indexfuse.patches.common.harness.driver import Launch, cache_bytes
 from indexfuse.tools.bench import quality, serving
 from indexfuse.tools.bench.quality import Quality
 from indexfuse.tools.bench.ranks import TENSOR_PARALLEL, usable_gpus
@@ -23,8 +23,8 @@ from indexfuse.tools.verify.records import RunFolder
 
 CONTEXT_ARGUMENT = {"sglang": "context_length", "vllm": "max_model_len"}
 CACHE_TOKENS = 160 * K
-# What an engine needs on each GPU beside its weights: a cached token in one layer, and all the rest.
-TOKEN_BYTES, WORKING_BYTES = 1300, 12 << 30
+# What an engine needs on each GPU beside its weights and its cache.
+WORKING_BYTES = 12 << 30
 ROUNDS_ALONE = 7
 _OTHER_PARALLELISM = ("pipeline_parallel_size", "data_parallel_size", "pp_size")
 _SECRET = re.compile(r"(^|_)(key|token|secret|password)$")
@@ -60,6 +60,11 @@ def _size(arguments: Mapping[str, Any], name: str, default: int = 1) -> int:
     return size
 
 
+def _name_of(folder: Path) -> str:
+    """In the hub's cache, the folder itself has only a commit's name."""
+    return folder.parents[1].name.removeprefix("models--") if folder.parent.name == "snapshots" else folder.name
+
+
 class Comparison:
     """Whatever would stop it raises when it is made, before an engine loads for minutes."""
 
@@ -88,10 +93,12 @@ class Comparison:
 
         shards, replicas = _size(self._arguments, TENSOR_PARALLEL[engine]) * others[0] * others[2], others[1]
         weights = sum(path.stat().st_size for path in model.glob("*.safetensors")) // shards
-        cache = CACHE_TOKENS * positive_integer(config, "num_hidden_layers") * TOKEN_BYTES
+        # vLLM does not start unless a request of the whole context fits.
+        self._cache_tokens = max(CACHE_TOKENS, self._positions + K)
+        cache = cache_bytes(config, self._cache_tokens)
         gpu = torch.cuda.get_device_properties(0)
         self.verdict = Verdict(
-            f"{model.resolve().name} on {shards * replicas} x {gpu.name}, "
+            f"{_name_of(model.resolve())} on {shards * replicas} x {gpu.name}, "
             f"torch {torch.__version__}, Triton {triton.__version__}",
             {name: "***" if _SECRET.search(name) else value for name, value in self._arguments.items()},
             took_turns=2 * (weights + cache + WORKING_BYTES) <= gpu.total_memory,
@@ -107,7 +114,7 @@ class Comparison:
             launch = Launch(
                 Path(folder), engine_arguments=self._arguments, deterministic=self._deterministic,
                 max_requests=DECODING_REQUESTS + 1, chunk_tokens=8 * K, context_length=self._positions,
-                cache_tokens=CACHE_TOKENS, prefill_graph_tokens=(128, 512, 1024, 1536),
+                cache_tokens=self._cache_tokens, prefill_graph_tokens=(128, 512, 1024, 1536),
                 smaller_graphs=(1, 16, DECODING_REQUESTS),
             )  # fmt: skip
             for case, timing in (self._in_turns if self.verdict.took_turns else self._one_by_one)(launch):

@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 
 from indexfuse.hooks import Patch, PatchContext
 from indexfuse.indexer.config import Family, family_of
-from indexfuse.patches.common.harness.driver import LOOPBACK, EngineDriver, Launch
+from indexfuse.patches.common.harness.driver import LOOPBACK, EngineDriver, Launch, parallel_sizes
 from indexfuse.plugin.entry import OBSERVER_VARIABLE
 from indexfuse.plugin.startup import Startup
 from indexfuse.tools.bench import quality
@@ -59,7 +59,10 @@ class Timing(NamedTuple):
 
 def _serve(engine: str, parent: Connection) -> None:
     module = importlib.import_module(f"indexfuse.patches.{engine}.harness.driver")
-    driver: EngineDriver = module.Driver(parent.recv())
+    launch: Launch = parent.recv()
+    driver: EngineDriver = module.Driver(launch)
+    # Each has a prefix cache of its own, and gets one of a batch's copies.
+    replicas = parallel_sizes(launch.engine_arguments)["dp"]
     while True:
         case, number = parent.recv()
         if case == quality.QUALITY:
@@ -69,7 +72,7 @@ def _serve(engine: str, parent: Connection) -> None:
         if number is None:
             driver.clear_prefix_cache()
             for document in workload.documents():
-                driver.generate([document], 1, logprobs=False)
+                driver.generate([document] * replicas, 1, logprobs=False)
         parent.send(0.0 if number is None else workload.time(driver, number))
 
 

@@ -70,7 +70,10 @@ class Decode:
 
     def time(self, driver: Driver, number: int) -> float:
         documents = self.documents()
-        prompts = [documents[index % len(documents)] + [2 + index] for index in range(self.requests)]
+        # With drafts, a step's yield follows the text, so each round writes another.
+        prompts = [
+            documents[index % len(documents)] + tokens(1, number, index) for index in range(self.requests)
+        ]
         short, long = (microseconds(driver, prompts, count) for count in (2, 2 + self.steps))
         return (long - short) / self.steps
 

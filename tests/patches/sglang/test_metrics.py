@@ -30,17 +30,21 @@ def serve(start, monkeypatch):
 
     monkeypatch.setattr(ModelRunner, "init_cuda_graphs", lambda self: None)
     monkeypatch.setattr(ModelRunner, "forward", nan_step)
+    monkeypatch.setattr(Scheduler, "get_init_info", lambda self: None)
     monkeypatch.setattr(Scheduler, "on_idle", lambda self: None)
     monkeypatch.setattr(meter, "READ_SECONDS", 0)
 
-    def take_steps(rank, modes, **arguments):
+    def take_steps(rank, modes, goes_idle=True, **arguments):
         runner = start(**arguments)
         runner.model = torch.nn.Module()
+        runner.init_cuda_graphs()
+        # SGLang can measure its memory on dummy batches after the capture.
+        runner.forward(SimpleNamespace(forward_mode=ForwardMode.EXTEND))
         with get_parallel().override(dp_rank=rank):
-            runner.init_cuda_graphs()
+            Scheduler.get_init_info(None)
         for mode in modes:
             runner.forward(SimpleNamespace(forward_mode=mode))
-        for _ in range(2):
+        for _ in range(2 * goes_idle):
             Scheduler.on_idle(None)
 
     return take_steps
@@ -68,7 +72,7 @@ def test_each_ranks_metrics_reach_the_route(serve, tmp_path_factory, monkeypatch
 def test_without_the_flag_they_go_to_the_log(serve, monkeypatch, caplog):
     monkeypatch.setattr(meter, "LOG_SECONDS", 0)
     caplog.set_level("INFO", "indexfuse")
-    serve(0, [ForwardMode.IDLE, ForwardMode.DECODE])
+    serve(0, [ForwardMode.DECODE, ForwardMode.IDLE, ForwardMode.IDLE], goes_idle=False)
     assert (
         "--enable-metrics is off, so its metrics are here: steps_total{fused,whole} 1," in caplog.messages[-1]
     )

@@ -31,13 +31,15 @@ RANK = ("dp_rank=1", "pp_rank=0", "tp_rank=1")
 class Cores:
     """Stands in for the sockets to two data-parallel engines. The first one's worker has no plugin."""
 
-    core_engines = ("first", "second")
+    core_engines, client_count, is_sleeping = ("first", "second"), 1, False
 
     def __init__(self, worker):
         self.worker, self.trouble, self.calls = worker, None, 0
 
     async def _call_utility_async(self, method, *args, engine):
         assert hasattr(AsyncMPClient, "_call_utility_async")
+        if method == "is_sleeping":
+            return self.is_sleeping
         self.calls += 1
         if self.trouble:
             await self.trouble()
@@ -117,6 +119,41 @@ def test_scrapes_share_one_question_and_outlast_a_busy_or_dead_engine(serve, mon
         before = ours(scrape())
         cores.trouble, cores.calls = lambda: asyncio.sleep(600), 0
         assert (ours(scrape()), ours(scrape()), cores.calls) == (before, before, 2)
+
+
+def test_old_counts_are_not_shown_by_one_of_several_servers_nor_for_ever(serve, monkeypatch, caplog):
+    listen(caplog, monkeypatch)
+    monkeypatch.setattr(metrics_route, "PATIENCE_SECONDS", 0.3)
+    app, cores = serve()
+    cores.client_count = 2
+    cores.worker.execute_model(SimpleNamespace(total_num_scheduled_tokens=1))
+    with scraping(app) as scrape:
+        assert {"info", "steps_total"} <= {name for name, *_ in ours(scrape())}
+        cores.trouble = lambda: asyncio.sleep(0.9)
+        assert {name for name, *_ in ours(scrape())} == {"info"}
+        monkeypatch.setattr(metrics_route, "GIVE_UP_SECONDS", 0)
+        assert any(not ours(scrape()) for _ in range(20))
+        assert "could not ask the workers: TimeoutError" in caplog.text
+
+
+def test_an_engine_that_failed_because_it_sleeps_is_left_alone_until_it_wakes(serve):
+    async def refuse():
+        raise RuntimeError("Workers are checkpointed")
+
+    app, cores = serve()
+    with scraping(app) as scrape:
+        cores.trouble, cores.is_sleeping = refuse, True
+        assert (ours(scrape()), ours(scrape()), cores.calls) == ({}, {}, len(cores.core_engines))
+        cores.trouble, cores.is_sleeping = None, False
+        assert ours(scrape())
+
+
+def test_a_second_warm_up_is_no_traffic(serve):
+    app, cores = serve()
+    cores.worker.execute_model(SimpleNamespace(total_num_scheduled_tokens=1))
+    cores.worker.compile_or_warm_up_model()
+    with scraping(app) as scrape:
+        assert [name for name, *_ in ours(scrape())] == ["info"]
 
 
 def test_a_changed_route_costs_only_our_metrics(serve, monkeypatch, caplog):

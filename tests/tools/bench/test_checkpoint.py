@@ -133,6 +133,11 @@ def test_the_operators_arguments_choose_the_ranks_and_the_cases(bench):
     assert ("of 5 cases" in output, "Quality: not measured" in output) == (True, True)
 
 
+def test_the_cache_holds_the_context_that_the_operator_asks_for(bench):
+    bench("--engine-arg", "context_length=202752")
+    assert bench.launch.cache_tokens > bench.launch.context_length == 202752
+
+
 def test_a_prompt_is_the_same_however_it_was_saved_and_is_cut_to_the_context(bench, prompt):
     saved = prompt.with_name("saved.txt")
     saved.write_bytes(prompt.read_text().replace(" ", "\r\n").encode("utf-8-sig"))

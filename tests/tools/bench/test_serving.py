@@ -9,6 +9,7 @@ import time
 from array import array
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import MagicMock
 
 import pytest
 
@@ -63,14 +64,25 @@ def measure(monkeypatch):
     return lambda model: list(serving.measure("toy", models.find_config(model), {}, False))
 
 
+def test_every_data_parallel_rank_gets_the_cached_context(measure):
+    driver, (ours, theirs) = MagicMock(), multiprocessing.Pipe()
+    sys.modules["indexfuse.patches.toy.harness.driver"].Driver = lambda launch: driver
+    ours.send(serving.Launch("model", engine_arguments={"tp_size": 8, "attn_dp_size": 4}))
+    ours.send(("8K cached + 100 new", None))
+    ours.send(("no such case", None))
+    with pytest.raises(KeyError):
+        serving._serve("toy", theirs)
+    assert driver.generate.call_args.args[0] == [workloads.tokens(8192)] * 4
+
+
 def test_each_case_times_only_what_its_name_says(measure):
     results = measure("glm-5")
-    assert {(mode, timing.stock_us / timing.ours_us, timing.spread) for _, mode, timing in results} == {
-        ("selection alone", 3, 0)
-    }
+    assert {
+        (mode, round(timing.stock_us / timing.ours_us, 3), timing.spread) for _, mode, timing in results
+    } == {("selection alone", 3, 0)}
     times, step = {case: timing.ours_us for case, _, timing in results}, MICROSECONDS_A_STEP
     assert 48 * 60 < times.pop("48 short turns") - 3 * 8 * step < 48 * 116
-    assert times == {
+    assert {case: round(time) for case, time in times.items()} == {
         "8K cached + 100 new": 100 + step,
         "8K cached + 1000 new": 1000 + step,
         "128K cached + 512 new": 512 + step,

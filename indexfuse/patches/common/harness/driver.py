@@ -9,12 +9,15 @@ from typing import Any, Protocol
 
 import torch
 
+from indexfuse.indexer.config import Family, family_of, positive_integer
 from indexfuse.kernels.common.layout import keys_per_page
 from indexfuse.kernels.front.reference import cache_views
 
 CONTEXT_LENGTH = 33792
 CHUNK_TOKENS = 4096
 MAX_REQUESTS = 4
+# In a layer: for DSA, a bf16 MLA entry and an index key. The others also hold compressor or recurrent states.
+DSA_TOKEN_BYTES, GROUPED_TOKEN_BYTES = 1300, 8192
 
 # Nothing that a driver starts may listen on, or look for, an outside address.
 LOOPBACK = {
@@ -39,21 +42,23 @@ def expert_ranks(engine_arguments: Mapping[str, Any]) -> int:
     return int(math.prod(sizes.values()))
 
 
-def parallelism(engine_arguments: Mapping[str, Any]) -> str:
-    """Such as `tp4`, `dp2` or `tp2 pp2`. Empty for one rank."""
-
+def parallel_sizes(engine_arguments: Mapping[str, Any]) -> dict[str, int]:
     def size(*names: str) -> int:
         return max((each for name in names if isinstance(each := engine_arguments.get(name), int)), default=1)
 
     # SGLang's data-parallel attention divides its tensor-parallel ranks.
     divides = engine_arguments.get("enable_dp_attention")
     attention_groups = size("attn_dp_size", *(["dp_size"] if divides else []))
-    sizes = {
+    return {
         "tp": size("tensor_parallel_size", "tp_size") // max(attention_groups, 1),
         "dp": size("data_parallel_size", "dp_size", "attn_dp_size"),
         "pp": size("pipeline_parallel_size", "pp_size"),
     }
-    return " ".join(f"{kind}{count}" for kind, count in sizes.items() if count > 1)
+
+
+def parallelism(engine_arguments: Mapping[str, Any]) -> str:
+    """Such as `tp4`, `dp2` or `tp2 pp2`. Empty for one rank."""
+    return " ".join(f"{kind}{count}" for kind, count in parallel_sizes(engine_arguments).items() if count > 1)
 
 
 @dataclass(frozen=True)
@@ -75,6 +80,15 @@ class Launch:
     @property
     def decode_graph_requests(self) -> list[int]:
         return sorted({*self.smaller_graphs, self.max_requests})
+
+
+def cache_bytes(config: Mapping[str, Any], tokens: int) -> int:
+    """Enough on one GPU for so many tokens."""
+    layers = positive_integer(config, "num_hidden_layers") + 1
+    if family_of(config) is Family.DSA:
+        return tokens * layers * DSA_TOKEN_BYTES
+    # Those states follow a step's size, and leave room for far more keys.
+    return min(tokens, Launch.cache_tokens) * layers * GROUPED_TOKEN_BYTES
 
 
 @dataclass(frozen=True)

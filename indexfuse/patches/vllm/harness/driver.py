@@ -7,19 +7,13 @@ from typing import Any
 from vllm import LLM, SamplingParams
 
 from indexfuse.indexer.config import Family, family_of, read_config
-from indexfuse.patches.common.harness.driver import Launch, Reply, for_each
+from indexfuse.patches.common.harness.driver import Launch, Reply, cache_bytes, for_each
 from indexfuse.patches.vllm import releases
 from indexfuse.patches.vllm.harness.data_parallel import DataParallelLLM
-
-# For DSA, a bf16 MLA entry and an index key. The others' pools also hold compressor or recurrent states.
-LAYER_BYTES_PER_TOKEN: dict[Family | None, int] = {Family.DSA: 1300, Family.V4: 8192, Family.QSA: 8192}
 
 
 def arguments_for(launch: Launch) -> dict[str, Any]:
     config = read_config(launch.model)
-    layers, family = config["num_hidden_layers"] + 1, family_of(config)
-    # Those states follow a step's size, and leave room for far more keys.
-    tokens = launch.cache_tokens if family is Family.DSA else min(launch.cache_tokens, Launch.cache_tokens)
     arguments = {
         "model": str(launch.model),
         "skip_tokenizer_init": True,
@@ -27,7 +21,7 @@ def arguments_for(launch: Launch) -> dict[str, Any]:
         "max_model_len": launch.context_length,
         "max_num_batched_tokens": launch.chunk_tokens,
         "max_num_seqs": launch.max_requests,
-        "kv_cache_memory_bytes": tokens * layers * LAYER_BYTES_PER_TOKEN[family],
+        "kv_cache_memory_bytes": cache_bytes(config, launch.cache_tokens),
         # With the cache's size given, this is only how much memory must be free at the start.
         "gpu_memory_utilization": 0.1,
         "enable_prefix_caching": True,
@@ -35,7 +29,7 @@ def arguments_for(launch: Launch) -> dict[str, Any]:
             launch.decode_graph_requests, [*launch.prefill_graph_tokens]
         ),
     }
-    if family is Family.V4:
+    if family_of(config) is Family.V4:
         arguments["kv_cache_dtype"] = "fp8"
     if not launch.graphs:
         arguments |= {"enforce_eager": True, "compilation_config": {}}
