@@ -195,7 +195,7 @@ def _add_doctor(commands: Any) -> None:
     parser.add_argument(
         "--model", metavar="PATH|ID", help="a config.json, a model's folder, a hub id, or a name of verify's"
     )
-    parser.add_argument("--gpu", metavar="ARCH", help="answer for eight of these, such as sm90 or H100")
+    parser.add_argument("--gpu", metavar="CARD", help="answer for eight of these, such as sm90 or H100")
     parser.add_argument(
         "command",
         nargs="*",

@@ -27,7 +27,7 @@ CACHE_TOKENS = 160 * K
 WORKING_BYTES = 12 << 30
 ROUNDS_ALONE = 7
 _OTHER_PARALLELISM = ("pipeline_parallel_size", "data_parallel_size", "pp_size")
-_SECRET = re.compile(r"(^|_)(key|token|secret|password)$")
+_SECRET = re.compile(r"(^|_)(key|token|secret|password)$", re.IGNORECASE)
 
 
 @dataclass
@@ -58,6 +58,12 @@ def _size(arguments: Mapping[str, Any], name: str, default: int = 1) -> int:
     if type(size := arguments.get(name, default)) is not int or size < 1:
         raise ValueError(f"--engine-arg {name} must be a positive integer, not {size!r}.")
     return size
+
+
+def _without_secrets(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {name: "***" if _SECRET.search(name) else _without_secrets(each) for name, each in value.items()}
+    return [*map(_without_secrets, value)] if isinstance(value, list) else value
 
 
 def _name_of(folder: Path) -> str:
@@ -100,7 +106,7 @@ class Comparison:
         self.verdict = Verdict(
             f"{_name_of(model.resolve())} on {shards * replicas} x {gpu.name}, "
             f"torch {torch.__version__}, Triton {triton.__version__}",
-            {name: "***" if _SECRET.search(name) else value for name, value in self._arguments.items()},
+            _without_secrets(self._arguments),
             took_turns=2 * (weights + cache + WORKING_BYTES) <= gpu.total_memory,
         )
 

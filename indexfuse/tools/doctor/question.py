@@ -1,7 +1,9 @@
 """What doctor is asked about, from the forms in which people have it: a launch command, a model and a GPU."""
 
 import importlib
+import itertools
 import json
+import os
 import re
 import shlex
 from collections.abc import Sequence
@@ -17,12 +19,15 @@ QUANTISATION_FILE = "hf_quant_config.json"
 CARDS = {
     "a100": 80,
     "a800": 80,
+    "l4": 89,
     "l40s": 89,
+    "gh200": 90,
     "h20": 90,
     "h100": 90,
     "h200": 90,
     "h800": 90,
     "b200": 100,
+    "gb200": 100,
     "b300": 103,
 }
 _ARCHS = (80, 86, 89, 90, 100, 103, 110, 120, 121)
@@ -41,25 +46,34 @@ def launch_module(engine: str) -> Any:
     return importlib.import_module(f"indexfuse.patches.{engine}.harness.launch")
 
 
+def _split_as_a_shell_would(line: str) -> list[str]:
+    words = map(os.path.expanduser, shlex.split(line.replace("\\\n", " ")))
+    return list(itertools.takewhile(lambda word: not re.match(r"[\d&]?>|\||&$", word), words))
+
+
 def read_command(words: Sequence[str]) -> Command:
-    """It may also come as one quoted word, with its line continuations."""
-    rest = shlex.split(words[0].replace("\\\n", " ")) if len(words) == 1 else list(words)
-    variables: dict[str, str] = {}
-    while rest and ((setting := re.fullmatch(r"(\w+)=(.*)", rest[0], re.DOTALL)) or rest[0] in ("env", "exec")):
-        variables |= {setting[1]: setting[2]} if setting else {}
-        del rest[0]
-    rest[:1] = [re.sub(r"^python[\d.]*$", "python", Path(program).name) for program in rest[:1]]
+    """It may come as one quoted word, and behind variables and launchers such as `uv run`."""
+    rest = _split_as_a_shell_would(words[0]) if len(words) == 1 else list(words)
     starts = {start: engine for engine in ENGINES for start in launch_module(engine).COMMANDS}
-    for start, engine in starts.items():
-        if tuple(rest[: len(start)]) == start:
-            return Command(engine, rest[len(start) :], variables)
+    variables: dict[str, str] = {}
+    for place, word in enumerate(rest):
+        if setting := re.fullmatch(r"(\w+)=(.*)", word, re.DOTALL):
+            variables[setting[1]] = setting[2]
+            continue
+        program = re.sub(r"^python[\d.]*$", "python", Path(word).name)
+        command = [program, *itertools.dropwhile("-u".__eq__, rest[place + 1 :])]
+        for start, engine in starts.items():
+            if tuple(command[: len(start)]) == start:
+                return Command(engine, command[len(start) :], variables)
     known = ", ".join(f"`{' '.join(start)}`" for start in starts)
-    raise ValueError(f"The command must begin with one of {known}, not with `{' '.join(rest[:3])}`.")
+    raise ValueError(f"The command must run one of {known}, not `{' '.join(rest[:3])}`.")
 
 
 def read_arch(gpu: str) -> int:
     word = re.sub(r"^(nvidia|sm)|[\s_.-]", "", gpu.strip().lower())
-    arch = CARDS.get(word) or (int(digits[1]) if (digits := re.fullmatch(r"(\d{2,3})[af]?", word)) else 0)
+    # nvidia-smi adds the form and the memory, as in "NVIDIA H100 80GB HBM3".
+    card = next(filter(CARDS.__contains__, re.split(r"[\s_-]", gpu.lower())), word)
+    arch = CARDS.get(card) or (int(digits[1]) if (digits := re.fullmatch(r"(\d{2,3})[af]?", word)) else 0)
     if arch not in _ARCHS:
         known = ", ".join([*(f"sm{each}" for each in _ARCHS), *map(str.upper, CARDS)])
         raise ValueError(f"--gpu is {gpu!r}, but must be one of {known}. For other GPUs, run doctor on one.")

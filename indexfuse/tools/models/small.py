@@ -55,10 +55,10 @@ def find_config(model: str) -> Path:
     """The config of a built-in model, or of the model at a path."""
     path = BUILT_IN.get(model.lower(), expand_home(model))
     if not path.exists():
-        raise ValueError(
-            f"The model {model!r} is neither a path nor one of {', '.join(BUILT_IN)}. "
-            f"Did you mean {nearest(model, BUILT_IN)!r}?"
-        )
+        advice = f"Did you mean {nearest(model, BUILT_IN)!r}?"
+        # A built-in name would give random weights to someone who meant the real ones.
+        advice = "Download a hub model, and name its folder." if "/" in model else advice
+        raise ValueError(f"The model {model!r} is neither a path nor one of {', '.join(BUILT_IN)}. {advice}")
     return path
 
 

@@ -133,6 +133,11 @@ def test_the_operators_arguments_choose_the_ranks_and_the_cases(bench):
     assert ("of 5 cases" in output, "Quality: not measured" in output) == (True, True)
 
 
+def test_secrets_inside_an_argument_are_hidden_too(bench):
+    output = bench("--engine-arg", 'loader={"stores": [{"SECRET_KEY": "hunter2", "region": "north"}]}')[1]
+    assert ("hunter2" in output, "north" in output) == (False, True)
+
+
 def test_the_cache_holds_the_context_that_the_operator_asks_for(bench):
     bench("--engine-arg", "context_length=202752")
     assert bench.launch.cache_tokens > bench.launch.context_length == 202752

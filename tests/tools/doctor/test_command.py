@@ -139,7 +139,7 @@ def test_a_command_reaches_its_engine_however_it_is_written(doctor, words):
 @pytest.mark.parametrize(
     ("arguments", "status", "cause"),
     [
-        (["--", "docker", "run", "vllm"], 2, "must begin with one of `sglang serve`"),
+        (["--", "docker", "run", "vllm"], 2, "must run one of `sglang serve`"),
         (["--", "vllm serve 'm"], 2, "No closing quotation"),
         (["--model", "glm-5", "--", "vllm", "serve", "m"], 2, "Drop --model"),
         (["--gpu", "gfx942"], 2, "must be one of sm80"),
@@ -155,10 +155,32 @@ def test_a_bad_question_is_named_before_any_engine_is_imported(doctor, arguments
 
 @pytest.mark.parametrize(
     ("gpu", "arch"),
-    [("SM_90", 90), ("sm90a", 90), ("9.0", 90), ("NVIDIA H200", 90), ("sm100", 100), ("12.0", 120)],
+    [
+        ("SM_90", 90),
+        ("sm90a", 90),
+        ("9.0", 90),
+        ("NVIDIA H200", 90),
+        ("NVIDIA H100 80GB HBM3", 90),
+        ("a100-sxm4", 80),
+        ("sm100", 100),
+        ("12.0", 120),
+    ],
 )
 def test_a_gpu_may_be_named_in_the_usual_ways(gpu, arch):
     assert question.read_arch(gpu) == arch
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "$ A=1 uv run vllm serve ~/m",
+        "export A=1 && nohup vllm serve ~/m > log 2>&1 &",
+        "A=1 python3 -u -m vllm.entrypoints.cli.main serve ~/m 2>&1 | tee log",
+    ],
+)
+def test_what_surrounds_a_pasted_command_is_left_out(line, monkeypatch):
+    monkeypatch.setenv("HOME", "/home/operator")
+    assert question.read_command([line]) == ("vllm", ["/home/operator/m"], {"A": "1"})
 
 
 def test_a_hub_id_fetches_only_the_config_files(tmp_path, monkeypatch):

@@ -155,6 +155,7 @@ def test_crashed_run_shows_its_log(checkpoint, monkeypatch, capsys):
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
+        ("--model zai-org/GLM-5", "Download a hub model"),
         ("--model deepseek-v32", "Did you mean 'deepseek-v3.2'?"),
         ("--model glm-5 --model glm5.2", "Did you mean 'glm-5.2'?"),
         ("--engine tgi", "invalid choice: 'tgi'"),
