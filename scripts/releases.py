@@ -15,6 +15,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from unittest import mock
 
+from indexfuse.hooks.patcher import State
 from indexfuse.patches.common.harness.driver import LOOPBACK
 from indexfuse.patches.common.harness.simulated_gpu import stand_in_for
 
@@ -78,7 +79,7 @@ def preview_here(engine):
     # Older releases refuse the portable path by design.
     for switch in ["INDEXFUSE_SELECTION_ONLY", *["INDEXFUSE_PORTABLE"] * (version == RELEASES[engine][-1])]:
         switched = outcomes_of(FAMILY_MODELS, **{switch: "1"})
-        outcomes |= {name: each for name, each in switched.items() if each.state == "could not apply"}
+        outcomes |= {name: each for name, each in switched.items() if each.state is State.FAILED}
     if not outcomes[ATTENTION_PATCH].detail.startswith("only for"):
         flags, variables = DETERMINISTIC[engine]
         outcomes[ATTENTION_PATCH] = outcomes_of(dsa, *flags, **variables)[ATTENTION_PATCH]

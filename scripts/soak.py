@@ -204,7 +204,6 @@ def run(options, config, folder, log):
     server, model, probe = SERVERS[options.engine](), folder / "model", folder / "probe"
     models.write_model(model, config, options.engine, predictable=True)
     command = server.command(harness.Launch(model, DRAFTS, dict(options.engine_arg), max_requests=CLIENTS))
-    torch.cuda.empty_cache()
     variables = os.environ | harness.LOOPBACK | soak_probe.install(probe) | {"INDEXFUSE_STRICT": "1"}
     variables |= server.variables
     if options.stock:

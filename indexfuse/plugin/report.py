@@ -28,6 +28,12 @@ class Report:
         modes: list[Any] = [each.result for each in self.outcomes if each.patch in INDEXER_PATCHES.values()]
         return next(filter(None, modes), None)
 
+    @property
+    def indexer(self) -> Outcome | None:
+        """What became of the patch for this model's indexer. None if the model has none."""
+        needed = (each for each in self.outcomes if each.state is not State.NOT_NEEDED)
+        return next((each for each in needed if each.patch in INDEXER_PATCHES.values()), None)
+
     def refusal(self, *, strict: bool, deterministic: bool) -> str:
         """Why a worker with this report must not start. Empty if it may."""
         if not (self.failed and (strict or deterministic)):
@@ -63,9 +69,7 @@ class Report:
 
     def headline(self) -> str:
         """What became of the model's indexer, in a line that fits a terminal."""
-        needed = (each for each in self.outcomes if each.state is not State.NOT_NEEDED)
-        indexer = next((each for each in needed if each.patch in INDEXER_PATCHES.values()), None)
-        if indexer is None:
+        if (indexer := self.indexer) is None:
             return f"{self.title}: the model has no indexer to replace"
         facts = self.mode.facts(reasons=False)[:2] if self.mode else ["stock runs"]
         return f"{self.title}: {replace(indexer, detail=', '.join(facts))}"

@@ -228,18 +228,16 @@ class Startup:
         if worker is not None:
             self.start_worker(worker)
 
-    def decide(self, worker: Worker, patcher: Patcher) -> tuple[Report, Settings]:
+    def decide(self, host: Host, settings: Settings, patcher: Patcher) -> list[Outcome]:
         """Doctor calls this too, with a patcher that installs nothing."""
-        settings = self.settings(worker.options)
-        outcomes = tuple(patcher.apply(patch, worker.host, settings) for patch in self.patches)
-        return Report(self.engine.name, worker.host.version, outcomes), settings
+        return [patcher.apply(patch, host, settings) for patch in self.patches]
 
     def start_worker(self, worker: Worker) -> None:
         settings = self.settings(worker.options)
         self._undo_stale_patches(settings, worker.host)
         self._applied_with, self._applied_to, self.report = settings, worker.host, None
         if settings.enable:
-            outcomes = list(self.decide(worker, self.patcher)[0].outcomes)
+            outcomes = self.decide(worker.host, settings, self.patcher)
             if worker.fixed_ranks:
                 outcomes = self._share_failed_checks(outcomes, worker.host, settings)
             self.report = Report(self.engine.name, worker.host.version, tuple(outcomes))

@@ -34,12 +34,12 @@ class Meter:
         self.publish: Callable[[list[metrics.Sample]], None] | None = None
         self._steps: collections.Counter[tuple[str, str]] = collections.Counter()
         self._first: Counters | None = None
-        self._counted, self._warm_variants = Counters(), -1
+        self._counted, self._warm_variants = Counters(), 0
         self._is_stale, self._read_at, self._taken_at = False, -READ_SECONDS, clock()
 
     def step(self, run: Callable[[], Any], tokens: int = 0) -> Any:
         """`tokens` is needed only in an engine that chooses the front by it."""
-        if self._warm_variants < 0:
+        if not self._steps:
             # The first reading holds what the engine's dummy batches counted.
             self._warm_variants, self._is_stale = compiled_variants(), True
         self.poll()

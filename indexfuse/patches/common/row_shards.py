@@ -14,7 +14,6 @@ if TYPE_CHECKING:
     from indexfuse.indexer.sharding.ranks import Ranks
 
 ROW_SHARDS = "row-shards"
-NOT_PARALLEL = "attention is not tensor-parallel"
 
 
 def declare_row_shards(
@@ -31,7 +30,7 @@ def declare_row_shards(
         raise NotNeeded("two overlapping batches could reach the exchanges in either order")
     module = importlib.import_module(f"indexfuse.patches.{engine}.row_shards")
     if ranks_of is None and module.group_size(context) == 1:
-        raise NotNeeded(NOT_PARALLEL)
+        raise NotNeeded("attention is not tensor-parallel")
     context.note(context.settings.shard_rows)
     module.declare(context, mode, ranks_of or module.own_ranks)
 

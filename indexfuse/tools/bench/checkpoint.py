@@ -1,6 +1,5 @@
 """The serving suite on an operator's own checkpoint and GPUs, with a verdict for a bug report."""
 
-import math
 import re
 import statistics
 import tempfile
@@ -14,7 +13,7 @@ import triton
 
 from indexfuse.indexer.config import positive_integer, read_config
 from indexfuse.indexer.spec import engine_spec
-from indexfuse.patches.common.harness.driver import Launch, cache_bytes
+from indexfuse.patches.common.harness.driver import Launch, cache_bytes, size_argument
 from indexfuse.tools.bench import quality, serving
 from indexfuse.tools.bench.quality import Quality
 from indexfuse.tools.bench.ranks import TENSOR_PARALLEL, usable_gpus
@@ -26,7 +25,6 @@ CACHE_TOKENS = 160 * K
 # What an engine needs on each GPU beside its weights and its cache.
 WORKING_BYTES = 12 << 30
 ROUNDS_ALONE = 7
-_OTHER_PARALLELISM = ("pipeline_parallel_size", "data_parallel_size", "pp_size")
 _SECRET = re.compile(r"(^|_)(key|token|secret|password)$", re.IGNORECASE)
 
 
@@ -54,12 +52,6 @@ class Verdict:
         return "\n".join(lines)
 
 
-def _size(arguments: Mapping[str, Any], name: str, default: int = 1) -> int:
-    if type(size := arguments.get(name, default)) is not int or size < 1:
-        raise ValueError(f"--engine-arg {name} must be a positive integer, not {size!r}.")
-    return size
-
-
 def _without_secrets(value: Any) -> Any:
     if isinstance(value, Mapping):
         return {name: "***" if _SECRET.search(name) else _without_secrets(each) for name, each in value.items()}
@@ -82,11 +74,12 @@ class Comparison:
         prompts: Sequence[Path],
         deterministic: bool,
     ) -> None:
-        config, others = read_config(model), [_size(arguments, name) for name in _OTHER_PARALLELISM]
+        config, replicas = read_config(model), size_argument(arguments, "data_parallel_size")
+        stages = size_argument(arguments, "pipeline_parallel_size") * size_argument(arguments, "pp_size")
         self._engine, self._model, self._deterministic = engine, model, deterministic
-        self._arguments = {TENSOR_PARALLEL[engine]: max(usable_gpus() // math.prod(others), 1), **arguments}
+        self._arguments = {TENSOR_PARALLEL[engine]: max(usable_gpus() // (stages * replicas), 1), **arguments}
         longest = min(positive_integer(config, "max_position_embeddings"), LONGEST_CONTEXT)
-        self._positions = _size(arguments, CONTEXT_ARGUMENT[engine], longest)
+        self._positions = size_argument(arguments, CONTEXT_ARGUMENT[engine], longest)
         self._cases = [name for name, case in CASES.items() if case.positions <= self._positions]
         if not self._cases:
             shortest = min(case.positions for case in CASES.values())
@@ -97,7 +90,7 @@ class Comparison:
         limits = {"budget": spec.top_k * spec.tokens_per_key, "positions": min(self._positions, CACHE_TOKENS)}
         self._prompts = quality.read_prompts(prompts, model, **limits) if prompts else []
 
-        shards, replicas = _size(self._arguments, TENSOR_PARALLEL[engine]) * others[0] * others[2], others[1]
+        shards = size_argument(self._arguments, TENSOR_PARALLEL[engine]) * stages
         weights = sum(path.stat().st_size for path in model.glob("*.safetensors")) // shards
         # vLLM does not start unless a request of the whole context fits.
         self._cache_tokens = max(CACHE_TOKENS, self._positions + K)

@@ -28,7 +28,6 @@ from indexfuse.hooks.specs import check_skipped_names, collect_patches, plugin_m
 from indexfuse.indexer.config import read_config
 from indexfuse.patches.common.conditions import check_model
 from indexfuse.patches.common.harness.driver import LOOPBACK
-from indexfuse.patches.common.indexer_patch import INDEXER_PATCHES
 from indexfuse.plugin.report import Report
 from indexfuse.settings import Settings, SettingsError
 from indexfuse.tools.doctor.preview import Answer
@@ -132,7 +131,8 @@ def _judge(findings: EngineFindings, answers: Mapping[str, Answer], *, for_one_m
             yield f"{findings.name} stopped before it would load a model, with {asked}: {answer.error}"
         if answer.refusal:
             yield f"{findings.name} would not start with {asked}: {answer.refusal}"
-    outcomes = merged(answer.report for answer in answers.values() if answer.report)
+    reports = [answer.report for answer in answers.values() if answer.report]
+    outcomes = merged(reports)
     needed = {each.patch for each in outcomes if _is_needed(each)}
     known = collect_patches(plugin_manager(patches), findings.name)
     findings.hazards = {patch.name: patch.why for patch in known if patch.is_fix and patch.name in needed}
@@ -141,8 +141,7 @@ def _judge(findings: EngineFindings, answers: Mapping[str, Answer], *, for_one_m
         failed = (each for each in outcomes if each.state is State.FAILED)
         yield from (f"{each.patch} could not apply in {findings.name}: {each.detail}." for each in failed)
     if for_one_model and outcomes:
-        indexer = next((each for each in outcomes if each.patch in {*INDEXER_PATCHES.values()} & needed), None)
-        if indexer is None:
+        if (indexer := reports[0].indexer) is None:
             yield "This model runs stock: it has no sparse-attention indexer that indexfuse knows."
             return
         findings.model = f"{'replaced' if indexer.state is State.APPLIED else 'stock'} ({indexer.detail})"

@@ -50,7 +50,8 @@ def preview(engine: str, arguments: Sequence[str]) -> Answer:
             engine_object = launch_module(engine).launched_worker(list(arguments), turn_on)
             worker = startup_of(engine).engine.describe_worker(engine_object)
             assert worker is not None
-            report, settings = startup_of(engine).decide(worker, Patcher(install=False))
+            settings = startup_of(engine).settings(worker.options)
+            outcomes = startup_of(engine).decide(worker.host, settings, Patcher(install=False))
     except SettingsError as error:
         return replace(answer, refusal=str(error))
     except SystemExit as stop:
@@ -59,6 +60,7 @@ def preview(engine: str, arguments: Sequence[str]) -> Answer:
         return replace(answer, error=" ".join(reason.split()) or "it would only print its help")
     except Exception as error:
         return replace(answer, error=" ".join(f"{type(error).__name__}: {error}".split()))
+    report = Report(engine, worker.host.version, tuple(outcomes))
     refusal = report.refusal(strict=settings.strict, deterministic=worker.host.deterministic)
     return replace(answer, report=report, refusal=refusal)
 

@@ -123,13 +123,12 @@ def test_scrapes_share_one_question_and_outlast_a_busy_or_dead_engine(serve, mon
 
 def test_old_counts_are_not_shown_by_one_of_several_servers_nor_for_ever(serve, monkeypatch, caplog):
     listen(caplog, monkeypatch)
-    monkeypatch.setattr(metrics_route, "PATIENCE_SECONDS", 0.3)
     app, cores = serve()
     cores.client_count = 2
     cores.worker.execute_model(SimpleNamespace(total_num_scheduled_tokens=1))
     with scraping(app) as scrape:
         assert {"info", "steps_total"} <= {name for name, *_ in ours(scrape())}
-        cores.trouble = lambda: asyncio.sleep(0.9)
+        cores.trouble = lambda: asyncio.sleep(3 * metrics_route.PATIENCE_SECONDS)
         assert {name for name, *_ in ours(scrape())} == {"info"}
         monkeypatch.setattr(metrics_route, "GIVE_UP_SECONDS", 0)
         assert any(not ours(scrape()) for _ in range(20))

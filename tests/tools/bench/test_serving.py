@@ -36,6 +36,8 @@ class ToyDriver:
         # Bytes compare far faster than lists.
         packed = [array("H", prompt).tobytes() for prompt in prompts]
         hits = [max(map(len, filter(each.startswith, self.cached)), default=0) // 2 for each in packed]
+        # An engine always computes a prompt's last token.
+        hits = [min(hit, len(prompt) - 1) for hit, prompt in zip(hits, prompts, strict=True)]
         self.cached += packed
         return self.pace * (
             sum(map(len, prompts)) - sum(hits) + max(for_each(prompts, new_tokens)) * MICROSECONDS_A_STEP
@@ -77,12 +79,12 @@ def test_every_data_parallel_rank_gets_the_cached_context(measure):
 
 def test_each_case_times_only_what_its_name_says(measure):
     results = measure("glm-5")
-    assert {
-        (mode, round(timing.stock_us / timing.ours_us, 3), timing.spread) for _, mode, timing in results
-    } == {("selection alone", 3, 0)}
+    assert {(mode, timing.stock_us / timing.ours_us, timing.spread) for _, mode, timing in results} == {
+        ("selection alone", 3, 0)
+    }
     times, step = {case: timing.ours_us for case, _, timing in results}, MICROSECONDS_A_STEP
     assert 48 * 60 < times.pop("48 short turns") - 3 * 8 * step < 48 * 116
-    assert {case: round(time) for case, time in times.items()} == {
+    assert times == {
         "8K cached + 100 new": 100 + step,
         "8K cached + 1000 new": 1000 + step,
         "128K cached + 512 new": 512 + step,

@@ -32,14 +32,16 @@ LOOPBACK = {
 }
 
 
+def size_argument(engine_arguments: Mapping[str, Any], name: str, default: int = 1) -> int:
+    if type(size := engine_arguments.get(name, default)) is not int or size < 1:
+        raise ValueError(f"--engine-arg {name} must be a positive integer, not {size!r}.")
+    return size
+
+
 def expert_ranks(engine_arguments: Mapping[str, Any]) -> int:
     """Over how many ranks either engine may cut one expert."""
     names = ("tensor_parallel_size", "data_parallel_size", "tp_size")
-    sizes = {name: engine_arguments.get(name, 1) for name in names}
-    for name, size in sizes.items():
-        if not isinstance(size, int) or size < 1:
-            raise ValueError(f"--engine-arg {name} must be a positive integer, not {size!r}.")
-    return int(math.prod(sizes.values()))
+    return math.prod(size_argument(engine_arguments, name) for name in names)
 
 
 def parallel_sizes(engine_arguments: Mapping[str, Any]) -> dict[str, int]:
