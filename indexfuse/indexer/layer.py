@@ -78,6 +78,8 @@ class LayerIndexer:
         scores, row_starts = (held.scores, held.row_starts) if held else (None, None)
         for each, plan in plans:
             plan(each, operands, out, scores, row_starts)
+        if step.can_settle:
+            step.settle()
         if step.shards and step.shards.gathers:
             step.shards.gather(out)
         if fill and (step.gaps or step.end < out.shape[0]):

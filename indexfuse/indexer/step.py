@@ -1,6 +1,7 @@
 """What all layers of one forward share: its query rows, and the launches planned for them."""
 
 from collections.abc import Callable, Hashable
+from dataclasses import replace
 
 import torch
 
@@ -38,6 +39,12 @@ class Step:
         ends = [0, *(each.start + len(each) for each in written)]
         starts = [*(each.start for each in written), self.end]
         self.gaps = [slice(end, start) for end, start in zip(ends, starts, strict=True) if end < start]
+        self.can_settle = any(each.requests is None and not each.settled for each in self.parts)
+
+    def settle(self) -> None:
+        """Once a layer's scorer has waited for the decode rows, those of later layers need not."""
+        self.parts = [replace(each, settled=each.requests is None) for each in self.parts]
+        self.plans, self.can_settle = {}, False
 
 
 def shared_step(owner: object, layer: Hashable, translate: Callable[[], Step], which: Hashable = None) -> Step:

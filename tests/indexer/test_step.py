@@ -45,11 +45,24 @@ def test_the_first_layer_plans_and_the_others_select_from_their_own_tensors(monk
     monkeypatch.setattr(layer_module, "_plan_paged", lambda *arguments: plans.append(1) or plan(*arguments))
     cache, table = filled_cache([70, 30])
     lengths = ints([70, 30])
-    step = Step(Rows(table, lengths))
+    step = Step(Rows(table, lengths, settled=True))
     for keys in (cache, cache.clone()):
         inputs = (*queries(2, 4), keys)
         assert torch.equal(LAYER.select(step, *inputs), topk_paged(*inputs, table, lengths, 8))
     assert len(plans) == 1
+
+
+def test_only_the_first_layers_scorer_waits_for_decode_rows(monkeypatch):
+    settled, plan = [], layer_module._plan_paged
+    monkeypatch.setattr(
+        layer_module, "_plan_paged", lambda rows, *rest: settled.append(rows.settled) or plan(rows, *rest)
+    )
+    cache, table = filled_cache([70, 30])
+    step = Step(Rows(table, ints([70])), Rows(table, ints([30]), ints([1]), start=1))
+    for _ in range(3):
+        inputs = (*queries(2, 4), cache)
+        assert torch.equal(LAYER.select(step, *inputs), topk_paged(*inputs, table, ints([70, 30]), 8))
+    assert settled == [False, False, True, False]
 
 
 @pytest.mark.parametrize(("fill", "left"), [(True, -1), (False, 7)])

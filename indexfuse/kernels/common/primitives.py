@@ -27,7 +27,7 @@ _LOAD_HALF, _LOAD_WORD = (
 
 @triton.jit
 def await_inputs(ARCH: tl.constexpr):
-    """Wait for the previous kernel. Every kernel calls this before it touches global memory."""
+    """Wait for the previous kernel. Before this, a kernel touches only memory that it knows to be settled."""
     if ARCH >= 90:
         gdc_wait()
 

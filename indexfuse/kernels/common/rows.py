@@ -30,7 +30,7 @@ class Rows:
     offsets: torch.Tensor | None = None
     # The place of row 0 among the step's queries.
     start: int = 0
-    # Whether the tensors were written before our front's kernel began. The scorer then starts beside it.
+    # Whether the tensors were complete before the previous kernel began. The scorer then starts beside it.
     settled: bool = False
 
     def __len__(self) -> int:

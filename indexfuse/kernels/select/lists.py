@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from indexfuse.kernels.common.primitives import load_in_place, loop_condition
+from indexfuse.kernels.common.primitives import device_range, load_in_place, loop_condition
 from indexfuse.kernels.select.radix import (
     LANES,
     WARPS,
@@ -76,9 +76,9 @@ def load_tile(scores, start, end, PADDING: tl.constexpr, ARCH: tl.constexpr):
 
 
 @triton.jit
-def _best_of_list(filled, k, workspace):
+def _best_of_list(filled, k, workspace, ENTRIES: tl.constexpr = LIST_ENTRIES):
     """`best_of_tile` of the list."""
-    listed = read_cells(workspace, tile_indices(LISTED_SCORES + fresh_zero(workspace), LIST_ENTRIES // BINS))
+    listed = read_cells(workspace, tile_indices(LISTED_SCORES + fresh_zero(workspace), ENTRIES // BINS))
     return best_of_tile(listed.to(tl.float32, bitcast=True), filled, k, workspace)
 
 
@@ -166,13 +166,14 @@ def list_range(
 def hand_over(filled, has_nan, handovers, reports, ticket, part, parts, workspace):
     """Whether this part was the last to do so. It must then join all lists."""
     handover = handovers + part * HANDOVER_CELLS
-    entries = fresh_zero(workspace) + tl.arange(0, LIST_ENTRIES)
-    positions, scores = (
-        read_cells(workspace, LISTED_POSITIONS + entries),
-        read_cells(workspace, LISTED_SCORES + entries),
-    )
-    tl.store(handover + entries, positions, mask=entries < filled)
-    tl.store(handover + LIST_ENTRIES + entries, scores, mask=entries < filled)
+    for first in device_range(0, filled, WARPS * LANES):
+        entries = first + tl.arange(0, WARPS * LANES)
+        positions, scores = (
+            read_cells(workspace, LISTED_POSITIONS + entries),
+            read_cells(workspace, LISTED_SCORES + entries),
+        )
+        tl.store(handover + entries, positions, mask=entries < filled)
+        tl.store(handover + LIST_ENTRIES + entries, scores, mask=entries < filled)
     tl.store(reports + part, 2 * filled + has_nan.to(tl.int32))
     tl.debug_barrier()
     is_last = tl.atomic_add(ticket, 1, sem="acq_rel") == parts - 1
@@ -181,7 +182,7 @@ def hand_over(filled, has_nan, handovers, reports, ticket, part, parts, workspac
 
 
 @triton.jit
-def join_lists(handovers, reports, parts, k, workspace, ARCH: tl.constexpr):
+def join_lists(handovers, reports, parts, k, workspace, SMALL_K: tl.constexpr, ARCH: tl.constexpr):
     """Stream the parts' lists into ours, in order. All together should hardly fill it."""
     part = tl.arange(0, MAX_PARTS)
     reported = load_in_place(reports + part, part < parts, 0, ARCH)
@@ -189,28 +190,30 @@ def join_lists(handovers, reports, parts, k, workspace, ARCH: tl.constexpr):
     # The histogram is free, and holds each part's first entry for the search below.
     write_cells(workspace, part, tl.cumsum(sizes, axis=0) - sizes, part >= 0)
     total, has_nan = tl.sum(sizes), tl.max(reported % 2) > 0
+    # With k = 512, about 850 pass.
+    STEP: tl.constexpr = LIST_ENTRIES // 4 if SMALL_K else LIST_ENTRIES
     filled = 0
     taken = 0
     while loop_condition(taken < total, disable_licm=True):
         tl.debug_barrier()
-        entries = fresh_zero(workspace) + tl.arange(0, LIST_ENTRIES)
+        entries = fresh_zero(workspace) + tl.arange(0, STEP) + filled
         sources = taken + entries - filled
         owners = tl.zeros_like(entries)
         for level in tl.static_range(4):
             candidates = owners + (MAX_PARTS >> (level + 1))
             owners = tl.where(read_cells(workspace, candidates) <= sources, candidates, owners)
         cells = handovers + (owners * HANDOVER_CELLS + sources - read_cells(workspace, owners))
-        wanted = (entries >= filled) & (sources < total)
+        wanted = (entries < LIST_ENTRIES) & (sources < total)
         positions, scores = (
             load_in_place(cells, wanted, 0, ARCH),
             load_in_place(cells + LIST_ENTRIES, wanted, 0, ARCH),
         )
         write_listed(workspace, entries, positions, scores, wanted)
         tl.debug_barrier()
-        added = tl.minimum(total - taken, LIST_ENTRIES - filled)
+        added = tl.minimum(total - taken, tl.minimum(LIST_ENTRIES - filled, STEP))
         taken += added
         filled += added
-        if taken < total:
+        if (taken < total) & (filled == LIST_ENTRIES):
             _, saw_nan = _keep_best(k, workspace)
             has_nan |= saw_nan
             filled = k
@@ -239,7 +242,10 @@ def filter_lists(handovers, reports, parts, k, workspace, ARCH: tl.constexpr):
 
 
 @triton.jit
-def best_listed(filled, k, workspace):
+def best_listed(filled, k, workspace, SMALL_K: tl.constexpr = False):
     """The positions of the list's best k, whether it holds a NaN, and whether those k are all numbers."""
-    winners, _, has_nan, enough = _best_of_list(filled, k, workspace)
+    if SMALL_K and filled <= BINS:
+        winners, _, has_nan, enough = _best_of_list(filled, k, workspace, BINS)
+    else:
+        winners, _, has_nan, enough = _best_of_list(filled, k, workspace)
     return read_cells(workspace, LISTED_POSITIONS + winners), has_nan, enough

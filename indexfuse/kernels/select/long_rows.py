@@ -53,8 +53,8 @@ def _sampled_cut_off(scores, length, k, workspace):
 
 @triton.jit
 def select_long_row(
-    scores, length, k, handovers, reports, ticket, part, parts, workspace, PADDING: tl.constexpr,
-    ARCH: tl.constexpr,
+    scores, length, k, handovers, reports, ticket, part, parts, workspace, SMALL_K: tl.constexpr,
+    PADDING: tl.constexpr, ARCH: tl.constexpr,
 ):  # fmt: skip
     """Whether this program finished the row, its selection, and whether any score is NaN."""
     tiles = tl.cdiv(length, TILE)
@@ -75,10 +75,10 @@ def select_long_row(
                 live_parts = tl.cdiv(length, span)
                 finishes = hand_over(filled, has_nan, handovers, reports, ticket, part, live_parts, workspace)
                 if finishes:
-                    filled, has_nan = join_lists(handovers, reports, live_parts, k, workspace, ARCH)
+                    filled, has_nan = join_lists(handovers, reports, live_parts, k, workspace, SMALL_K, ARCH)
             start = end
             if finishes:
-                selection, saw_nan, enough = best_listed(filled, k, workspace)
+                selection, saw_nan, enough = best_listed(filled, k, workspace, SMALL_K)
                 has_nan |= saw_nan
                 if ~enough & ((cut_off > float("-inf")) | (tie_end < NO_TIE_END)):
                     start = 0

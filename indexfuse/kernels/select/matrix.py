@@ -70,7 +70,7 @@ def select_row(
         reports = handovers + tl.num_programs(0) * HANDOVER_CELLS + row * parts
         finishes, selection, has_nan = select_long_row(
             scores, length, k, handovers + row * parts * HANDOVER_CELLS, reports, tickets + row, part, parts,
-            workspace, PADDING, ARCH,
+            workspace, SMALL_K, PADDING, ARCH,
         )  # fmt: skip
     elif finishes & (length > k):
         if SMALL_K and length <= BINS:

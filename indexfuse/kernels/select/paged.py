@@ -45,11 +45,13 @@ def _select_packed_kernel(
     SMALL_K: tl.constexpr, ARCH: tl.constexpr,
 ):  # fmt: skip
     row, part, parts = row_and_part(row_count)
-    await_inputs(ARCH)
-    release_next_kernel(ARCH)
+    # The scorer starts us only once all before it has ended, so only its own results need waiting for.
     length = visible_keys(lengths, row, True, capacity)
     request = request_of(row, True, requests, first_row, rows_per_request, table_rows)
-    start = tl.load(row_starts + row)
+    if length > k:
+        await_inputs(ARCH)
+        release_next_kernel(ARCH)
+    start = tl.load(row_starts + row, mask=length > k, other=0)
     workspace = open_workspace(workspaces)
     if requests is not None and length > gated_above:
         if part == 0:
@@ -63,7 +65,7 @@ def _select_packed_kernel(
                 # Every warp must have read the start.
                 tl.debug_barrier()
                 tl.store(row_starts + row, NO_ROOM)
-    elif (start != NO_ROOM) | (length <= k):
+    elif start != NO_ROOM:
         finishes, selection = select_row(
             scores + start * PAGE_SIZE, length, k, row, part, parts, handovers, row_starts + row_count,
             workspace, counters, SMALL_K, PAGE_SIZE, ARCH,
@@ -72,6 +74,8 @@ def _select_packed_kernel(
             store_selection(
                 selection, row, request, k, slot_table, slot_table_stride, offsets, out, out_stride, counters
             )
+    # Our end must imply the scorer's.
+    await_inputs(ARCH)
     count_launch(counters, SELECT_LAUNCHES)
 
 

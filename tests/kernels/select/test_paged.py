@@ -6,6 +6,7 @@ import torch
 from indexfuse import score_paged, topk_paged
 from indexfuse.kernels.common.rows import Rows
 from indexfuse.kernels.front import reference
+from indexfuse.kernels.score.operands import Operands
 from indexfuse.kernels.select import paged as topk
 from indexfuse.kernels.select import reference as select_reference
 from indexfuse.kernels.select.overflow import PROGRAM_CELLS
@@ -117,6 +118,29 @@ def test_short_rows_match_a_stable_sort(monkeypatch, pattern, k, is_prefill):
         select(dict(vars(rows), scores=scores, row_starts=row_starts, out=out))
     assert torch.equal(out, select_reference.select_topk(scores, lengths, k))
     assert counted.nan_rows == sum(bool(scores[row, : lengths[row]].isnan().any()) for row in range(3))
+
+
+@pytest.mark.parametrize(
+    ("pattern", "k"), [("normal", 512), ("normal", 1024), ("rising", 2000), ("specials", 512)]
+)
+def test_parts_join_lists_of_any_length_with_a_small_k(pattern, k):
+    """Their lists fill one step of the join, two, more than the small tile, and more than the whole list."""
+    keys, target = 5 * 8192, replace(TARGET, multiprocessors=5)
+    scores, lengths, out = PATTERNS[pattern](keys).to(DEVICE), ints([keys - 5]), ints([[-5] * k])
+    rows = Rows(ints([[0] * (keys // 64)]), lengths)
+    select = plan_selector(rows, slice(0, 1), keys, keys, out, target)
+    select(dict(vars(rows), scores=scores, row_starts=ints([0, 0]), out=out))
+    assert torch.equal(out, select_reference.select_topk(scores[None], lengths, k))
+
+
+def test_a_small_cap_adds_no_launch_to_few_rows_on_a_long_context():
+    zeros, table = ints([0] * 64), ints([[0] * (576 * 1024 // 64)])
+    inputs = (
+        Rows(table, zeros, zeros),
+        Operands(*queries(64, 64), filled_cache([1])[0]),
+        ints([[0] * 2048] * 64),
+    )
+    assert [len(topk.PagedTopK(*inputs, TARGET, mib << 20)._launches) for mib in (16, 256)] == [5, 5]
 
 
 @pytest.mark.parametrize("table_width", [7, 33], ids=["short rows", "long rows"])
