@@ -27,6 +27,8 @@ class Mode:
     engine_front_from: int | None = None
     # False for the selection alone, which is given the engine's scores.
     scores: bool = True
+    # Whether the queries are ours although the keys are the engine's, as V4's are.
+    queries: bool = False
     # Why the front is not fused, or the scores are not ours.
     reason: str = ""
     # Whether keys are Hadamard-rotated. None where the engine's own writer decides.

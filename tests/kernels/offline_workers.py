@@ -14,10 +14,12 @@ from indexfuse.kernels.attention.sparse import attend
 from indexfuse.kernels.common.layout import PAGE_BYTES
 from indexfuse.kernels.common.rows import Rows
 from indexfuse.kernels.front.invariant import project_invariant
+from indexfuse.kernels.front.prepare import FEW_TOKENS
 from indexfuse.kernels.front.project import Matrix
 from indexfuse.kernels.select.matrix import ScoreRows
 from indexfuse.patches.common import warm_up as warm_up_module
 from indexfuse.patches.common.choice import Gpu, Setup, choose_mode
+from indexfuse.patches.common.v4_queries import QueryEncoder
 from indexfuse.patches.common.warm_up import POSITIONS, SLOTS, warm_up, warm_up_attention
 from indexfuse.settings import Settings
 from tests.indexer.grouped_support import QSA, SMALL_QSA, SMALL_V4, grouped_weights
@@ -161,6 +163,9 @@ def call_the_rest():
             project_invariant(torch.zeros(tokens, matrix.weight.shape[1]).bfloat16(), matrix, TARGET)
     for dtype in (torch.bfloat16, torch.float8_e4m3fn):
         call_the_grouped_modules(dtype)
+    QueryEncoder(TARGET, True, FEW_TOKENS + 1).warm_up(
+        torch.zeros(64, 8).bfloat16(), torch.zeros(9, 32) * 1j, torch.int32
+    )
     select_topk(torch.zeros(5, 40), integers(5), 5)
     latent, rope = torch.zeros(2, 64, 576, dtype=torch.bfloat16).tensor_split([512], dim=2)
     caches = [worker.latents, torch.zeros(4, 64, 656, dtype=torch.uint8)]

@@ -60,7 +60,7 @@ def encode_queries(
     HEADS: tl.constexpr, ROPE_DIM: tl.constexpr, INTERLEAVED: tl.constexpr, ROPE_LAST: tl.constexpr,
     HADAMARD: tl.constexpr, POW2_QUERY_SCALES: tl.constexpr, AFTER_PROJECT: tl.constexpr,
     QUERY_PARTS: tl.constexpr, GATE_PARTS: tl.constexpr, QUERIES: tl.constexpr,
-    OFFSET: tl.constexpr, ARCH: tl.constexpr,
+    OFFSET: tl.constexpr, ARCH: tl.constexpr, COMPLEX: tl.constexpr = False,
 ):  # fmt: skip
     """One program's share of the queries: up to QUERIES heads of one token."""
     PROGRAMS_PER_TOKEN: tl.constexpr = (HEADS + QUERIES - 1) // QUERIES
@@ -72,10 +72,9 @@ def encode_queries(
     if not AFTER_PROJECT:
         queries = load_quarters(source, real[:, None], 0, 1, ARCH)
     valid, position = in_table(position, max_positions), table_row(position, max_positions)
-    angles = load_angles(cos_sin + position.to(OFFSET) * cos_sin_stride, ROPE_DIM, INTERLEAVED)
+    angles = load_angles(cos_sin + position.to(OFFSET) * cos_sin_stride, ROPE_DIM, INTERLEAVED, COMPLEX)
     if AFTER_PROJECT:
         await_inputs(ARCH)
-        release_next_kernel(ARCH)
     head_gates = load_parts(gates + token * gates_stride + heads, real, gates_part_stride, GATE_PARTS)
     if AFTER_PROJECT:
         queries = load_quarters(source, real[:, None], q_part_stride, QUERY_PARTS, ARCH)
@@ -107,7 +106,7 @@ def _prepare_kernel(
 ):  # fmt: skip
     if not AFTER_PROJECT:
         await_inputs(ARCH)
-        release_next_kernel(ARCH)
+    release_next_kernel(ARCH)
     program = tl.program_id(0)
     key_programs = tl.cdiv(tokens, KEYS)
 
@@ -124,7 +123,6 @@ def _prepare_kernel(
         key_angles = load_angles(table_rows[:, None], ROPE_DIM, INTERLEAVED)
         if AFTER_PROJECT:
             await_inputs(ARCH)
-            release_next_kernel(ARCH)
             keys = load_quarters(
                 key + rows[:, None] * key_stride, live[:, None], key_part_stride, KEY_PARTS, ARCH
             )

@@ -80,16 +80,21 @@ def table_row(positions, max_positions):
 
 
 @triton.jit
-def _quarter_angles(table_rows, INDEX: tl.constexpr, ROPE_DIM: tl.constexpr, INTERLEAVED: tl.constexpr):
+def _quarter_angles(
+    table_rows, INDEX: tl.constexpr, ROPE_DIM: tl.constexpr, INTERLEAVED: tl.constexpr, COMPLEX: tl.constexpr
+):
     PAIRS: tl.constexpr = QUARTER // 2 if INTERLEAVED else QUARTER
-    cosines = table_rows + (INDEX * PAIRS + tl.arange(0, PAIRS)[None, :]) % (ROPE_DIM // 2)
-    return tl.load(cosines).to(tl.float32), tl.load(cosines + ROPE_DIM // 2).to(tl.float32)
+    cosines = table_rows + (INDEX * PAIRS + tl.arange(0, PAIRS)[None, :]) % (ROPE_DIM // 2) * (1 + COMPLEX)
+    return tl.load(cosines).to(tl.float32), tl.load(cosines + (1 if COMPLEX else ROPE_DIM // 2)).to(tl.float32)
 
 
 @triton.jit
-def load_angles(table_rows, ROPE_DIM: tl.constexpr, INTERLEAVED: tl.constexpr):
-    """`table_rows` points at each vector's cosines, then sines. What `rope` does not use is never loaded."""
-    return [_quarter_angles(table_rows, index, ROPE_DIM, INTERLEAVED) for index in (0, 1, 2, 3)]
+def load_angles(table_rows, ROPE_DIM: tl.constexpr, INTERLEAVED: tl.constexpr, COMPLEX: tl.constexpr = False):
+    """`table_rows` points at each vector's cosines, then sines, or with COMPLEX at pairs of both.
+
+    What `rope` does not use is never loaded.
+    """
+    return [_quarter_angles(table_rows, index, ROPE_DIM, INTERLEAVED, COMPLEX) for index in (0, 1, 2, 3)]
 
 
 @triton.jit

@@ -94,7 +94,7 @@ def choose_mode(spec: IndexerSpec, gpu: Gpu, setup: Setup, settings: Settings) -
     if why_alone:
         return replace(mode, scores=False, reason=why_alone)
     if not is_dsa:
-        return mode
+        return replace(mode, queries=spec.family is Family.V4)
     if portable and setup.not_portable:
         raise Unsupported(f"the portable path is not handled with {setup.not_portable}")
     why_split = SPLIT_IS_SET if settings.split else setup.why_split

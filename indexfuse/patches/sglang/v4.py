@@ -1,4 +1,4 @@
-"""V4's scoring and selection. SGLang's compressor keeps writing the keys.
+"""V4's queries, scoring and selection. SGLang's compressor keeps writing the keys.
 
 SGLang scores and selects inside one long method. Only its route for long prefills calls out for
 each stage, so every step takes that route, and the scoring is put off until the selection.
@@ -17,11 +17,14 @@ from indexfuse.indexer.mode import Mode
 from indexfuse.indexer.sharding.shards import shards_of
 from indexfuse.indexer.spec import IndexerSpec
 from indexfuse.indexer.step import Step, shared_step
+from indexfuse.kernels.common.launch import Target
 from indexfuse.kernels.common.layout import GROUP_SIZE, pages_for
 from indexfuse.kernels.common.rows import Rows
+from indexfuse.kernels.front.prepare import FEW_TOKENS
 from indexfuse.kernels.select.matrix import ScoreRows
 from indexfuse.patches.common.choice import Setup
 from indexfuse.patches.common.conditions import in_use
+from indexfuse.patches.common.v4_queries import QueryEncoder
 from indexfuse.patches.common.warm_up import POSITIONS, SLOTS, warm_up
 from indexfuse.patches.sglang import releases, start
 from indexfuse.patches.sglang.targets import V4_BACKEND, V4_MODULE
@@ -74,6 +77,11 @@ def translate(route: Route, table: torch.Tensor, lengths: torch.Tensor, to_slots
     return Step(rows, shards=shards if fits else None, multiprocessors=start.free_multiprocessors())
 
 
+def query_encoder(target: Target) -> QueryEncoder:
+    """On an H200, ours is 0.3 µs slower than SGLang's for 64 tokens, and 65 µs faster for 8192."""
+    return QueryEncoder(target, hadamard=True, fewest_tokens=FEW_TOKENS + 1)
+
+
 def setup_of(context: PatchContext) -> Setup:
     scorers = ("SGLANG_FP8_PAGED_MQA_LOGITS_TORCH", "SGLANG_OPT_USE_TILELANG_INDEXER")
     keeps_its_scorer = {
@@ -110,7 +118,16 @@ def _put_off_scoring(context: PatchContext) -> None:
 
 def declare(context: PatchContext, spec: IndexerSpec, mode: Mode) -> None:
     # It has no weights of its own, so one serves every layer.
-    layer = LayerIndexer(spec, mode)
+    layer, encoder = LayerIndexer(spec, mode), query_encoder(mode.target)
+
+    def encode_queries(
+        call: Call, q_input: torch.Tensor, weight: torch.Tensor, weight_scale: float, freqs_cis: torch.Tensor,
+        positions: torch.Tensor,
+    ) -> Any:  # fmt: skip
+        if q_input.shape[0] < encoder.fewest_tokens:
+            return call()
+        q_fp8, weights = encoder(q_input, weight, weight_scale, freqs_cis, positions)
+        return q_fp8, weights.unsqueeze(-1)
 
     def select(
         call: Call, scores: torch.Tensor | Unscored, seq_lens: torch.Tensor, page_tables: torch.Tensor,
@@ -137,8 +154,11 @@ def declare(context: PatchContext, spec: IndexerSpec, mode: Mode) -> None:
     def warm_up_layer(runner: Any, indexer: Any) -> None:
         own = LayerIndexer(replace(spec, heads=indexer.n_heads, top_k=indexer.index_topk), mode)
         warm_up(own, lambda: start.index_cache(runner.token_to_kv_pool, indexer), forms=(SLOTS, POSITIONS))
+        if mode.scores:
+            encoder.warm_up(indexer.weights_proj.weight, indexer.freqs_cis, torch.int32)
 
     if mode.scores:
+        context.replace(f"{V4_MODULE}:fused_q_indexer_rope_hadamard_quant")(encode_queries)
         _put_off_scoring(context)
     for name in _SELECTORS:
         context.replace(f"{V4_MODULE}:topk_transform_{name}", ignores=_UNUSED_PARAMETERS)(select)

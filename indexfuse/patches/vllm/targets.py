@@ -31,6 +31,7 @@ SPARSE_BUILDER = "vllm.model_executor.layers.attention.sparse_mla_attention:Spar
 
 V4_PACKAGE = "vllm.models.deepseek_v4"
 V4_SCORING_OP = f"{SCORING_MODULE}:SparseAttnIndexer.forward_cuda"
+V4_QUERIES = f"{V4_PACKAGE}.attention:fused_indexer_q_rope_quant"
 V4_ENDS_A_GROUP = f"{V4_PACKAGE}.compressor:_get_c128_boundary"
 
 QSA_PACKAGE = "vllm.models.qwen4_exp.nvidia"

@@ -1,4 +1,4 @@
-"""V4's scoring and selection. vLLM's compressor keeps writing the keys.
+"""V4's queries, scoring and selection. vLLM's compressor keeps writing the keys.
 
 Its shortcut for short eager steps stays too: it gives the same order.
 """
@@ -16,11 +16,12 @@ from indexfuse.indexer.mode import Mode
 from indexfuse.indexer.spec import IndexerSpec
 from indexfuse.kernels.common.layout import GROUP_SIZE
 from indexfuse.patches.common.choice import Setup
+from indexfuse.patches.common.v4_queries import QueryEncoder
 from indexfuse.patches.common.warm_up import warm_up
 from indexfuse.patches.vllm import selection_alone
 from indexfuse.patches.vllm.start import before_capture, other_scorers, shared_setup
 from indexfuse.patches.vllm.steps import pages_of, reserve_scratch, step_of
-from indexfuse.patches.vllm.targets import V4_PACKAGE, V4_SCORING_OP
+from indexfuse.patches.vllm.targets import V4_PACKAGE, V4_QUERIES, V4_SCORING_OP
 
 
 def setup_of(context: PatchContext) -> Setup:
@@ -29,12 +30,26 @@ def setup_of(context: PatchContext) -> Setup:
 
 def declare(context: PatchContext, spec: IndexerSpec, mode: Mode) -> None:
     # It has no weights of its own, so one serves every layer.
-    layer = LayerIndexer(spec, mode)
+    layer, encoder = LayerIndexer(spec, mode), QueryEncoder(mode.target, hadamard=False)
 
     def warm_up_layer(attention: Any, rows_per_request: range) -> None:
         indexer = attention.indexer
         own = LayerIndexer(replace(spec, heads=indexer.n_head, top_k=indexer.topk_tokens), mode)
         warm_up(own, lambda: pages_of(indexer.k_cache.kv_cache), rows_per_request)
+        if mode.scores:
+            encoder.warm_up(
+                indexer.weights_proj.weight, attention.indexer_rotary_emb.cos_sin_cache, torch.int64
+            )
+
+    def encode_queries(
+        call: Call, positions: torch.Tensor, index_q: torch.Tensor, index_q_cos_sin_cache: torch.Tensor,
+        index_weights: torch.Tensor, index_weights_softmax_scale: float, index_weights_head_scale: float,
+        use_fp4: bool,
+    ) -> Any:  # fmt: skip
+        if use_fp4:
+            return call()
+        scale = index_weights_softmax_scale * index_weights_head_scale
+        return encoder(index_q, index_weights, scale, index_q_cos_sin_cache, positions)
 
     def score_and_select(
         call: Call, self: Any, hidden_states: torch.Tensor, q_quant: torch.Tensor, weights: torch.Tensor
@@ -53,6 +68,7 @@ def declare(context: PatchContext, spec: IndexerSpec, mode: Mode) -> None:
 
     if mode.scores:
         context.replace(V4_SCORING_OP, ignores=["k"])(score_and_select)
+        context.replace(V4_QUERIES, ignores=["weights_out_dtype"])(encode_queries)
     else:
         selection_alone.declare(context, layer)
     before_capture(context, DeepseekV4Attention, warm_up_layer)

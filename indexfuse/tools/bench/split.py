@@ -11,9 +11,11 @@ from indexfuse.indexer.families.dsa_layer import DSALayer, Queries
 from indexfuse.indexer.functional import score_paged, select_topk
 from indexfuse.indexer.mode import Front
 from indexfuse.indexer.weights import dequantize_blocks
-from indexfuse.kernels.common.layout import HEAD_DIM
+from indexfuse.kernels.common.layout import HEAD_DIM, Encoding
+from indexfuse.kernels.front import reference
 from indexfuse.kernels.front.project import Matrix
-from indexfuse.patches.common.harness.baseline import Indexer, Keys, Layer, Select
+from indexfuse.kernels.grouped.reference import exact_v4
+from indexfuse.patches.common.harness.baseline import Indexer, Keys, Layer, Projected, Select
 
 
 def _on_the_split_path(fused: DSALayer) -> DSALayer:
@@ -33,6 +35,19 @@ class SplitBaseline(Indexer):
         return functools.partial(
             _on_the_split_path(layer.indexer).prepare, layer.hidden, layer.latent, layer.destination
         )
+
+    def queries(self, layer: Keys, projected: Projected) -> Callable[[], Queries]:
+        """V4's RoPE in plain torch, for QSA too: both sides get its queries."""
+        q, gates, positions, cos_sin = projected
+
+        def run() -> Queries:
+            rotated = exact_v4(Encoding(rope_dim=cos_sin.shape[1]), q, cos_sin[positions, None])
+            if layer.cache.ndim == 3:
+                return rotated.to(layer.cache.dtype), torch.ones_like(gates, dtype=torch.float32)
+            q_fp8, scales = reference.quantize(rotated, False)
+            return q_fp8, gates * scales
+
+        return run
 
     def select(self, layer: Keys) -> Select:
         (rows,) = layer.step().rows

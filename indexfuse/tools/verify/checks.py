@@ -123,7 +123,7 @@ def our_attention(stock: Run, ours: Run, check: str) -> Measure:
 def measure_in_engine(stock: Run, ours: Run, top_k: int) -> list[Measure]:
     """The kernels that must have run are those of the worker's mode. Without one, all of them must."""
     mode = ours.mode
-    scores, fused = (mode.scores, mode.front is Front.FUSED) if mode else (True, True)
+    scores, fused = (mode.scores, mode.front is Front.FUSED or mode.queries) if mode else (True, True)
     measures = [_counted(stock, ours, "score_launches", "reference", "launches of our scorer", expected=scores)]
     if mode and mode.portable:
         measures.append(our_attention(stock, ours, "reference"))

@@ -2,6 +2,7 @@
 # ruff: noqa: F811
 
 from types import SimpleNamespace
+from unittest.mock import create_autospec
 
 import pytest
 import torch
@@ -26,6 +27,7 @@ from sglang.srt.model_executor.model_runner import ModelRunner
 from indexfuse import IndexerSpec, V4Indexer
 from indexfuse.hooks import PatchContext
 from indexfuse.hooks.patcher import State
+from indexfuse.kernels.common.layout import Encoding
 from indexfuse.kernels.front import reference
 from indexfuse.kernels.grouped import reference as reference_groups
 from indexfuse.kernels.select import reference as select_reference
@@ -160,6 +162,16 @@ class V4Backend(v4.C4IndexerBackendMixin):
         self._keys.write_keys(x, cache=self._cache, block_table=self._table, **step)
 
 
+def stock_v4_queries(q_input, weight, weight_scale, freqs_cis, positions):
+    """SGLang's kernel needs CUDA."""
+    angles = freqs_cis[positions, None]
+    exact = reference_groups.exact_v4(
+        Encoding(hadamard=True), q_input, torch.cat([angles.real, angles.imag], -1)
+    )
+    q_fp8, scales = reference.quantize(exact, False)
+    return q_fp8, (weight.float() * weight_scale * scales)[..., None]
+
+
 class V4Server(Server):
     name, patch, probe, page_tokens = "deepseek-v4", "v4-indexer", v4_probe, 256
 
@@ -168,13 +180,8 @@ class V4Server(Server):
         keys = V4Indexer(IndexerSpec.from_config(folder, hadamard=True), fused=False)
         keys.load_weights(tensors)
 
-        def encode_queries(q, gates, scale, freqs_cis, positions):
-            exact = reference_groups.exact_v4(keys.spec.encoding, q, keys.cos_sin[positions, None])
-            q_fp8, scales = reference.quantize(exact, False)
-            return q_fp8, (gates.float() * scale * scales)[..., None]
-
-        monkeypatch.setattr(v4, "fused_q_indexer_rope_hadamard_quant", encode_queries)
-        self.indexer = v4.C4Indexer(self.runner.model_config.hf_text_config, layer, None)
+        angles = torch.complex(*keys.cos_sin.chunk(2, dim=1))
+        self.indexer = v4.C4Indexer(self.runner.model_config.hf_text_config, layer, angles)
         self.indexer.load_state_dict(tensors, strict=False)
         self.runner.attn_backend = V4Backend(self, keys)
         self.runner.token_to_kv_pool = self.runner.attn_backend.token_to_kv_pool
@@ -191,6 +198,7 @@ class V4Server(Server):
 @pytest.fixture
 def serve(start, tmp_path, monkeypatch, request):
     monkeypatch.setattr(ModelRunner, "init_cuda_graphs", lambda self: "captured")
+    monkeypatch.setattr(v4, "fused_q_indexer_rope_hadamard_quant", stock_v4_queries)
     return lambda kind: kind(start(kind.name), tmp_path, monkeypatch, request)
 
 
@@ -207,6 +215,11 @@ def test_the_real_indexer_selects_through_our_kernels(serve, monkeypatch, kind, 
         assert server.runner.init_cuda_graphs() == "captured"
     assert warm_up.select_launches > 0
     assert {step.counters["score_launches"] > 0 for step in server.serve()} == {not split}
+
+
+def test_v4_takes_our_query_kernel_only_in_large_steps(serve, monkeypatch):
+    monkeypatch.setattr("indexfuse.patches.sglang.v4.FEW_TOKENS", LONG - 1)
+    assert [step.counters["prepare_launches"] for step in serve(V4Server).serve()] == [1, 0, 0, 0]
 
 
 def test_v4_is_ours_whichever_top_k_backend_was_asked_for(serve):
@@ -257,6 +270,12 @@ def test_an_fp4_v4_cache_gets_the_selection_alone(start):
     assert outcome("v4-indexer").detail == "selection alone: an FP4 index cache"
 
 
+def only_pad_heads(qk, *_, q_heads_padded, out_dtype):
+    """SGLang's query kernel needs CUDA."""
+    q = qk.unflatten(1, (-1, 128))[:, :-1].to(out_dtype)
+    return torch.nn.functional.pad(q, (0, 0, 0, (q_heads_padded or q.shape[1]) - q.shape[1]))
+
+
 @pytest.mark.parametrize(
     "case", [Case(Scope.SELECT, 2, 1, 100), Case(Scope.SELECT, 1, 5, 100, is_prefill=True)]
 )
@@ -264,6 +283,11 @@ def test_the_qsa_baseline_selects_what_we_do_and_insists_on_tilelang(monkeypatch
     with pytest.raises(RuntimeError, match="needs TileLang"):
         qsa_baseline.Baseline()
     monkeypatch.setattr(mqa, "HAS_TILELANG", True)
+    monkeypatch.setattr(
+        qsa_baseline,
+        "qsa_index_q_norm_rope_store",
+        create_autospec(qsa_baseline.qsa_index_q_norm_rope_store, side_effect=only_pad_heads),
+    )
     monkeypatch.setattr(inputs, "DEVICE", "cpu")
     monkeypatch.setattr(inputs, "ROTATED_LAYERS", 1)
     monkeypatch.setattr(cells, "time_sides", lambda *_: "checked")

@@ -237,6 +237,7 @@ def test_the_real_layer_selects_through_our_kernels(start, tmp_path, kind, name,
     steps = server.serve()
     assert [step.kind for step in steps] == ["prefill", "mixed", "decode", "decode"]
     assert all(step.layers[0].rows and step.counters["score_launches"] for step in steps)
+    assert {step.counters["prepare_launches"] for step in steps} == {int(kind is V4Server)}
 
 
 def test_qsa_attends_with_the_groups_that_we_select(start, tmp_path):

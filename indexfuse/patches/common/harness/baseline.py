@@ -10,9 +10,11 @@ import torch
 from indexfuse.indexer.families.dsa_layer import Destination, DSALayer, Queries
 from indexfuse.indexer.spec import IndexerSpec
 from indexfuse.indexer.step import Step
+from indexfuse.kernels.common.launch import Target
 from indexfuse.kernels.common.rows import Rows
 from indexfuse.kernels.front.project import Matrix
 from indexfuse.patches.common.choice import Setup
+from indexfuse.patches.common.v4_queries import QueryEncoder
 
 Select = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
 
@@ -65,8 +67,22 @@ class Layer(Keys):
         return Destination(self.positions, self.slots, self.cache)
 
 
+class Projected(NamedTuple):
+    """What the projections of V4 or QSA give: bf16 `q` [tokens, heads, 128], and `gates` [tokens, heads]."""
+
+    q: torch.Tensor
+    gates: torch.Tensor
+    positions: torch.Tensor
+    # fp32 cosines, then sines.
+    cos_sin: torch.Tensor
+
+    @property
+    def gate_scale(self) -> float:
+        return float(self.q[0].numel() ** -0.5)
+
+
 class Scorer(abc.ABC):
-    """Scoring and selection alone, which is what the plugin replaces of V4 and QSA."""
+    """From the query projection's output on, which is as much as the plugin replaces of V4 and QSA."""
 
     # Whether the engine's decode selections are physical slots.
     selects_slots = False
@@ -75,6 +91,18 @@ class Scorer(abc.ABC):
     def setup(self, spec: IndexerSpec) -> Setup:
         """Of a server with default arguments."""
         return Setup()
+
+    def query_encoder(self, target: Target) -> QueryEncoder:
+        """What the patch for V4 puts in the place of `queries`."""
+        return QueryEncoder(target, hadamard=False)
+
+    def angles(self, cos_sin: torch.Tensor) -> torch.Tensor:
+        """V4's table, as the engine keeps it."""
+        return cos_sin
+
+    @abc.abstractmethod
+    def queries(self, layer: Keys, projected: Projected) -> Callable[[], Queries]:
+        """The query kernel of V4 or QSA. QSA's queries may have further heads of zeros."""
 
     @abc.abstractmethod
     def select(self, layer: Keys) -> Select:

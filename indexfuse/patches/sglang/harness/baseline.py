@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from sglang.kernels.ops.attention.dsa.indexer_k import fused_k_indexer_norm_rope_store
 from sglang.kernels.ops.attention.dsa.indexer_q import fused_q_indexer_rope_first_quant
+from sglang.kernels.ops.attention.dsv4 import fused_q_indexer_rope_hadamard_quant
 from sglang.kernels.ops.attention.dsv4.topk import (
     plan_topk_v2,
     topk_transform_packed_v2,
@@ -19,10 +20,13 @@ from sglang.srt.runtime_context import get_context
 
 from indexfuse.indexer.families.dsa_layer import Queries
 from indexfuse.indexer.spec import Family, IndexerSpec
+from indexfuse.kernels.common.launch import Target
 from indexfuse.kernels.common.layout import HEAD_DIM, PAGE_SIZE
 from indexfuse.kernels.front.project import Matrix
 from indexfuse.patches.common.choice import Setup
-from indexfuse.patches.common.harness.baseline import Indexer, Keys, Layer, Select
+from indexfuse.patches.common.harness.baseline import Indexer, Keys, Layer, Projected, Select
+from indexfuse.patches.common.v4_queries import QueryEncoder
+from indexfuse.patches.sglang.v4 import query_encoder
 
 # SGLang cuts a prefill by the memory that is free. This gives it 4 GiB.
 MAX_SCORES = 1 << 30
@@ -78,6 +82,22 @@ class Baseline(Indexer):
                 q = layer.indexer.weights().wq_b(layer.latent)
             main.wait_stream(self._side)
             return self.encode(layer, q, both)()
+
+        return run
+
+    def query_encoder(self, target: Target) -> QueryEncoder:
+        return query_encoder(target)
+
+    def angles(self, cos_sin: torch.Tensor) -> torch.Tensor:
+        return torch.complex(*cos_sin.chunk(2, dim=1))
+
+    def queries(self, layer: Keys, projected: Projected) -> Callable[[], Queries]:
+        q, gates, positions, cos_sin = projected
+        inputs = (q, gates, projected.gate_scale, self.angles(cos_sin), positions.int())
+
+        def run() -> Queries:
+            q_fp8, weights = fused_q_indexer_rope_hadamard_quant(*inputs)
+            return q_fp8, weights.flatten(1)
 
         return run
 

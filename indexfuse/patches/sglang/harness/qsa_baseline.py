@@ -1,16 +1,18 @@
-"""SGLang's QSA scorer, which is written in TileLang, and its selector."""
+"""SGLang's QSA query kernel, its scorer, which is written in TileLang, and its selector."""
 
-import functools
+from collections.abc import Callable
 from types import SimpleNamespace
 
 import torch
 import torch.nn.functional as F
+from sglang.kernels.ops.attention.qsa_indexer import qsa_index_q_norm_rope_store
 from sglang.srt.layers.attention.qsa import mqa
 from sglang.srt.layers.attention.qsa.kernel import gather_qsa_compressed_keys
 from sglang.srt.layers.attention.qsa.qsa_indexer import QSAIndexer
 
-from indexfuse.kernels.common.layout import GROUP_SIZE
-from indexfuse.patches.common.harness.baseline import Keys, Scorer, Select
+from indexfuse.indexer.families.dsa_layer import Queries
+from indexfuse.kernels.common.layout import GROUP_ROPE_DIM, GROUP_SIZE, HEAD_DIM
+from indexfuse.patches.common.harness.baseline import Keys, Projected, Scorer, Select
 
 TILELANG_HEADS = 8
 
@@ -20,6 +22,32 @@ class Baseline(Scorer):
         if not mqa.HAS_TILELANG:
             raise RuntimeError("SGLang's QSA baseline needs TileLang. Its torch fallback would flatter us.")
 
+    def queries(self, layer: Keys, projected: Projected) -> Callable[[], Queries]:
+        """The same launch stores each token's raw key."""
+        q, gates, positions, cos_sin = projected
+        (tokens, heads), weights = gates.shape, torch.ones_like(gates, dtype=torch.float32)
+        state = (
+            torch.arange(tokens, device=q.device),
+            q.new_empty(tokens, HEAD_DIM),
+            positions.new_empty(tokens, 3),
+        )
+        axes, gain = positions.new_zeros(GROUP_ROPE_DIM // 2, dtype=torch.int32), q.new_zeros(HEAD_DIM)
+        inputs = (
+            F.pad(q.flatten(1), (0, HEAD_DIM)),
+            positions,
+            cos_sin,
+            axes,
+            gain,
+            *state,
+            heads,
+            GROUP_ROPE_DIM,
+        )
+        options = {
+            "q_heads_padded": None if layer.is_prefill else TILELANG_HEADS,
+            "out_dtype": layer.cache.dtype,
+        }
+        return lambda: (qsa_index_q_norm_rope_store(*inputs, 1e-6, True, **options), weights)
+
     def select(self, layer: Keys) -> Select:
         return _prefill(layer) if layer.is_prefill else _decode(layer)
 
@@ -28,15 +56,10 @@ def _decode(layer: Keys) -> Select:
     table = layer.block_table.repeat_interleave(layer.rows_per_request, dim=0)
     keys = (layer.cache.unsqueeze(2), table, layer.lengths, table.shape[1] * layer.cache.shape[1])
 
-    # The engine's query kernel writes these heads of zeros, so only the first call pays for them.
-    @functools.cache
-    def padded(q: torch.Tensor) -> torch.Tensor:
-        return F.pad(q.view(torch.uint8), (0, 0, 0, -q.shape[1] % TILELANG_HEADS)).view(q.dtype)
-
     def run(q: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
-        indexer = SimpleNamespace(block_topk=layer.top_k, index_n_heads=q.shape[1])
+        indexer = SimpleNamespace(block_topk=layer.top_k, index_n_heads=weights.shape[1])
         groups: torch.Tensor = QSAIndexer.select_decode_tokens(
-            indexer, padded(q), *keys, None, None, defer_expansion=True, rows_per_request=layer.rows_per_request
+            indexer, q, *keys, None, None, defer_expansion=True, rows_per_request=layer.rows_per_request
         )
         return groups
 

@@ -19,7 +19,7 @@ from indexfuse.indexer.spec import IndexerSpec
 from indexfuse.kernels.common.layout import HEAD_DIM, PAGE_SIZE
 from indexfuse.kernels.front.project import Matrix
 from indexfuse.patches.common.choice import Setup
-from indexfuse.patches.common.harness.baseline import Indexer, Keys, Layer, Select
+from indexfuse.patches.common.harness.baseline import Indexer, Keys, Layer, Projected, Select
 
 MLA_HEADS, MLA_RANK, MLA_ROPE = 16, 512, 64
 
@@ -111,6 +111,15 @@ class Baseline(Indexer):
             return kernels.queries(layer.indexer.weights().wq_b(kernels.keys(both)), both)
 
         return run
+
+    def queries(self, layer: Keys, projected: Projected) -> Callable[[], Queries]:
+        # This loads V4's kernel compilers, which the other suites do without.
+        from vllm.models.deepseek_v4.common.ops import fused_indexer_q_rope_quant
+
+        q, gates, positions, cos_sin = projected
+        return functools.partial(
+            fused_indexer_q_rope_quant, positions, q, cos_sin, gates, projected.gate_scale, 1.0
+        )
 
     def select(self, layer: Keys) -> Select:
         return _prefill(layer) if layer.is_prefill else _decode(layer)
