@@ -163,9 +163,7 @@ def call_the_rest():
             project_invariant(torch.zeros(tokens, matrix.weight.shape[1]).bfloat16(), matrix, TARGET)
     for dtype in (torch.bfloat16, torch.float8_e4m3fn):
         call_the_grouped_modules(dtype)
-    QueryEncoder(TARGET, True, FEW_TOKENS + 1).warm_up(
-        torch.zeros(64, 8).bfloat16(), torch.zeros(9, 32) * 1j, torch.int32
-    )
+    QueryEncoder(TARGET, True, FEW_TOKENS + 1).warm_up(64, torch.zeros(9, 32) * 1j, torch.int32)
     select_topk(torch.zeros(5, 40), integers(5), 5)
     latent, rope = torch.zeros(2, 64, 576, dtype=torch.bfloat16).tensor_split([512], dim=2)
     caches = [worker.latents, torch.zeros(4, 64, 656, dtype=torch.uint8)]

@@ -31,8 +31,8 @@ class QueryEncoder:
         inputs = (dense(q), dense(gates), gate_scale, dense(angles), dense(positions))
         return encode_v4_queries(*inputs, self.target, hadamard=self.hadamard)
 
-    def warm_up(self, gate_weight: torch.Tensor, angles: torch.Tensor, position_type: torch.dtype) -> None:
+    def warm_up(self, heads: int, angles: torch.Tensor, position_type: torch.dtype) -> None:
         for tokens in (self.fewest_tokens, FEW_TOKENS + 1):
-            gates = gate_weight.new_zeros(tokens, len(gate_weight))
+            gates = angles.new_zeros(tokens, heads, dtype=torch.bfloat16)
             q, positions = gates.new_zeros(*gates.shape, HEAD_DIM), gates.new_zeros(tokens, dtype=position_type)
             self(q, gates, 1.0, angles, positions)

@@ -155,7 +155,7 @@ def declare(context: PatchContext, spec: IndexerSpec, mode: Mode) -> None:
         own = LayerIndexer(replace(spec, heads=indexer.n_heads, top_k=indexer.index_topk), mode)
         warm_up(own, lambda: start.index_cache(runner.token_to_kv_pool, indexer), forms=(SLOTS, POSITIONS))
         if mode.scores:
-            encoder.warm_up(indexer.weights_proj.weight, indexer.freqs_cis, torch.int32)
+            encoder.warm_up(indexer.n_heads, indexer.freqs_cis, torch.int32)
 
     if mode.scores:
         context.replace(f"{V4_MODULE}:fused_q_indexer_rope_hadamard_quant")(encode_queries)

@@ -37,9 +37,7 @@ def declare(context: PatchContext, spec: IndexerSpec, mode: Mode) -> None:
         own = LayerIndexer(replace(spec, heads=indexer.n_head, top_k=indexer.topk_tokens), mode)
         warm_up(own, lambda: pages_of(indexer.k_cache.kv_cache), rows_per_request)
         if mode.scores:
-            encoder.warm_up(
-                indexer.weights_proj.weight, attention.indexer_rotary_emb.cos_sin_cache, torch.int64
-            )
+            encoder.warm_up(indexer.n_head, attention.indexer_rotary_emb.cos_sin_cache, torch.int64)
 
     def encode_queries(
         call: Call, positions: torch.Tensor, index_q: torch.Tensor, index_q_cos_sin_cache: torch.Tensor,
