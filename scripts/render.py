@@ -114,7 +114,8 @@ def _suite(cells: Sequence[Record]) -> str:
 
 def _ranks(cells: Sequence[Record]) -> str:
     def row(cell: Record) -> list[str]:
-        link = [f"{cell['bytes_a_token'] / 1024:.0f}", f"{cell['break_even_gb_s']:.0f}"]
+        speed = cell["break_even_gb_s"]
+        link = [f"{cell['bytes_a_token'] / 1024:.0f}", f"{speed:.0f}" if speed else "no gain"]
         return [
             *(cell[key] for key in ("baseline", "model", "case")),
             *(_SERVING_FIGURES[figure](cell) for figure in ("times", "ratios")),
