@@ -113,7 +113,7 @@ def engine_spec(config: Mapping[str, Any]) -> IndexerSpec:
     """The spec inside an engine, which builds the RoPE table itself. Its `rope` has no positions."""
     values = read_config(config)
     spec = IndexerSpec.from_config({**values, **_NO_ROPE, "max_position_embeddings": 1})
-    # V4's and QSA's tables are read by the engine's kernels alone.
+    # We never read QSA's table, and read V4's as the engine's own kernel does: one row for each position.
     if spec.family is Family.DSA:
         require_readable_table(values)
         _refuse_other_rotations(values)

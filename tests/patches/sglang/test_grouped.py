@@ -163,13 +163,17 @@ class V4Backend(v4.C4IndexerBackendMixin):
 
 
 def stock_v4_queries(q_input, weight, weight_scale, freqs_cis, positions):
-    """SGLang's kernel needs CUDA."""
     angles = freqs_cis[positions, None]
     exact = reference_groups.exact_v4(
         Encoding(hadamard=True), q_input, torch.cat([angles.real, angles.imag], -1)
     )
     q_fp8, scales = reference.quantize(exact, False)
     return q_fp8, (weight.float() * weight_scale * scales)[..., None]
+
+
+def stand_in_for_v4_queries(monkeypatch):
+    """SGLang's kernel needs CUDA. Call this before the patch wraps it."""
+    monkeypatch.setattr(v4, "fused_q_indexer_rope_hadamard_quant", stock_v4_queries)
 
 
 class V4Server(Server):
@@ -198,7 +202,7 @@ class V4Server(Server):
 @pytest.fixture
 def serve(start, tmp_path, monkeypatch, request):
     monkeypatch.setattr(ModelRunner, "init_cuda_graphs", lambda self: "captured")
-    monkeypatch.setattr(v4, "fused_q_indexer_rope_hadamard_quant", stock_v4_queries)
+    stand_in_for_v4_queries(monkeypatch)
     return lambda kind: kind(start(kind.name), tmp_path, monkeypatch, request)
 
 

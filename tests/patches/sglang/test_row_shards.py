@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from tests.patches.sglang.support import Server, outcome, start  # noqa: F401
-from tests.patches.sglang.test_grouped import LONG, V4Backend, V4Server
+from tests.patches.sglang.test_grouped import LONG, V4Backend, V4Server, stand_in_for_v4_queries
 from tests.patches.support import Watched
 
 # isort: split
@@ -176,6 +176,7 @@ def test_verify_checks_all_rows_of_a_rank_that_kept_only_its_own(parallel, tmp_p
 
 
 def test_v4_gathers_into_stocks_layout(parallel, tmp_path, monkeypatch, request):
+    stand_in_for_v4_queries(monkeypatch)
     server = V4Server(parallel("deepseek-v4"), tmp_path, monkeypatch, request)
     fill = V4Backend.init_forward_metadata
 
