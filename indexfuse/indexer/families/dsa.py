@@ -14,8 +14,8 @@ from indexfuse.indexer.packed import Chunk
 from indexfuse.indexer.spec import Family
 from indexfuse.indexer.step import Step
 from indexfuse.kernels.common.launch import has_kernels, target_of
-from indexfuse.kernels.common.layout import HEAD_DIM, PAGE_BYTES, PAGE_SIZE
-from indexfuse.kernels.common.rows import Rows
+from indexfuse.kernels.common.layout import HEAD_DIM, PAGE_BYTES
+from indexfuse.kernels.common.rows import Rows, slots_at
 from indexfuse.kernels.front.invariant import project_invariant
 from indexfuse.kernels.front.project import Matrix
 from indexfuse.kernels.front.reference import outside_table
@@ -136,7 +136,7 @@ class DSAIndexer(IndexerModule):
 
         def select(chunk: Chunk) -> torch.Tensor:
             tokens, positions, requests, table = chunk
-            slots = table[requests, positions // PAGE_SIZE].long() * PAGE_SIZE + positions % PAGE_SIZE
+            slots = slots_at(table, requests, positions)
             return self.forward(
                 hidden[tokens], q_latent[tokens], positions=positions, slots=slots, cache=cache,
                 block_table=table, lengths=positions + 1, requests=requests,

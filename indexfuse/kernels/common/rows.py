@@ -9,7 +9,7 @@ import triton.language as tl
 
 from indexfuse.kernels.common.addressing import dense
 from indexfuse.kernels.common.launch import Place
-from indexfuse.kernels.common.layout import keys_per_page
+from indexfuse.kernels.common.layout import PAGE_SIZE, keys_per_page
 
 
 @dataclass(frozen=True)
@@ -74,6 +74,11 @@ class Rows:
             "rows_per_request": self.rows_per_request,
             "table_rows": len(self.block_table),
         }
+
+
+def slots_at(block_table: torch.Tensor, requests: torch.Tensor | int, positions: torch.Tensor) -> torch.Tensor:
+    """int64. Every position must have a page."""
+    return block_table[requests, positions // PAGE_SIZE].long() * PAGE_SIZE + positions % PAGE_SIZE
 
 
 @triton.jit

@@ -32,7 +32,7 @@ class QueryEncoder:
         return encode_v4_queries(*inputs, self.target, hadamard=self.hadamard)
 
     def warm_up(self, heads: int, angles: torch.Tensor, position_type: torch.dtype) -> None:
-        for tokens in (self.fewest_tokens, FEW_TOKENS + 1):
+        for tokens in {self.fewest_tokens, FEW_TOKENS + 1}:
             gates = angles.new_zeros(tokens, heads, dtype=torch.bfloat16)
             q, positions = gates.new_zeros(*gates.shape, HEAD_DIM), gates.new_zeros(tokens, dtype=position_type)
             self(q, gates, 1.0, angles, positions)

@@ -42,10 +42,7 @@ def declare(context: PatchContext, spec: IndexerSpec, mode: Mode) -> None:
     def encode_queries(
         call: Call, positions: torch.Tensor, index_q: torch.Tensor, index_q_cos_sin_cache: torch.Tensor,
         index_weights: torch.Tensor, index_weights_softmax_scale: float, index_weights_head_scale: float,
-        use_fp4: bool,
     ) -> Any:  # fmt: skip
-        if use_fp4:
-            return call()
         scale = index_weights_softmax_scale * index_weights_head_scale
         return encoder(index_q, index_weights, scale, index_q_cos_sin_cache, positions)
 
@@ -66,7 +63,8 @@ def declare(context: PatchContext, spec: IndexerSpec, mode: Mode) -> None:
 
     if mode.scores:
         context.replace(V4_SCORING_OP, ignores=["k"])(score_and_select)
-        context.replace(V4_QUERIES, ignores=["weights_out_dtype"])(encode_queries)
+        # An FP4 cache gets the selection alone.
+        context.replace(V4_QUERIES, ignores=["use_fp4", "weights_out_dtype"])(encode_queries)
     else:
         selection_alone.declare(context, layer)
     before_capture(context, DeepseekV4Attention, warm_up_layer)

@@ -11,6 +11,7 @@ from indexfuse.indexer.mode import Mode
 from indexfuse.indexer.spec import IndexerSpec
 from indexfuse.kernels.common.launch import target_of
 from indexfuse.kernels.common.layout import HEAD_DIM, PAGE_BYTES, PAGE_SIZE, pages_for
+from indexfuse.kernels.common.rows import slots_at
 from indexfuse.kernels.front import reference
 from indexfuse.kernels.front.project import Matrix
 from indexfuse.patches.common.choice import HOPPER, Gpu, choose_mode
@@ -84,7 +85,7 @@ def _layer(spec: IndexerSpec, case: Case, baseline: Indexer, cos_sin: torch.Tens
         latent=F.rms_norm(randn(case.rows, spec.q_lora_rank), (spec.q_lora_rank,)).bfloat16(),
         # Some cases are longer than the model's RoPE table.
         positions=positions % len(cos_sin),
-        slots=table[requests, positions // PAGE_SIZE].long() * PAGE_SIZE + positions % PAGE_SIZE,
+        slots=slots_at(table, requests, positions),
         cache=paged_keys(case, table),
         block_table=F.pad(table, (0, max(pages_for(case.capacity) - pages, 0))),
         lengths=(positions + 1).int(),

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from indexfuse.indexer.families.dsa_layer import DSALayer, Queries
+from indexfuse.indexer.families.qsa import qsa_weights
 from indexfuse.indexer.functional import score_paged, select_topk
 from indexfuse.indexer.mode import Front
 from indexfuse.indexer.weights import dequantize_blocks
@@ -43,7 +44,7 @@ class SplitBaseline(Indexer):
         def run() -> Queries:
             rotated = exact_v4(Encoding(rope_dim=cos_sin.shape[1]), q, cos_sin[positions, None])
             if layer.cache.ndim == 3:
-                return rotated.to(layer.cache.dtype), torch.ones_like(gates, dtype=torch.float32)
+                return rotated.to(layer.cache.dtype), qsa_weights(q)
             q_fp8, scales = reference.quantize(rotated, False)
             return q_fp8, gates * scales
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 
 from indexfuse.indexer.families.dsa import DSAIndexer
-from indexfuse.kernels.common.layout import PAGE_SIZE
+from indexfuse.kernels.common.rows import slots_at
 from indexfuse.patches.common.harness.driver import LayerStep
 from indexfuse.tools.verify.checks import Measure
 from indexfuse.tools.verify.records import Run
@@ -23,10 +23,9 @@ class ModuleTwin:
         self._cache = cache.new_zeros(cache.shape)
 
     def difference(self, step: LayerStep) -> str:
-        pages = step.block_table[step.requests, step.positions // PAGE_SIZE].long()
         picked = self._module(
             step.hidden, step.q_latent, positions=step.positions, cache=self._cache,
-            slots=pages * PAGE_SIZE + step.positions % PAGE_SIZE, block_table=step.block_table,
+            slots=slots_at(step.block_table, step.requests, step.positions), block_table=step.block_table,
             lengths=step.positions + 1, requests=step.requests,
         )  # fmt: skip
         if not torch.equal(step.written_keys(), replace(step, cache=self._cache).written_keys()):

@@ -19,7 +19,7 @@ from indexfuse.indexer.layer import LayerIndexer
 from indexfuse.indexer.spec import Family, IndexerSpec
 from indexfuse.indexer.step import Step
 from indexfuse.kernels.common.layout import HEAD_DIM, PAGE_BYTES, PAGE_SIZE
-from indexfuse.kernels.common.rows import Rows
+from indexfuse.kernels.common.rows import Rows, slots_at
 from indexfuse.kernels.select import reference
 from indexfuse.patches.common.harness.driver import (
     CONTEXT_LENGTH,
@@ -61,9 +61,7 @@ class _Layer:
     def _destination(self, positions: torch.Tensor) -> dict[str, Any]:
         shared = {"positions": positions, "cache": self.cache}
         if self._state is None:
-            return shared | {
-                "slots": self._table[0, positions // PAGE_SIZE] * PAGE_SIZE + positions % PAGE_SIZE
-            }
+            return shared | {"slots": slots_at(self._table, 0, positions)}
         return {
             **shared,
             "requests": torch.zeros_like(positions),

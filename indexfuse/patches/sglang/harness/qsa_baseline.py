@@ -11,6 +11,7 @@ from sglang.srt.layers.attention.qsa.kernel import gather_qsa_compressed_keys
 from sglang.srt.layers.attention.qsa.qsa_indexer import QSAIndexer
 
 from indexfuse.indexer.families.dsa_layer import Queries
+from indexfuse.indexer.families.qsa import qsa_weights
 from indexfuse.kernels.common.layout import GROUP_ROPE_DIM, GROUP_SIZE, HEAD_DIM
 from indexfuse.patches.common.harness.baseline import Keys, Projected, Scorer, Select
 
@@ -24,8 +25,8 @@ class Baseline(Scorer):
 
     def queries(self, layer: Keys, projected: Projected) -> Callable[[], Queries]:
         """The same launch stores each token's raw key."""
-        q, gates, positions, cos_sin = projected
-        (tokens, heads), weights = gates.shape, torch.ones_like(gates, dtype=torch.float32)
+        q, _, positions, cos_sin = projected
+        (tokens, heads), weights = q.shape[:2], qsa_weights(q)
         state = (
             torch.arange(tokens, device=q.device),
             q.new_empty(tokens, HEAD_DIM),

@@ -7,6 +7,7 @@ from vllm.models.qwen4_exp.nvidia.ops.qsa_indexer import qsa_select_paged_decode
 from vllm.models.qwen4_exp.nvidia.ops.qsa_prepare import qsa_prepare
 
 from indexfuse.indexer.families.dsa_layer import Queries
+from indexfuse.indexer.families.qsa import qsa_weights
 from indexfuse.kernels.common.layout import GROUP_SIZE, HEAD_DIM
 from indexfuse.patches.common.harness.baseline import Keys, Projected, Scorer, Select
 
@@ -19,8 +20,8 @@ class Baseline(Scorer):
 
     def queries(self, layer: Keys, projected: Projected) -> Callable[[], Queries]:
         """The same launch also prepares attention, here for one head, and would pool keys."""
-        q, gates, positions, cos_sin = projected
-        weights, nowhere = torch.ones_like(gates, dtype=torch.float32), torch.full_like(positions, -1)
+        q, _, positions, cos_sin = projected
+        weights, nowhere = qsa_weights(q), torch.full_like(positions, -1)
         gain, main_gain, state = (
             q.new_zeros(HEAD_DIM),
             q.new_zeros(ATTENTION_DIM),
