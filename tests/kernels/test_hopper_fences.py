@@ -34,8 +34,8 @@ def compile_hopper_kernels():
     rows = Rows(zeros[None], zeros, zeros)
     score = Scorer(rows, operands, target).into_rows(slice(0, 4), 64, 0, 64)
     score(operands.tensors(rows, scores=torch.zeros(1024), row_starts=zeros))
-    q = torch.zeros(1, 32, 576, dtype=torch.bfloat16)
-    for keys, width in [(q, 2048), (torch.zeros(1, 32, 656, dtype=torch.uint8), 8195)]:
+    plain, scaled = torch.zeros(1, 64, 576, dtype=torch.bfloat16), torch.zeros(1, 32, 656, dtype=torch.uint8)
+    for q, keys, width in [(plain, plain, 2048), (plain[:, :32], scaled, 8195)]:
         attend(q[..., :512], q[..., 512:], keys, zeros.new_zeros(1, width), 1.0, target, in_parts=False)
     return launched
 

@@ -4,7 +4,7 @@ A rank that decided otherwise than the rest would hang them all. So this reads o
 has alike, and counts in integers: picoseconds of one average layer.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -12,6 +12,7 @@ import numpy as np
 import triton
 from numpy.typing import NDArray
 
+from indexfuse.indexer.config import Family
 from indexfuse.indexer.sharding.links import MICROSECOND, Link
 from indexfuse.indexer.sharding.ranks import Ranks
 from indexfuse.indexer.sharding.shards import Shards
@@ -29,8 +30,8 @@ ATTENDING_TO_A_KEY = 340
 HEAD_BLOCK = 64
 # Its own rows' queries, twice, must fit where stock keeps all rows' padded queries and outputs.
 MOST_HEADS_A_ROW = 60
-# The least that a real layer's GEMMs, experts and all-reduces take.
-OTHER_WORK_A_ROW = 400_000
+# The least that a real layer's GEMMs, experts and all-reduces take. V4's attention is among those.
+OTHER_WORK_A_ROW = {Family.DSA: 400_000, Family.V4: 550_000}
 # Sharing must promise a layer this many percent.
 MARGIN = 3
 
@@ -66,8 +67,8 @@ class Planner:
     spec: IndexerSpec
     # Of 100 layers, how many select. The others reuse a selection, or have none.
     selecting_layers: int
-    # How long the engine's Python takes for an eager layer. A faster GPU would only wait for it.
-    host_microseconds: int
+    # How long the engine's Python takes for a layer of so many rows. A faster GPU would only wait for it.
+    host_microseconds: Callable[[int], int]
     gather: Link
     # Set if attention can be shared, with this rank's heads.
     attention: Link | None = None
@@ -97,8 +98,11 @@ class Planner:
         if self.always:
             return choices[-1].shards
 
+        other_work = rows * OTHER_WORK_A_ROW[self.spec.family]
+        engines_python = self.host_microseconds(prefill.start + rows) * MICROSECOND
+
         def layer_time(gpu: int, host: int) -> int:
-            return max(gpu + rows * OTHER_WORK_A_ROW, host + self.host_microseconds * MICROSECOND)
+            return max(gpu + other_work, host + engines_python)
 
         best = min(choices, key=lambda each: layer_time(each.gpu, each.host))
         unshared = layer_time(int(selecting.sum()) + unshared_attention, 0)

@@ -1,7 +1,8 @@
 """How attention cuts a row's indices into segments of a fixed size, and merges their results in order.
 
-Each segment is attended from a fresh start. One program may take a row's segments in turn, or each
-may get its own. The arithmetic is the same, so a row's bytes depend neither on that nor on its batch.
+Each segment is attended from a fresh start. One program may take a row's segments in turn, or several
+may store theirs for a second launch. The arithmetic is the same, so a row's bytes depend neither on that
+nor on its batch.
 """
 
 import triton
@@ -37,12 +38,28 @@ def raise_highest(highest, candidate):
 
 
 @triton.jit
-def merge(total, part):
-    """Each is (four blocks of sums [128, heads], highest scores, weights). Explicit FMAs fix the rounding."""
-    highest, origin, old = raise_highest(total[1], part[1])
-    new = tl.exp2(part[1] - origin)
-    sums = [tl.fma(total[0][index], old[None, :], part[0][index] * new[None, :]) for index in (0, 1, 2, 3)]
-    return sums, highest, tl.fma(total[2], old, part[2] * new)
+def weigh(highest, weight, part_highest, part_weight):
+    """A total's highest scores and weights with one more part, and the factors that `blend` needs."""
+    highest, origin, old = raise_highest(highest, part_highest)
+    new, earlier = tl.exp2(part_highest - origin), weight * old
+    weight = tl.fma(part_weight, new, earlier)
+    # A part without weight must leave every byte as it is.
+    is_empty = part_weight == 0
+    return highest, weight, tl.where(is_empty, 1.0, earlier / weight), tl.where(is_empty, 0.0, new / weight)
+
+
+@triton.jit
+def blend(means, kept, sums, added):
+    """The explicit FMA fixes the rounding."""
+    return tl.fma(means, kept, sums * added)
+
+
+@triton.jit
+def merge(total, part, MEANS: tl.constexpr):
+    """Each is (four blocks [128, heads], highest scores, weights). A part has sums, and a total means."""
+    highest, weight, kept, added = weigh(total[1], total[2], part[1], part[2])
+    means = [blend(total[0][index], kept[None, :], part[0][index], added[None, :]) for index in (0, 1, 2, 3)]
+    return [block.to(MEANS).to(tl.float32) for block in means], highest, weight
 
 
 @triton.jit
@@ -52,42 +69,49 @@ def nothing(HEAD_TILE: tl.constexpr):
 
 
 @triton.jit
-def _store_blocks(starts, dims, blocks, is_head):
+def store_blocks(starts, blocks, is_head):
     for index in tl.static_range(4):
-        tl.store(starts[None, :] + dims[:, None] + index * BLOCK, blocks[index], is_head[None, :])
+        tl.store(
+            starts[None, :] + tl.arange(0, BLOCK)[:, None] + index * BLOCK, blocks[index], is_head[None, :]
+        )
 
 
 @triton.jit
-def store_output(total, dims, row, head, heads, value_scale, out):
-    factor = tl.where(total[2] == 0, 0.0, value_scale / total[2])
-    blocks = [block * factor[None, :] for block in total[0]]
-    _store_blocks(out + (row * heads + head) * LATENT_DIM, dims, blocks, head < heads)
+def store_output(total, row, head, heads, value_scale, out):
+    blocks = [block * value_scale for block in total[0]]
+    store_blocks(out + (row * heads + head) * LATENT_DIM, blocks, head < heads)
 
 
 @triton.jit
-def store_partial(total, dims, row, part, parts, head, heads, partials):
-    starts = partials + ((row * parts + part) * heads + head) * PARTIAL_WIDTH
-    _store_blocks(starts, dims, total[0], head < heads)
-    tl.store(starts + LATENT_DIM, total[1], head < heads)
-    tl.store(starts + LATENT_DIM + 1, total[2], head < heads)
+def partial_starts(partials, segment, head, heads):
+    """`segment` counts through all rows."""
+    return partials + (segment * heads + head) * PARTIAL_WIDTH
+
+
+@triton.jit
+def store_weights(starts, highest, weight, is_head):
+    tl.store(starts + LATENT_DIM, highest, is_head)
+    tl.store(starts + LATENT_DIM + 1, weight, is_head)
 
 
 @kernel(aligned=("out", "partials"))
 def _merge_kernel(
-    partials, parts, heads, value_scale, out, WINDOWS: tl.constexpr, HEAD_TILE: tl.constexpr, ARCH: tl.constexpr
-):
+    partials, segments, heads, value_scale, out,
+    MEANS: tl.constexpr, WINDOWS: tl.constexpr, HEAD_TILE: tl.constexpr, ARCH: tl.constexpr,
+):  # fmt: skip
+    """MEANS is the type in which the attention's own kernel keeps a total."""
     await_inputs(ARCH)
     release_next_kernel(ARCH)
     row, _, first_head = program_share(heads, 1, HEAD_TILE)
     head, dims = first_head + tl.arange(0, HEAD_TILE), tl.arange(0, BLOCK)
     total = nothing(HEAD_TILE)
-    # Unrolled, all loads are in flight at once. A part that does not exist changes nothing.
-    for part in tl.static_range(WINDOWS * WINDOW // SEGMENT):
-        starts = partials + ((row * parts + part) * heads + tl.minimum(head, heads - 1)) * PARTIAL_WIDTH
+    # Unrolled, all loads are in flight at once. A segment that does not exist changes nothing.
+    for segment in tl.static_range(WINDOWS * WINDOW // SEGMENT):
+        starts = partial_starts(partials, row * segments + segment, tl.minimum(head, heads - 1), heads)
         # Triton 3.9's interpreter would spread a scalar as an integer, which it then refuses as a mask.
-        exists = tl.full((HEAD_TILE,), part, tl.int32) < parts
+        exists = tl.full((HEAD_TILE,), segment, tl.int32) < segments
         first = starts[None, :] + dims[:, None]
         sums = [tl.load(first + index * BLOCK, exists[None, :], 0.0) for index in (0, 1, 2, 3)]
         highest = tl.load(starts + LATENT_DIM, exists, float("-inf"))
-        total = merge(total, (sums, highest, tl.load(starts + LATENT_DIM + 1, exists, 0.0)))
-    store_output(total, dims, row, head, heads, value_scale, out)
+        total = merge(total, (sums, highest, tl.load(starts + LATENT_DIM + 1, exists, 0.0)), MEANS)
+    store_output(total, row, head, heads, value_scale, out)

@@ -25,10 +25,12 @@ from indexfuse.kernels.attention.segments import (
     _merge_kernel,
     merge,
     nothing,
+    partial_starts,
     program_share,
     raise_highest,
+    store_blocks,
     store_output,
-    store_partial,
+    store_weights,
 )
 from indexfuse.kernels.common.addressing import dense, offset_type, operand_view
 from indexfuse.kernels.common.counters import ATTENTION_LAUNCHES, BAD_SLOTS, count, count_launch
@@ -42,11 +44,13 @@ from indexfuse.kernels.common.primitives import (
 )
 
 MAX_PARTIAL_BYTES = 256 << 20
+# Each divides the segments that Hopper's kernel lists at a time.
+PART_SEGMENTS = (1, 2, 4)
 
 
 @dataclass(frozen=True)
 class Tiling:
-    """It orders the sums, so it depends on the device, the cache and the model alone."""
+    """`keys` orders the sums, so it depends on the device and the cache alone."""
 
     keys: int
     heads: int
@@ -66,14 +70,21 @@ def _suits_hopper(keys: torch.Tensor, values: torch.Tensor | None, target: Targe
 
 def _tiling_for(heads: int, keys: torch.Tensor, on_hopper: bool, target: Target) -> Tiling:
     if on_hopper:
-        # Two sets of sums stay in registers, which 64 heads would overflow. On an H200, letting them
-        # spill makes a prefill 14% faster, and one row take 1.7 times as long.
         few_warps = heads <= 16 and keys.dtype == torch.bfloat16
-        return Tiling(keys=64, heads=32 if heads > 16 else 16, warps=4 if few_warps else 8)
+        return Tiling(
+            keys=64, heads=min(max(triton.next_power_of_2(heads), 16), 64), warps=4 if few_warps else 8
+        )
     if INTERPRETED:
         return Tiling(keys=SEGMENT.value // 2, heads=16, warps=4)
     # Sized to fit the smallest shared memory, and not measured.
     return Tiling(keys=32 if target.arch else 16, heads=16, warps=4)
+
+
+def _span_for(programs: int, k: int, in_parts: bool | None, target: Target) -> int:
+    """How many of a row's indices one program takes. A second wave would cost more than it saves."""
+    spans = [] if in_parts is False else [count * SEGMENT.value for count in PART_SEGMENTS]
+    fitting = (span for span in spans if span < k and programs * triton.cdiv(k, span) <= target.multiprocessors)
+    return next(fitting, SEGMENT.value if in_parts else k)
 
 
 @triton.jit
@@ -103,11 +114,11 @@ def _attention_kernel(
     q_latent, q_row_stride, q_head_stride, q_rope, rope_row_stride, rope_head_stride, heads,
     keys, key_page_stride, key_slot_stride, values, value_page_stride, value_slot_stride, pool_pages,
     indices, indices_stride, k, block_table, table_stride, table_rows, table_width, requests,
-    scale, value_scale, out, partials, parts, counters,
+    scale, value_scale, out, partials, segments, parts, span, counters,
     PAGE_SIZE: tl.constexpr, SCALED: tl.constexpr, KEY_TILE: tl.constexpr, HEAD_TILE: tl.constexpr,
     WINDOWS: tl.constexpr, OFFSET: tl.constexpr, ARCH: tl.constexpr,
 ):  # fmt: skip
-    """`parts` is 1, or the number of segments. It is no constant, so that both run the same instructions."""
+    """Each of a row's `parts` takes `span` indices. They are no constants, so all run the same instructions."""
     await_inputs(ARCH)
     release_next_kernel(ARCH)
     row, part, first_head = program_share(heads, parts, HEAD_TILE)
@@ -123,13 +134,13 @@ def _attention_kernel(
         scanned = window * WINDOW + tl.arange(0, WINDOW)
         ends = tl.where(tl.load(listed + scanned, mask=scanned < k, other=-1) >= 0, scanned + 1, ends)
     end = tl.max(ends)
-    if parts > 1:
-        end = tl.minimum(end, (part + 1) * SEGMENT)
+    # A part stores its empty segments too.
+    stop = tl.where(parts == 1, end, tl.minimum((part + 1) * span, k))
     paging = Paging(block_table, table_stride, table_rows, table_width, requests, pool_pages)
 
     total = nothing(HEAD_TILE)
     missing = tl.zeros((KEY_TILE,), tl.int32)
-    for segment in device_range(part * SEGMENT, end, SEGMENT):
+    for segment in device_range(part * span, stop, SEGMENT):
         state = nothing(HEAD_TILE)
         for start in device_range(segment, tl.minimum(segment + SEGMENT, end), KEY_TILE, num_stages=1):
             places = start + tl.arange(0, KEY_TILE)
@@ -141,12 +152,15 @@ def _attention_kernel(
                 Latents(values, value_page_stride, value_slot_stride), page, in_page, present, scale,
                 SCALED, OFFSET, ARCH,
             )  # fmt: skip
-        total = merge(total, state)
+        if parts == 1:
+            total = merge(total, state, tl.float32)
+        else:
+            starts = partial_starts(partials, row * segments + segment // SEGMENT, head, heads)
+            store_blocks(starts, state[0], head < heads)
+            store_weights(starts, state[1], state[2], head < heads)
 
     if parts == 1:
-        store_output(total, dims, row, head, heads, value_scale, out)
-    else:
-        store_partial(total, dims, row, part, parts, head, heads, partials)
+        store_output(total, row, head, heads, value_scale, out)
     count(counters, BAD_SLOTS, tl.where(first_head == 0, tl.sum(missing), 0))
     count_launch(counters, ATTENTION_LAUNCHES)
 
@@ -155,15 +169,14 @@ def attend(
     q_latent: torch.Tensor, q_rope: torch.Tensor, keys: torch.Tensor, indices: torch.Tensor, scale: float,
     target: Target, *, values: torch.Tensor | None = None, block_table: torch.Tensor | None = None,
     requests: torch.Tensor | None = None, cache_scale: float = 1.0, in_parts: bool | None = None,
-    tiled_for: int | None = None,
 ) -> torch.Tensor:  # fmt: skip
     """bf16 [rows, heads, 512], from bf16 `q_latent` [rows, heads, 512] and `q_rope` [rows, heads, 64].
 
     `keys` is bf16 or e4m3 [pages, slots, 576], or scaled uint8 [pages, slots, 656]. `values` is
     [pages, slots, 512]. `indices` [rows, up to 8195] are slots, or with `block_table` [requests, pages]
-    positions in request `requests[row]`; all three are int32 or int64. `in_parts` gives each segment
-    its own program, which changes only the speed. By default, steps that would idle the GPU do that.
-    With `tiled_for`, each head gets the bytes that it would in a call with so many heads.
+    positions in request `requests[row]`; all three are int32 or int64. `in_parts` gives a row several
+    programs, which changes only the speed. By default, steps that would idle the GPU do that.
+    A head's bytes do not depend on how many others there are.
     """
     q_latent, q_rope, indices, device = dense(q_latent), dense(q_rope), dense(indices), keys.device
     block_table, requests = (None if each is None else dense(each) for each in (block_table, requests))
@@ -172,21 +185,19 @@ def attend(
     if not rows:
         return out
     on_hopper = _suits_hopper(keys, values, target)
-    tiling = _tiling_for(tiled_for or heads, keys, on_hopper, target)
-    programs, parts = rows * triton.cdiv(heads, tiling.heads), triton.cdiv(indices.shape[1], SEGMENT.value)
-    if in_parts is None:
-        # On an H200, 64 programs gain 4% (bf16) to 23% (FP8) from parts, and 128 lose 50% or more.
-        in_parts = 2 * programs <= target.multiprocessors
-    partial_count = rows * parts * heads * PARTIAL_WIDTH.value
-    if not in_parts or 4 * partial_count > MAX_PARTIAL_BYTES:
-        parts = 1
+    tiling = _tiling_for(heads, keys, on_hopper, target)
+    programs, k = rows * triton.cdiv(heads, tiling.heads), indices.shape[1]
+    segments = triton.cdiv(k, SEGMENT.value)
+    partial_count = rows * segments * heads * PARTIAL_WIDTH.value
+    span = _span_for(programs, k, in_parts, target) if 4 * partial_count <= MAX_PARTIAL_BYTES else k
+    parts = triton.cdiv(k, span)
     shared = {
         "partials": out.new_empty(partial_count if parts > 1 else 4, dtype=torch.float32),
-        "parts": parts,
+        "segments": segments,
         "heads": heads,
         "value_scale": float(cache_scale),
         "out": out,
-        "WINDOWS": triton.cdiv(indices.shape[1], WINDOW.value),
+        "WINDOWS": triton.cdiv(k, WINDOW.value),
     }
     read_values = keys if values is None else values
     if on_hopper:
@@ -217,7 +228,9 @@ def attend(
         pool_pages=len(keys),
         indices=indices,
         indices_stride=indices.stride(0),
-        k=indices.shape[1],
+        k=k,
+        parts=parts,
+        span=span,
         block_table=block_table,
         table_stride=0 if block_table is None else block_table.stride(0),
         table_rows=0 if block_table is None else block_table.shape[0],
@@ -235,5 +248,7 @@ def attend(
     )()
     if parts > 1:
         merged = tiling.heads if INTERPRETED else 1
-        Launch(_merge_kernel, target, rows * triton.cdiv(heads, merged), device, **shared, HEAD_TILE=merged)()
+        means = tl.bfloat16 if on_hopper else tl.float32
+        programs = rows * triton.cdiv(heads, merged)
+        Launch(_merge_kernel, target, programs, device, **shared, MEANS=means, HEAD_TILE=merged)()
     return out

@@ -26,6 +26,12 @@ _LOAD_HALF, _LOAD_WORD = (
 
 
 @triton.jit
+def ptx(TEXT: tl.constexpr, CONSTRAINTS: tl.constexpr, arguments):
+    """Instructions with side effects, and one int32 result."""
+    return tl.inline_asm_elementwise(TEXT, CONSTRAINTS, arguments, dtype=tl.int32, is_pure=False, pack=1)
+
+
+@triton.jit
 def await_inputs(ARCH: tl.constexpr):
     """Wait for the previous kernel. Before this, a kernel touches only memory that it knows to be settled."""
     if ARCH >= 90:

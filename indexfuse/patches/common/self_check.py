@@ -142,7 +142,7 @@ def check_front(spec: IndexerSpec, mode: Mode, device: torch.device) -> None:
 
 def check_attention(target: Target, device: torch.device) -> None:
     draws, width = _Draws(device), LATENT_DIM + LATENT_ROPE_DIM
-    latents, q = draws.normal(10, PAGE_SIZE, width).bfloat16(), draws.normal(1, 16, width).bfloat16()
+    latents, q = draws.normal(10, PAGE_SIZE, width).bfloat16(), draws.normal(1, 64, width).bfloat16()
     inputs = (
         q[..., :LATENT_DIM],
         q[..., LATENT_DIM:],
@@ -154,8 +154,9 @@ def check_attention(target: Target, device: torch.device) -> None:
     expected = sparse_attention(*inputs)
     if not (whole - expected).norm() <= MAX_ATTENTION_ERROR * expected.norm():
         raise Unsupported("the attention is not the reference's")
-    if not torch.equal(whole, in_parts):
-        raise Unsupported("the attention depends on how its rows are shared out")
+    few_heads = attend(inputs[0][:, :8], inputs[1][:, :8], *inputs[2:], target)
+    if not (torch.equal(whole, in_parts) and torch.equal(whole[:, :8], few_heads)):
+        raise Unsupported("the attention depends on how its rows and heads are shared out")
 
 
 def declare_attention(context: PatchContext, mode: Mode) -> None:

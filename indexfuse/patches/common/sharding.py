@@ -3,11 +3,12 @@
 import bisect
 import logging
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from indexfuse.hooks import PatchContext
+from indexfuse.indexer.config import Family
 from indexfuse.indexer.sharding.links import measure_attention, measure_gather
 from indexfuse.indexer.sharding.planner import Planner, Prefill, gains_from_more_heads
 from indexfuse.indexer.sharding.ranks import Ranks
@@ -21,6 +22,15 @@ _CACHED_TOKENS = {"8K": 8 << 10, "128K": 128 << 10}
 _STEP_SIZES = range(64, 16385, 64)
 
 
+class HostTimes(NamedTuple):
+    """The microseconds that an engine's Python takes for one layer of a prefill."""
+
+    usual: int
+    # V4's layers launch several times as many kernels, which shows in steps that are too large for a graph.
+    eager_v4: int
+    v4_graph_rows: int = 0
+
+
 def selecting_layers(model: torch.nn.Module) -> int:
     """Of 100. In both engines, an attention layer has an `indexer`, which may be None."""
     layers: list[Any] = [each for each in model.modules() if hasattr(each, "indexer")]
@@ -32,11 +42,11 @@ class Sharding:
     """Until `start`, and where the group cannot gather, no step is shared."""
 
     def __init__(
-        self, context: PatchContext, ranks_of: Callable[[], Ranks], log: logging.Logger, host_microseconds: int
+        self, context: PatchContext, ranks_of: Callable[[], Ranks], log: logging.Logger, host: HostTimes
     ) -> None:
         self._spec, self._setting = check_model(context.host.model_config), context.settings.shard_rows
         # Asked for each step, because elastic jobs replace their groups.
-        self._ranks_of, self._log, self._host_microseconds = ranks_of, log, host_microseconds
+        self._ranks_of, self._log, self._host = ranks_of, log, host
         self._planner: Planner | None = None
 
     def start(self, model: torch.nn.Module, heads: int = 0) -> None:
@@ -63,6 +73,10 @@ class Sharding:
 
     def plan(self, prefill: Prefill) -> Shards | None:
         return self._planner.plan(self._ranks_of(), prefill) if self._planner else None
+
+    def _host_microseconds(self, rows: int) -> int:
+        is_eager_v4 = self._spec.family is Family.V4 and rows > self._host.v4_graph_rows
+        return self._host.eager_v4 if is_eager_v4 else self._host.usual
 
     def _describe(self) -> str:
         if self._setting is ShardRows.ALWAYS:

@@ -1,4 +1,4 @@
-"""Each rank scores and selects its rows of a prefill. With `flashmla_sparse`, it also attends only for them."""
+"""Each rank scores and selects its rows of a prefill. Where that keeps the bytes, it also attends for them."""
 
 import logging
 from collections.abc import Callable
@@ -16,12 +16,12 @@ from indexfuse.indexer.sharding.planner import Prefill
 from indexfuse.indexer.sharding.ranks import Ranks
 from indexfuse.indexer.sharding.shards import attach, shards_of
 from indexfuse.patches.common.conditions import has_usual_latents
-from indexfuse.patches.common.sharding import Sharding
+from indexfuse.patches.common.sharding import HostTimes, Sharding
 from indexfuse.patches.sglang.engine import ENGINE
 from indexfuse.patches.sglang.targets import DSA_BACKEND, RUNNER, V4_ATTENTION_BACKEND
 
-# From the serving suite's short turns.
-HOST_MICROSECONDS = 1400
+# From the serving suite's short turns. By default, V4's prefills have no graphs.
+HOST = HostTimes(usual=1400, eager_v4=4400)
 # `flashmla_kv` cuts a row's keys by the number of rows, and so rounds by it. `fa3` could not be tried.
 SHARED_ATTENTION = "flashmla_sparse"
 # None of these has rows or heads. Models with attention sinks never get here.
@@ -55,19 +55,19 @@ def _others_read_the_indices(batch: Any) -> bool:
     )
 
 
-def _dsa_prefill(backend: Any, batch: Any) -> tuple[Any, Prefill | None]:
+def _dsa_prefill(backend: Any, batch: Any, mode: Mode) -> tuple[Any, Prefill | None]:
     metadata = backend.forward_metadata
     if backend.use_mha:
         return metadata, None
     return metadata, Prefill(
         metadata.dsa_extend_seq_lens_list,
         metadata.indexer_seq_lens_cpu.tolist(),
-        can_attend=backend.dsa_prefill_impl == SHARED_ATTENTION,
+        can_attend=mode.invariant or backend.dsa_prefill_impl == SHARED_ATTENTION,
         needs_all_indices=_others_read_the_indices(batch),
     )
 
 
-def _v4_prefill(backend: Any, batch: Any) -> tuple[Any, Prefill | None]:
+def _v4_prefill(backend: Any, batch: Any, mode: Mode) -> tuple[Any, Prefill | None]:
     metadata = getattr(backend.forward_metadata, "indexer_metadata", None)
     if metadata is None or batch.seq_lens_cpu is None:
         return metadata, None
@@ -96,14 +96,14 @@ def _share_attention(context: PatchContext) -> None:
 def declare(context: PatchContext, mode: Mode, ranks_of: Callable[[], Ranks]) -> None:
     if get_exec().moe.elastic_ep_backend:
         raise NotNeeded("a rank that recovers could not time the exchanges with the others")
-    sharding = Sharding(context, ranks_of, logging.getLogger(ENGINE.logger), HOST_MICROSECONDS)
+    sharding = Sharding(context, ranks_of, logging.getLogger(ENGINE.logger), HOST)
     is_dsa = family_of(context.host.model_config) is Family.DSA
     backend, describe = (DSA_BACKEND, _dsa_prefill) if is_dsa else (V4_ATTENTION_BACKEND, _v4_prefill)
     shares_attention = (
         is_dsa
-        and not (mode.invariant or mode.portable)
+        and not mode.portable
         and has_usual_latents(context.host.model_config)
-        and get_exec().kernel.dsa_prefill_backend in (SHARED_ATTENTION, "flashmla_auto")
+        and (mode.invariant or get_exec().kernel.dsa_prefill_backend in (SHARED_ATTENTION, "flashmla_auto"))
     )
     open_captures = 0
 
@@ -129,9 +129,10 @@ def declare(context: PatchContext, mode: Mode, ranks_of: Callable[[], Ranks]) ->
     def plan_shards(call: Call, self: Any, forward_batch: Any) -> None:
         call()
         if forward_batch.forward_mode.is_extend_without_speculative() and not open_captures:
-            metadata, prefill = describe(self, forward_batch)
+            metadata, prefill = describe(self, forward_batch, mode)
             if prefill:
                 attach(metadata, sharding.plan(prefill))
 
-    if shares_attention:
+    # The deterministic mode's attention looks for the shards itself.
+    if shares_attention and not mode.invariant:
         _share_attention(context)

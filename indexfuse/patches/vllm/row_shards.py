@@ -12,13 +12,13 @@ from indexfuse.indexer.mode import Mode
 from indexfuse.indexer.sharding.planner import Prefill
 from indexfuse.indexer.sharding.ranks import Ranks
 from indexfuse.indexer.sharding.shards import attach
-from indexfuse.patches.common.sharding import Sharding
+from indexfuse.patches.common.sharding import HostTimes, Sharding
 from indexfuse.patches.vllm import releases
 from indexfuse.patches.vllm.engine import ENGINE
 from indexfuse.patches.vllm.targets import INDEXER_METADATA_BUILDER, WORKER
 
-# From the serving suite's short turns.
-HOST_MICROSECONDS = 600
+# From the serving suite's short turns. V4's is from the slowest host seen, where a split cost it 3 to 6%.
+HOST = HostTimes(usual=600, eager_v4=7600)
 
 
 class VllmRanks(Ranks):
@@ -42,7 +42,8 @@ def group_size(context: PatchContext) -> int:
 
 def declare(context: PatchContext, mode: Mode, ranks_of: Callable[[], Ranks]) -> None:
     context.require("vllm.distributed.device_communicators.pynccl:PyNcclCommunicator.all_gatherv")
-    sharding = Sharding(context, ranks_of, logging.getLogger(ENGINE.logger), HOST_MICROSECONDS)
+    host = HOST._replace(v4_graph_rows=releases.largest_prefill_graph(context.host.engine_config))
+    sharding = Sharding(context, ranks_of, logging.getLogger(ENGINE.logger), host)
 
     @context.wrap(f"{WORKER}.determine_available_memory")
     def time_the_exchanges(call: Call, self: Any) -> Any:

@@ -18,7 +18,7 @@ from indexfuse.indexer.sharding.planner import Prefill
 from indexfuse.indexer.sharding.shards import Shards
 from indexfuse.indexer.step import Step
 from indexfuse.kernels.common.rows import Rows
-from indexfuse.patches.common.sharding import Sharding, selecting_layers
+from indexfuse.patches.common.sharding import HostTimes, Sharding, selecting_layers
 from indexfuse.settings import Settings, ShardRows
 from indexfuse.tools.models.small import find_config
 from tests.indexer.support import SMALL
@@ -37,7 +37,7 @@ def model_with(*selecting):
 
 def started(ranks, setting=ShardRows.AUTO, log=None):
     context = PatchContext(Host("1", read_config(find_config("glm-5"))), Settings(shard_rows=setting))
-    sharding = Sharding(context, lambda: ranks, log or logging.getLogger(__name__), 0)
+    sharding = Sharding(context, lambda: ranks, log or logging.getLogger(__name__), HostTimes(0, 0))
     sharding.start(model_with(True), heads=2)
     return sharding
 

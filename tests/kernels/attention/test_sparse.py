@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 import torch
 import triton.language as tl
@@ -7,7 +9,7 @@ from indexfuse.kernels.attention import reference as reference_attention
 from indexfuse.kernels.attention import sparse as attention
 from indexfuse.kernels.common.addressing import largest_offset
 from indexfuse.kernels.front import reference
-from tests.support import DEVICE, POISON, captured, counting, ints, randn, same_bytes
+from tests.support import DEVICE, POISON, TARGET, captured, counting, ints, randn, same_bytes
 
 SCALE = 192**-0.5
 FP8, SCALED = torch.float8_e4m3fn, torch.uint8
@@ -68,6 +70,29 @@ def test_split_or_not_it_gives_the_same_bytes_and_matches_the_reference(dtype, h
     assert (counted.attention_launches, counted.bad_slots) == (2, 0)
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, SCALED])
+def test_a_head_does_not_depend_on_how_many_others_there_are(dtype):
+    rows, length = (150, 2048) if DEVICE.type == "cuda" else (1, SEGMENT + 9)
+    (q_latent, q_rope), keys = queries(rows, 64), pool(dtype, pages=50)
+    indices = listed([length] * rows, length, end=2400)
+    together = sparse_attention(q_latent, q_rope, keys, indices, SCALE)
+    for own in (slice(8, 16), slice(16, 32), slice(32, 64)):
+        apart = sparse_attention(q_latent[:, own], q_rope[:, own], keys, indices, SCALE)
+        assert same_bytes(together[:, own], apart)
+
+
+@pytest.mark.parametrize(("multiprocessors", "parts"), [(6, 6), (5, 3), (2, 2), (1, 1)])
+def test_a_row_gets_the_parts_that_fill_the_gpu_once(monkeypatch, multiprocessors, parts):
+    indices = listed([SEGMENT + 9], 5 * SEGMENT + 3)
+    indices[0, -1] = 60
+    inputs = (*queries(1, 4), pool(torch.bfloat16), indices, SCALE)
+    whole, target = sparse_attention(*inputs, split=False), replace(TARGET, multiprocessors=multiprocessors)
+    launches, launch = [], attention.Launch.__call__
+    monkeypatch.setattr(attention.Launch, "__call__", lambda self: launches.append(self) or launch(self))
+    assert same_bytes(attention.attend(*inputs, target), whole)
+    assert launches[0].arguments["parts"] == parts
+
+
 def test_a_row_does_not_depend_on_its_batch_or_on_the_width_of_indices():
     (q_latent, q_rope), keys, indices = (
         queries(3, 4),
@@ -101,9 +126,10 @@ def test_the_widths_that_qsa_returns_are_attended_to_the_end(dtype, width):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("heads", [16, 64])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, SCALED])
-def test_full_rows_of_the_greatest_width_give_the_same_bytes_split_or_not(dtype):
-    inputs = (*queries(200, 16), pool(dtype, pages=200), listed([8195, 4100] * 100, 8195, end=9600))
+def test_full_rows_of_the_greatest_width_give_the_same_bytes_split_or_not(dtype, heads):
+    inputs = (*queries(200, heads), pool(dtype, pages=200), listed([8195, 4100] * 100, 8195, end=9600))
     whole = sparse_attention(*inputs, SCALE, split=False)
     assert_close(whole, *inputs)
     assert same_bytes(whole, sparse_attention(*inputs, SCALE, split=True))

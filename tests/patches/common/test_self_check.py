@@ -62,9 +62,18 @@ def test_gates_are_checked_too(monkeypatch):
 def test_attention_passes_and_a_wrong_one_fails(monkeypatch):
     with counting() as counted:
         self_check.check_attention(TARGET, DEVICE)
-    assert counted.attention_launches == 2
+    assert counted.attention_launches == 3
     monkeypatch.setattr(self_check, "attend", lambda q_latent, *_, in_parts: q_latent)
     with pytest.raises(Unsupported, match="attention is not the reference's"):
+        self_check.check_attention(TARGET, DEVICE)
+
+
+def test_attention_that_rounds_by_its_heads_fails(monkeypatch):
+    def attend(q_latent, *inputs, in_parts=None):
+        return self_check.sparse_attention(q_latent, *inputs[:-1]) * (1 + q_latent.shape[1] / 2**16)
+
+    monkeypatch.setattr(self_check, "attend", attend)
+    with pytest.raises(Unsupported, match="how its rows and heads are shared out"):
         self_check.check_attention(TARGET, DEVICE)
 
 

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from tests.patches.sglang.dsa.test_invariant import MODE, kernels
 from tests.patches.sglang.support import Server, outcome, start  # noqa: F401
 from tests.patches.sglang.test_grouped import LONG, V4Backend, V4Server, stand_in_for_v4_queries
 from tests.patches.support import Watched
@@ -130,6 +131,28 @@ def test_a_split_changes_no_byte_of_any_kind_of_step(
     attends = int(backend == "flashmla_sparse")
     plain = (int(pp_size > 1 or not attends), attends)
     assert on_ranks(size, run) == [[plain, plain, (1, attends), (0, 0)]] * size
+
+
+def test_the_deterministic_mode_splits_its_own_attention(parallel, tmp_path, monkeypatch):
+    monkeypatch.setenv("INDEXFUSE_ASSUME_INVARIANT", "1")
+    runner = parallel("glm-5", **MODE, **kernels("flashmla_kv", "flashmla_kv"))
+    server, latents = DSAServer(runner, tmp_path, "paged", "fa3"), torch.randn(99, 1, 576).bfloat16()
+    slots = torch.randint(99, (5, TOP_K), dtype=torch.int32)
+    queries = torch.randn(2, 5, HEADS, 576).bfloat16()
+
+    def attended(rank):
+        server.backend.init_forward_metadata(server.batch(ForwardMode.EXTEND, [range(3), range(2)])[0])
+        q_nope, q_rope = queries[rank].tensor_split([512], dim=2)
+        return server.backend._forward_fa3(q_rope, latents, 512, q_nope, slots, *[None] * 4, 0.05, 0.0, 1)
+
+    unsplit = [attended(rank) for rank in range(2)]
+
+    def run(rank):
+        join(server.runner, monkeypatch, 2)
+        before = exchanges[SHARED_ATTENTIONS]
+        return torch.equal(attended(rank), unsplit[rank]), exchanges[SHARED_ATTENTIONS] - before
+
+    assert on_ranks(2, run) == [(True, 1)] * 2
 
 
 def test_dense_steps_and_those_of_a_capture_are_not_split(parallel, tmp_path, monkeypatch):

@@ -9,8 +9,9 @@ from sglang.srt.runtime_context import get_exec, get_parallel
 
 from indexfuse.hooks import Call, PatchContext
 from indexfuse.indexer.mode import Mode
+from indexfuse.indexer.sharding.shards import shards_of
 from indexfuse.kernels.attention.sparse import attend
-from indexfuse.kernels.common.layout import SCALED_LATENT_BYTES
+from indexfuse.kernels.common.layout import LATENT_DIM, SCALED_LATENT_BYTES
 from indexfuse.patches.common import self_check
 from indexfuse.patches.common.warm_up import warm_up_attention
 from indexfuse.patches.sglang.start import before_capture
@@ -60,23 +61,30 @@ def _keep_one_gemm(call: Call, self: Any) -> Any:
 
 def _warm_up(mode: Mode, runner: Any, indexer: Any) -> None:
     pool = _latents(runner.token_to_kv_pool.get_key_buffer(indexer.layer_id))
-    heads = runner.model_config.num_attention_heads // get_parallel().attn_tp_size
-    warm_up_attention(heads, indexer.index_topk, pool, mode.target, paged=False)
+    heads = runner.model_config.num_attention_heads
+    # A step that is split by rows brings all ranks' heads.
+    for each in {heads // get_parallel().attn_tp_size, heads}:
+        warm_up_attention(each, indexer.index_topk, pool, mode.target, paged=False)
 
 
 def declare_kernels(context: PatchContext, mode: Mode) -> None:
     context.wrap(f"{DSA_BACKEND}.__init__")(_take_our_route)
     context.replace(f"{DSA_BACKEND}.set_dsa_prefill_impl", ignores=["forward_batch"])(_stay_sparse)
 
-    @context.replace(
-        f"{DSA_BACKEND}._forward_{ROUTE}", ignores=["self", *_ROW_SHAPES, *_CONSTANT_IN_THESE_MODELS]
-    )
+    @context.replace(f"{DSA_BACKEND}._forward_{ROUTE}", ignores=[*_ROW_SHAPES, *_CONSTANT_IN_THESE_MODELS])
     def attend_to_slots(
-        call: Call, q_nope: torch.Tensor, q_rope: torch.Tensor, kv_cache: torch.Tensor,
+        call: Call, self: Any, q_nope: torch.Tensor, q_rope: torch.Tensor, kv_cache: torch.Tensor,
         page_table: torch.Tensor, sm_scale: float,
     ) -> torch.Tensor:  # fmt: skip
         # A prefill graph drops its padded queries, but not their indices.
-        return attend(q_nope, q_rope, _latents(kv_cache), page_table[: len(q_nope)], sm_scale, mode.target)
+        latents, slots, shards = _latents(kv_cache), page_table[: len(q_nope)], shards_of(self.forward_metadata)
+        if shards is None or not shards.attends:
+            return attend(q_nope, q_rope, latents, slots, sm_scale, mode.target)
+
+        def attend_own_rows(q: torch.Tensor, own: slice) -> torch.Tensor:
+            return attend(q[..., :LATENT_DIM], q[..., LATENT_DIM:], latents, slots[own], sm_scale, mode.target)
+
+        return shards.attend(torch.cat([q_nope, q_rope], dim=2), LATENT_DIM, attend_own_rows)
 
     before_capture(context, Indexer, functools.partial(_warm_up, mode))
     self_check.declare_attention(context, mode)
