@@ -11,7 +11,7 @@ from indexfuse.indexer.spec import IndexerSpec
 from indexfuse.kernels.common.addressing import dense
 from indexfuse.kernels.common.layout import HEAD_DIM
 from indexfuse.kernels.front import reference
-from indexfuse.kernels.front.invariant import can_project, project_invariant
+from indexfuse.kernels.front.invariant import Product, can_project, project_invariant, project_together
 from indexfuse.kernels.front.prepare import FEW_TOKENS, Encoder, KeyTensors
 from indexfuse.kernels.front.project import TOKEN_TILES, Matrix, Projector
 
@@ -100,6 +100,10 @@ class DSALayer(LayerIndexer):
                 hidden, latent, weights.key_gates, weights.query_matrix, weights.key_matrix
             )
             return self._encoder.prepare(q, both, None, tensors, after_project=True)
+        if not weights.wk and (matrix := self._own_query_matrix(latent, weights)):
+            products = Product(hidden, Matrix(weights.key_gates)), Product(latent, matrix, latent.dtype)
+            both, q = project_together(self.mode.target, *products)
+            return self._encode(q, both, None, tensors)
         # Outside a graph, a second stream costs more host time than the overlap saves.
         if overlap and self._side_stream is not None and torch.cuda.is_current_stream_capturing():
             main_stream = torch.cuda.current_stream()
@@ -131,9 +135,13 @@ class DSALayer(LayerIndexer):
             return project_invariant(hidden, weights.key_matrix, self.mode.target), both
         return weights.wk(hidden), both
 
+    def _own_query_matrix(self, latent: torch.Tensor, weights: Weights) -> Matrix | None:
+        matrix = weights.query_matrix
+        return matrix if self.mode.invariant and matrix and can_project(latent, matrix) else None
+
     def _project_queries(self, latent: torch.Tensor, weights: Weights) -> torch.Tensor:
-        if self.mode.invariant and weights.query_matrix and can_project(latent, weights.query_matrix):
-            return project_invariant(latent, weights.query_matrix, self.mode.target, latent.dtype)
+        if matrix := self._own_query_matrix(latent, weights):
+            return project_invariant(latent, matrix, self.mode.target, latent.dtype)
         return weights.wq_b(latent)
 
     def encode(self, q: torch.Tensor, key: torch.Tensor, gates: torch.Tensor, to: Destination) -> Queries:

@@ -6,6 +6,8 @@ Gluon's own make a warpgroup's four warps wait for each other at every use. Here
 import triton
 import triton.language as tl
 
+from indexfuse.kernels.common.primitives import ptx
+
 FILLED, EMPTIED = tl.constexpr(0), tl.constexpr(512)
 WARPS = tl.constexpr(4)
 
@@ -23,33 +25,28 @@ _AWAIT = tl.constexpr(
 
 
 @triton.jit
-def _ptx(TEXT: tl.constexpr, CONSTRAINTS: tl.constexpr, arguments):
-    return tl.inline_asm_elementwise(TEXT, CONSTRAINTS, arguments, dtype=tl.int32, is_pure=False, pack=1)
-
-
-@triton.jit
 def open_signals(STAGES: tl.constexpr, readings):
     """A stage is empty once warpgroups have signalled that so many times."""
     signals = tl.inline_asm_elementwise(_DECLARE, "=r", [], dtype=tl.int32, is_pure=False, pack=1)
     for stage in tl.static_range(STAGES):
-        _ptx(_OPEN, "=r,r,r", [signals + FILLED + 8 * stage, WARPS])
-        _ptx(_OPEN, "=r,r,r", [signals + EMPTIED + 8 * stage, WARPS * readings])
+        ptx(_OPEN, "=r,r,r", [signals + FILLED + 8 * stage, WARPS])
+        ptx(_OPEN, "=r,r,r", [signals + EMPTIED + 8 * stage, WARPS * readings])
     return signals
 
 
 @triton.jit
 def close_signals(signals, STAGES: tl.constexpr):
     for stage in tl.static_range(STAGES):
-        _ptx(_CLOSE, "=r,r", [signals + FILLED + 8 * stage])
-        _ptx(_CLOSE, "=r,r", [signals + EMPTIED + 8 * stage])
+        ptx(_CLOSE, "=r,r", [signals + FILLED + 8 * stage])
+        ptx(_CLOSE, "=r,r", [signals + EMPTIED + 8 * stage])
 
 
 @triton.jit
 def signal(signals, step, STAGES: tl.constexpr):
-    _ptx(_SIGNAL, "=r,r", [signals + 8 * (step & (STAGES - 1))])
+    ptx(_SIGNAL, "=r,r", [signals + 8 * (step & (STAGES - 1))])
 
 
 @triton.jit
 def await_signal(signals, step, STAGES: tl.constexpr):
     """The lap before step 0 counts as signalled."""
-    _ptx(_AWAIT, "=r,r,r", [signals + 8 * (step & (STAGES - 1)), (step & STAGES != 0).to(tl.int32)])
+    ptx(_AWAIT, "=r,r,r", [signals + 8 * (step & (STAGES - 1)), (step & STAGES != 0).to(tl.int32)])

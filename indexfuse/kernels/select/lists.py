@@ -196,8 +196,8 @@ def join_lists(handovers, reports, parts, k, workspace, SMALL_K: tl.constexpr, A
     taken = 0
     while loop_condition(taken < total, disable_licm=True):
         tl.debug_barrier()
-        entries = fresh_zero(workspace) + tl.arange(0, STEP) + filled
-        sources = taken + entries - filled
+        places = fresh_zero(workspace) + tl.arange(0, STEP)
+        entries, sources = filled + places, taken + places
         owners = tl.zeros_like(entries)
         for level in tl.static_range(4):
             candidates = owners + (MAX_PARTS >> (level + 1))

@@ -20,7 +20,7 @@ from indexfuse.kernels.score.schedule import NO_ROOM, PAGE_SIZE
 from indexfuse.kernels.score.scorer import Scorer
 from indexfuse.kernels.score.survivors import KEYS_PER_SAMPLE, ROW_CELLS
 from indexfuse.kernels.select.gate import plan_gates
-from indexfuse.kernels.select.mapping import store_selection
+from indexfuse.kernels.select.mapping import prefetch_pages, store_selection
 from indexfuse.kernels.select.matrix import row_and_part, select_row, selecting_launch
 from indexfuse.kernels.select.overflow import PROGRAM_CELLS, plan_overflow
 from indexfuse.kernels.select.short_rows import SHORT_ROW, _select_short_kernel
@@ -53,6 +53,7 @@ def _select_packed_kernel(
         release_next_kernel(ARCH)
     start = tl.load(row_starts + row, mask=length > k, other=0)
     workspace = open_workspace(workspaces)
+    prefetch_pages(slot_table, slot_table_stride, request, length, ARCH)
     if requests is not None and length > gated_above:
         if part == 0:
             is_whole, best, has_nan = select_survivors(scores + start * PAGE_SIZE, length, k, workspace, ARCH)

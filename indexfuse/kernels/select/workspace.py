@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 
 from indexfuse.kernels.common.launch import Target, Temporary
+from indexfuse.kernels.common.primitives import ptx
 
 # The histogram comes first, with one spare bin. Once a threshold is known, its cells hold the winners.
 BINS = tl.constexpr(2048)
@@ -32,11 +33,6 @@ def workspaces_for(programs: int, target: Target) -> Temporary | None:
 
 
 @triton.jit
-def _ptx(TEXT: tl.constexpr, CONSTRAINTS: tl.constexpr, arguments):
-    return tl.inline_asm_elementwise(TEXT, CONSTRAINTS, arguments, dtype=tl.int32, is_pure=False, pack=1)
-
-
-@triton.jit
 def open_workspace(workspaces):
     if workspaces is None:
         workspace = tl.inline_asm_elementwise(_DECLARE, "=r", [], dtype=tl.int32, is_pure=False, pack=1)
@@ -58,7 +54,7 @@ def fresh_zero(workspace):
 @triton.jit
 def write_cells(workspace, cells, values, mask):
     if workspace.dtype == tl.int32:
-        _ptx(
+        ptx(
             "{ .reg .pred p; setp.ne.b32 p, $3, 0; @p st.shared.b32 [$1], $2; }",
             "=r,r,r,r",
             [workspace + cells * 4, values, mask.to(tl.int32)],
@@ -71,7 +67,7 @@ def write_cells(workspace, cells, values, mask):
 def increment_cells(workspace, cells):
     """`cells` must have at least as many elements as the program has threads, or some count twice."""
     if workspace.dtype == tl.int32:
-        _ptx("red.shared.add.u32 [$1], 1;", "=r,r", [workspace + cells * 4])
+        ptx("red.shared.add.u32 [$1], 1;", "=r,r", [workspace + cells * 4])
     else:
         tl.atomic_add(workspace + cells, 1, sem="relaxed")
 
@@ -79,7 +75,7 @@ def increment_cells(workspace, cells):
 @triton.jit
 def set_bits(workspace, cells, bits):
     if workspace.dtype == tl.int32:
-        _ptx("red.shared.or.b32 [$1], $2;", "=r,r,r", [workspace + cells * 4, bits])
+        ptx("red.shared.or.b32 [$1], $2;", "=r,r,r", [workspace + cells * 4, bits])
     else:
         tl.atomic_or(workspace + cells, bits, sem="relaxed")
 
@@ -87,7 +83,7 @@ def set_bits(workspace, cells, bits):
 @triton.jit
 def read_cells(workspace, cells):
     if workspace.dtype == tl.int32:
-        values = _ptx("ld.volatile.shared.b32 $0, [$1];", "=r,r", [workspace + cells * 4])
+        values = ptx("ld.volatile.shared.b32 $0, [$1];", "=r,r", [workspace + cells * 4])
     else:
         values = tl.load(workspace + cells, volatile=True)
     return values
@@ -96,7 +92,7 @@ def read_cells(workspace, cells):
 @triton.jit
 def write_listed(workspace, entries, positions, score_bits, mask):
     if workspace.dtype == tl.int32:
-        _ptx(_WRITE_LISTED, "=r,r,r,r,r", [workspace + entries * 4, positions, score_bits, mask.to(tl.int32)])
+        ptx(_WRITE_LISTED, "=r,r,r,r,r", [workspace + entries * 4, positions, score_bits, mask.to(tl.int32)])
     else:
         tl.store(workspace + LISTED_POSITIONS + entries, positions, mask=mask)
         tl.store(workspace + LISTED_SCORES + entries, score_bits, mask=mask)

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from indexfuse.indexer.weights import dequantize_blocks
-from indexfuse.kernels.front.invariant import project_invariant
+from indexfuse.kernels.front.invariant import Product, project_invariant, project_together
 from indexfuse.kernels.front.project import Matrix, Projector
 from indexfuse.tools.models.small import quantize_blocks
 from tests.support import DEVICE, TARGET, counting, randn, same_bytes
@@ -89,6 +89,17 @@ def test_queries_from_block_fp8_are_those_of_its_bf16_copy_in_any_step():
             for matrix in (scaled, copy):
                 assert same_bytes(project_invariant(latent[rows], matrix, TARGET, torch.bfloat16), whole[rows])
     assert counted.project_launches == 6
+
+
+@pytest.mark.parametrize("tokens", [1, 70])
+def test_products_side_by_side_see_fresh_inputs_and_give_their_own_bytes(tokens):
+    hidden, latent, key_gates, queries = operands(tokens, 4, hidden_size=512, latent_size=256)
+    products = Product(hidden, Matrix(key_gates)), Product(latent, Matrix(queries), torch.bfloat16)
+    for _ in range(50 if DEVICE.type == "cuda" else 1):
+        latent.neg_()
+        together = [each.clone() for each in project_together(TARGET, *products)]
+        for (inputs, matrix, dtype), result in zip(products, together, strict=True):
+            assert same_bytes(result, project_invariant(inputs, matrix, TARGET, dtype))
 
 
 @pytest.mark.parametrize(("dtype", "width"), [(torch.float32, 256), (torch.bfloat16, 100)])
