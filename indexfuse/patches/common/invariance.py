@@ -32,7 +32,7 @@ def require_deterministic_dsa(context: PatchContext) -> None:
 
 def require_lifting(
     context: PatchContext, passed: str, never: Mapping[str, object], *,
-    ranks: int, speculation: object, lora: object, quantization: str | None,
+    untried: Mapping[str, object], quantization: str | None,
 ) -> "Mode":  # fmt: skip
     """The worker's mode, if our whole indexer and our attention can serve it. With `never`, they cannot."""
     from indexfuse.indexer.mode import Front
@@ -49,13 +49,11 @@ def require_lifting(
             **never,
         }
     )
-    # These may well work, but `batch_invariant` has not run with them.
+    # These may well work, but `batch_invariant` has not passed with them.
     untried = {
         "this release": not in_range(context.host.version, passed),
         "the split path": mode.front is Front.SPLIT,
-        "more than one GPU": ranks > 1,
-        "speculation": speculation,
-        "LoRA": lora,
+        **untried,
         f"{quantization} weights": quantization not in (None, "fp8"),
         "FP8 weights without 128 x 128 blocks": quantization == "fp8" and not has_usual_blocks(context.host),
     }

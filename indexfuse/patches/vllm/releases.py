@@ -112,6 +112,12 @@ def graph_sizes(requests: list[int], tokens: list[int]) -> dict[str, list[int]]:
     return {"decode_cudagraph_capture_request_sizes": requests, "prefill_cudagraph_capture_token_sizes": tokens}
 
 
+def largest_prefill_graph(config: Any) -> int:
+    graphs = config.compilation_config
+    own_limit = None if _before("0.34") else graphs.max_prefill_cudagraph_capture_tokens
+    return own_limit or graphs.max_cudagraph_capture_size or 0
+
+
 def steps_bypass_the_worker(parallel: Any) -> bool:
     """The first Ray executor calls the model runner itself."""
     uses_ray = parallel.distributed_executor_backend == "ray"

@@ -28,6 +28,7 @@ FLASH_ATTENTION_MODULE = f"{MLA_BACKENDS}.flashattn_mla_sparse"
 FLASH_ATTENTION = f"{FLASH_ATTENTION_MODULE}:FlashAttnMLASparse"
 FLASH_MLA = f"{MLA_BACKENDS}.flashmla_sparse:FlashMLASparse"
 SPARSE_BUILDER = "vllm.model_executor.layers.attention.sparse_mla_attention:SparseMLACommonMetadataBuilder"
+GROUPED_ROUTING = "vllm.model_executor.layers.fused_moe.router.grouped_topk_router:grouped_topk"
 
 V4_PACKAGE = "vllm.models.deepseek_v4"
 V4_SCORING_OP = f"{SCORING_MODULE}:SparseAttnIndexer.forward_cuda"

@@ -61,11 +61,14 @@ def one_rank(config: Mapping[str, Any], layers: int) -> dict[str, Any]:
     }
 
 
-def last_layer_of_experts(full: Mapping[str, Any], ranks: int) -> dict[str, Any]:
-    """Changes to a shrunk config: narrow experts behind the real router. Each rank gets one FP8 block."""
+def layers_of_experts(full: Mapping[str, Any], ranks: int) -> dict[str, Any]:
+    """Changes to a shrunk config: narrow experts behind the real router. Each rank gets one FP8 block.
+
+    A last layer's rounding shows only in the tokens that are answered. An earlier one's shows in every key.
+    """
     has_router = all(full.get(key) for key in _ROUTING)
     routing = {key: positive_integer(full, key) for key in _ROUTING if has_router}
-    return routing | {"first_k_dense_replace": LAYERS - 1, "moe_intermediate_size": BLOCK * ranks}
+    return routing | {"first_k_dense_replace": 1, "moe_intermediate_size": BLOCK * ranks}
 
 
 def make_predictable(tensors: dict[str, torch.Tensor]) -> None:

@@ -126,7 +126,7 @@ def verify(request: Request, console: Console) -> dict[str, Any]:
             )
             if request.drafts:
                 undrafted = run(enable=True, purpose=Purpose.UNDRAFTED)
-            stock = run(enable=False, purpose=Purpose.VARIED_BATCHES)
+            stock = _stock_beside(ours, functools.partial(run, purpose=Purpose.VARIED_BATCHES), console)
         else:
             ours = run(enable=True)
             if ours.splits_rows:
@@ -172,11 +172,13 @@ def _stock_beside(ours: Run, run: Callable[..., Run], console: Console) -> Run:
     try:
         return run(enable=False)
     except RunError as error:
-        if not (ours.mode and ours.mode.portable):
+        if not (ours.mode and (ours.mode.portable or ours.mode.invariant)):
             raise
-        console.print(
-            f"{escape(str(error))}\nThat is expected on a GPU for which the engine has no DSA kernels."
+        expected = "That is expected on a GPU for which the engine has no DSA kernels."
+        advice = (
+            expected if ours.mode.portable else "Invariance is judged without stock, whose column stays empty."
         )
+        console.print(f"{escape(str(error))}\n{advice}")
         return NOT_RUN
 
 
@@ -205,7 +207,8 @@ def _run(
     # This run is what finds out whether a configuration is invariant.
     variables |= {"INDEXFUSE_STRICT": str(enable), "INDEXFUSE_ASSUME_INVARIANT": "1"}
     # So that the checks do not depend on this machine's links.
-    never = purpose is Purpose.UNSHARDED or Settings.from_environment(os.environ).shard_rows is ShardRows.NEVER
+    never = purpose in (Purpose.UNSHARDED, Purpose.RESTARTED)
+    never |= Settings.from_environment(os.environ).shard_rows is ShardRows.NEVER
     variables[VARIABLES["shard_rows"]] = ShardRows.NEVER if never else ShardRows.ALWAYS
     if torch.cuda.device_count() == 0:
         # The interpreter uses one core. More threads would only spin beside it.

@@ -5,8 +5,9 @@ import random
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
+from indexfuse.indexer.sharding.shards import GATHERS, SHARED_ATTENTIONS
 from indexfuse.patches.common.harness.driver import Driver, Launch, Reply
-from indexfuse.tools.verify.checks import Measure, our_attention
+from indexfuse.tools.verify.checks import Measure, our_attention, total
 from indexfuse.tools.verify.records import Run
 
 CHECK = "batch_invariant"
@@ -32,7 +33,8 @@ def digest(*replies: Reply) -> str:
     return hashlib.sha256(repr([(each.tokens, each.logprobs) for each in replies]).encode()).hexdigest()
 
 
-def answer(driver: Driver, vocabulary: int, top_k: int, *, only_alone: bool = False) -> Digests:
+def answer(driver: Driver, vocabulary: int, top_k: int, replicas: int, *, only_alone: bool = False) -> Digests:
+    """Each of the data-parallel `replicas` has a prefix cache of its own."""
     rng = random.Random(1)
 
     def prompt(length: int) -> list[int]:
@@ -48,8 +50,8 @@ def answer(driver: Driver, vocabulary: int, top_k: int, *, only_alone: bool = Fa
     for subject in subjects:
         digests[ALONE] += map(digest, from_scratch([subject]))
         if not only_alone:
-            (reply,) = driver.generate([subject], NEW_TOKENS)
-            digests[CACHED].append(digest(reply) if reply.cached_tokens else NO_HIT)
+            hits = [each for each in driver.generate([subject] * replicas, NEW_TOKENS) if each.cached_tokens]
+            digests[CACHED].append(digest(hits[0]) if hits else NO_HIT)
     if only_alone:
         return {ALONE: digests[ALONE]}
     for count in NEIGHBOURS:
@@ -78,3 +80,10 @@ def measure(stock: Run, ours: Run, ours_restarted: Run) -> Iterator[Measure]:
             texts = _same(stock.answers.digests, condition), _same(digests, condition)
             yield Measure(CHECK, f"same answers {condition}", *texts, digests[condition] == digests[ALONE])
     yield our_attention(stock, ours, CHECK)
+    if ours.splits_rows:
+        # The second start splits none, so its answers cover that difference too.
+        for name, what in (
+            (GATHERS, "gathers of indices"),
+            (SHARED_ATTENTIONS, "attention layers split by rows"),
+        ):
+            yield Measure(CHECK, what, "", str(total(ours, name)), None)

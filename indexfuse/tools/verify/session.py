@@ -13,7 +13,7 @@ import torch
 
 from indexfuse.indexer.config import positive_integer, read_config
 from indexfuse.indexer.spec import Family, IndexerSpec
-from indexfuse.patches.common.harness.driver import CONTEXT_LENGTH, Driver, Launch, parallelism
+from indexfuse.patches.common.harness.driver import CONTEXT_LENGTH, Driver, Launch, parallel_sizes, parallelism
 from indexfuse.tools.verify import invariance, speculation
 from indexfuse.tools.verify.records import Answers, RunFolder, Stage
 
@@ -32,7 +32,7 @@ class Purpose(enum.Enum):
     # The rest serve `batch_invariant`. This one adds its requests, in the engine's default mode.
     VARIED_BATCHES = "varied"
     DETERMINISTIC = "deterministic"
-    # Only that check's own requests, alone, in an engine that was set up otherwise.
+    # Only that check's own requests, alone, in an engine that was set up otherwise and splits no rows.
     RESTARTED = "restarted"
     # Only the requests of `drafts_change_nothing`, in the deterministic mode without drafts.
     UNDRAFTED = "undrafted"
@@ -127,7 +127,8 @@ def run(engine: str, launch: Launch, folder: RunFolder, purpose: Purpose = Purpo
             greedy = speculation.answer(driver, vocabulary, budget)
         if purpose not in (Purpose.PLAIN, Purpose.UNSHARDED, Purpose.UNDRAFTED):
             folder.set_stage(Stage("batch invariance"))
-            digests = invariance.answer(driver, vocabulary, budget, only_alone=purpose is Purpose.RESTARTED)
+            replicas, only_alone = parallel_sizes(launch.engine_arguments)["dp"], purpose is Purpose.RESTARTED
+            digests = invariance.answer(driver, vocabulary, budget, replicas, only_alone=only_alone)
         folder.finish(
             Answers(
                 version=importlib.metadata.version("indexfuse" if engine == "none" else engine),

@@ -83,12 +83,12 @@ def test_draft_layer(tmp_path, experts):
 
 
 @pytest.mark.parametrize(("name", "groups"), [("deepseek-v3.2", (8, 4)), ("glm-5", (1, 1))])
-def test_the_last_layer_can_have_experts_behind_the_real_router(name, groups):
+def test_the_later_layers_can_have_experts_behind_the_real_router(name, groups):
     config = models.small_config(models.find_config(name), expert_ranks=1)
     assert (config["n_group"], config["topk_group"], config["num_experts_per_tok"]) == (*groups, 8)
     shapes = models.tensor_shapes(config, "vllm")
     assert shapes["model.layers.2.mlp.gate.weight"] == (256, config["hidden_size"])
-    assert {name.split(".")[2] for name in shapes if ".experts.255." in name} == {"2"}
+    assert {name.split(".")[2] for name in shapes if ".experts.255." in name} == {"1", "2"}
     assert "model.layers.2.mlp.up_proj.weight" not in shapes
 
 

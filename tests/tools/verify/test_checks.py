@@ -188,10 +188,8 @@ def test_only_the_portable_path_is_judged_without_a_stock_run(inspect, ours, mon
     run = replace(inspect(ours), mode=Mode(target=TARGET))
     with pytest.raises(command.RunError):
         command._stock_beside(run, stop, Console(quiet=True))
-    assert (
-        command._stock_beside(replace(run, mode=Mode(target=TARGET, portable=True)), stop, Console(quiet=True))
-        is NOT_RUN
-    )
+    for mode in (Mode(target=TARGET, portable=True), Mode(target=TARGET, invariant=True)):
+        assert command._stock_beside(replace(run, mode=mode), stop, Console(quiet=True)) is NOT_RUN
     measures = checks.measure_in_engine(NOT_RUN, run, TOP_K)
     assert ({measure.stock for measure in measures}, all(checks.verdicts(measures).values())) == (
         {"not run"},

@@ -1,5 +1,7 @@
 """`batch_invariant` must catch each way in which an engine's answer can depend on more than its prompt."""
 
+import itertools
+
 import pytest
 
 from indexfuse.patches.common.harness.driver import CHUNK_TOKENS, Launch, Reply
@@ -13,14 +15,16 @@ from tests.tools.verify.support import tiny_config
 class ToyDriver:
     def __init__(self, launch, flaw):
         self._launch, self._flaw, self._seen = launch, flaw, set()
+        self._replicas = itertools.cycle(range(launch.engine_arguments.get("attn_dp_size", 1)))
 
     def generate(self, prompts, new_tokens):
         assert len(prompts) <= self._launch.max_requests
         return [self._reply(prompt, prompts) for prompt in prompts]
 
     def _reply(self, prompt, batch):
-        hit, top_k = tuple(prompt) in self._seen, tiny_config()["index_topk"]
-        self._seen.add(tuple(prompt))
+        place = next(self._replicas), *prompt
+        hit, top_k = place in self._seen, tiny_config()["index_topk"]
+        self._seen.add(place)
         drifts = {
             "large batches": len(batch) > 32,
             "dense attention": max(map(len, batch)) <= top_k,
@@ -43,17 +47,17 @@ class ToyDriver:
 def measures(tmp_path, monkeypatch):
     models.write_config(tmp_path, tiny_config(), "none")
 
-    def run(mode, launches):
+    def run(mode, launches, arguments):
         folder = RunFolder(tmp_path / mode.value)
         folder.path.mkdir()
-        session.run("none", Launch(tmp_path), folder, mode)
+        session.run("none", Launch(tmp_path, engine_arguments=arguments), folder, mode)
         folder.add_step(StepRecord("any", 0, "decode", {"attention_launches": launches}, []))
         return folder.read()
 
-    def measure(flaw, launches=1):
+    def measure(flaw, launches=1, **arguments):
         monkeypatch.setattr(session, "_start", lambda engine, launch, folder: ToyDriver(launch, flaw))
-        runs = run(Purpose.VARIED_BATCHES, 0), run(Purpose.DETERMINISTIC, launches), run(Purpose.RESTARTED, 0)
-        return list(invariance.measure(*runs))
+        purposes = {Purpose.VARIED_BATCHES: 0, Purpose.DETERMINISTIC: launches, Purpose.RESTARTED: 0}
+        return list(invariance.measure(*(run(*each, arguments) for each in purposes.items())))
 
     return measure
 
@@ -81,6 +85,10 @@ def test_only_stock_runs_outside_the_deterministic_mode(measures):
 def test_a_flaw_fails_its_own_condition(measures, flaw, failures):
     failed = {each.name.removeprefix("same answers "): each.ours for each in measures(flaw) if not each.passed}
     assert failed == failures
+
+
+def test_a_cache_hit_is_found_among_replicas_that_take_turns(measures):
+    assert checks.verdicts(measures(None, tp_size=4, attn_dp_size=4)) == {"batch_invariant": True}
 
 
 def test_stock_attention_does_not_pass_for_ours(measures):

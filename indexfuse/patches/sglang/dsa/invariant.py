@@ -67,13 +67,16 @@ def _replace_attention(context: PatchContext) -> None:
     kernel, parallel = get_exec().kernel, get_parallel()
     if kernel.attention_backend != "dsa":
         raise NotNeeded("the attention backend is not dsa")
+    untried = {
+        "more than one GPU": parallel.tp_size * parallel.pp_size > 1,
+        "speculation": get_spec().speculative_algorithm,
+        "LoRA": get_lora().enable_lora or get_lora().lora_paths,
+    }
     mode = invariance.require_lifting(
         context,
         PASSED,
         attention.other_backends(kernel),
-        ranks=parallel.tp_size * parallel.pp_size,
-        speculation=get_spec().speculative_algorithm,
-        lora=get_lora().enable_lora or get_lora().lora_paths,
+        untried=untried,
         quantization=context.host.engine_config.model_config.quantization,
     )
 

@@ -15,19 +15,22 @@ def _apply(context: PatchContext) -> None:
         "HiSparse": attention.hisparse_config,
         "an NVFP4 KV cache": "fp4" in config.cache_config.cache_dtype,
     }
+    untried = {
+        "tensor parallelism": parallel.tensor_parallel_size > 1,
+        "expert parallelism": parallel.enable_expert_parallel,
+        "micro-batches": parallel.use_ubatching,
+        "speculation": config.speculative_config,
+        "LoRA": config.lora_config,
+    }
     mode = invariance.require_lifting(
-        context,
-        PASSED,
-        never,
-        ranks=parallel.world_size_across_dp,
-        speculation=config.speculative_config,
-        lora=config.lora_config,
-        quantization=config.model_config.quantization,
+        context, PASSED, never, untried=untried, quantization=config.model_config.quantization
     )
 
     from indexfuse.patches.vllm.dsa import attention as dsa_attention
+    from indexfuse.patches.vllm.dsa import steady_layers
 
     dsa_attention.declare(context, mode)
+    steady_layers.declare(context)
 
 
 PATCH = Patch(

@@ -1,7 +1,6 @@
 """VLLM_BATCH_INVARIANT=1 against vLLM's real backends and metadata builder, on the CPU."""
 # ruff: noqa: F811
 
-from dataclasses import replace
 from types import SimpleNamespace
 from unittest.mock import MagicMock
 
@@ -10,43 +9,27 @@ import torch
 
 from tests.patches.vllm.support import (
     CPU,
-    K_CACHE,
-    LAYER,
     PAGES,
     build_layer,
     common_metadata,
     outcome,
     start,  # noqa: F401
 )
-from tests.patches.vllm.support import build_metadata as build_indexer_metadata
 
 # isort: split
-from vllm.config import set_current_vllm_config
-from vllm.forward_context import set_forward_context
-from vllm.model_executor import parameter
 from vllm.model_executor.layers.attention.sparse_mla_attention import SparseMLAPrefillRoute
-from vllm.model_executor.layers.quantization.fp8 import Fp8LinearMethod
-from vllm.model_executor.layers.quantization.utils import fp8_utils
-from vllm.model_executor.models import deepseek_v2
+from vllm.model_executor.layers.fused_moe.router import grouped_topk_router
 from vllm.platforms.interface import DeviceCapability
-from vllm.utils.torch_utils import set_default_torch_dtype
 from vllm.v1.attention.backends.mla.flashattn_mla_sparse import FlashAttnMLASparseBackend
 from vllm.v1.attention.backends.mla.flashmla_sparse import FlashMLASparseBackend
 from vllm.v1.attention.backends.mla.indexer import DeepseekV32IndexerBackend
 from vllm.v1.kv_cache_interface import MLAAttentionSpec
 from vllm.v1.worker import gpu_worker
 
-from indexfuse.hooks.seams import resolve
 from indexfuse.kernels.attention import reference as reference_attention
-from indexfuse.kernels.attention import sparse
 from indexfuse.patches.common import self_check
-from indexfuse.patches.common.harness.driver import LayerStep
-from indexfuse.patches.vllm import releases
 from indexfuse.patches.vllm.dsa import attention as dsa_attention
 from indexfuse.plugin.startup import StartupError
-from indexfuse.tools.models.small import quantize_blocks
-from indexfuse.tools.verify.parity import ModuleTwin
-from indexfuse.tools.verify.truth import indexer_tensors
 from tests.kernels.attention.test_sparse import SCALED, tokens
 from tests.patches.support import TOP_K
 from tests.support import TARGET, counting
@@ -90,6 +73,21 @@ def test_an_untried_configuration_needs_the_operators_word(start, monkeypatch):
         start()
     monkeypatch.setenv("INDEXFUSE_ASSUME_INVARIANT", "1")
     start()
+    assert not any(refused())
+
+
+@pytest.mark.parametrize("size", ["data_parallel_size", "pipeline_parallel_size"])
+def test_the_kinds_of_parallelism_that_have_passed_get_the_mode(start, monkeypatch, size):
+    monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
+
+    def parallel(**others):
+        return lambda config: vars(config.parallel_config).update({size: 2}, **others)
+
+    with pytest.raises(StartupError, match="not known to be batch-invariant with expert parallelism"):
+        start(change=parallel(enable_expert_parallel=True))
+    with pytest.raises(StartupError, match="not known to be batch-invariant with tensor parallelism"):
+        start(change=parallel(tensor_parallel_size=2))
+    start(change=parallel())
     assert not any(refused())
 
 
@@ -160,7 +158,6 @@ def test_a_short_prefill_stays_sparse_and_runs_our_kernel(start, under_verify, b
         tokens(2 * PAGES * 64, kind).view(kind).unflatten(0, (-1, 64)),
     )
     last_keys = positions[:, None] - torch.arange(TOP_K)
-    impl.num_heads = 2
     impl.scale, impl.topk_indices_buffer = 0.05, last_keys.clamp(min=-1).int().repeat(2, 1)
     q = torch.randn(4, 2, 512).bfloat16(), torch.randn(4, 2, 64).bfloat16()
     with counting() as counted:
@@ -171,7 +168,9 @@ def test_a_short_prefill_stays_sparse_and_runs_our_kernel(start, under_verify, b
     torch.testing.assert_close(attended.float(), expected, atol=0.03, rtol=0.03)
     assert (counted.attention_launches, counted.bad_slots) == (1, 0)
 
-    layer = SimpleNamespace(num_local_heads=2, topk_indices_buffer=impl.topk_indices_buffer, kv_cache=cache)
+    layer = SimpleNamespace(
+        num_local_heads=2, use_shardq=False, topk_indices_buffer=impl.topk_indices_buffer, kv_cache=cache
+    )
     with counting() as counted:
         dsa_attention._warm_up(outcome().result, layer, range(1))
     assert (counted.attention_launches, counted.bad_slots) == (2, 0)
@@ -189,83 +188,38 @@ def test_tensor_parallelism_starts_with_vllms_own_split(start, under_verify):
     assert not any(refused())
 
 
-def test_all_ranks_heads_are_tiled_as_one_ranks_are(start, under_verify, monkeypatch):
+def test_the_kernel_for_all_ranks_heads_is_warmed_up_too(start, under_verify, monkeypatch):
     start()
-    impl, tiled = object.__new__(BACKENDS[0].get_impl_cls()), []
-    impl.num_heads, impl.scale, impl.topk_indices_buffer = 8, 1.0, torch.zeros(1, 4, dtype=torch.int32)
-    tiling_for = sparse._tiling_for
-    monkeypatch.setattr(
-        sparse, "_tiling_for", lambda heads, *rest: tiled.append(heads) or tiling_for(heads, *rest)
-    )
-    zero = torch.zeros(1, dtype=torch.int32)
-    metadata = SimpleNamespace(topk_start=0, block_table=zero[None], req_id_per_token=zero)
-    q, cache = torch.randn(2, 64, 576).bfloat16().split(1)
-    assert (impl.forward_mqa(q, cache, metadata, None)[0].shape, tiled) == ((1, 64, 512), [8])
+    warmed = []
+    monkeypatch.setattr(dsa_attention, "get_tensor_model_parallel_world_size", lambda: 8)
+    monkeypatch.setattr(dsa_attention, "warm_up_attention", lambda heads, *_, paged: warmed.append(heads))
+    indices = torch.zeros(1, 4)
+    layer = SimpleNamespace(num_local_heads=8, use_shardq=True, topk_indices_buffer=indices, kv_cache=None)
+    dsa_attention._warm_up(outcome().result, layer, range(1))
+    assert sorted(warmed) == [8, 64]
 
 
-def quantised(linear, tensors, name):
-    linear.weight = torch.nn.Parameter(tensors[f"{name}.weight"], requires_grad=False)
-    linear.weight_scale_inv = tensors[f"{name}.weight_scale_inv"]
-    linear.quant_method = object.__new__(Fp8LinearMethod)
-
-
-@pytest.mark.parametrize(("model", "fp8"), [("deepseek-v3.2", False), ("glm-5", True)])
-def test_the_module_has_the_real_layers_keys_and_picks(start, under_verify, tmp_path, monkeypatch, model, fp8):
-    config = start(model, fp8=fp8, index_n_heads=4, index_topk=TOP_K).vllm_config
-    layer, table = build_layer(config, tmp_path, monkeypatch), torch.randperm(PAGES)[None].int()
-    tensors, cache = indexer_tensors(tmp_path)[0], layer.indexer.k_cache.kv_cache.flatten(1)
-    if fp8:
-        quantised(layer.indexer.wq_b, tensors, f"{LAYER}.indexer.wq_b")
-    twins = [ModuleTwin(engine, tmp_path, tensors, cache) for engine in ("vllm", "sglang")]
-    latents, attend = [], layer._sparse_indexer_and_attn
-    layer._sparse_indexer_and_attn = lambda positions, q_c, *rest: (
-        latents.append(q_c),
-        attend(positions, q_c, *rest),
-    )
-    for span in (range(TOP_K + 3), range(TOP_K + 3, TOP_K + 4)):
-        metadata, requests, positions = build_indexer_metadata(config, table, [span])
-        hidden = torch.randn(len(span), 256, dtype=torch.bfloat16)
-        slots = dict.fromkeys((K_CACHE, layer.layer_name), metadata.slot_mapping)
-        with (
-            set_forward_context({K_CACHE: metadata, layer.layer_name: None}, config, slot_mapping=slots),
-            counting() as counted,
-        ):
-            layer(positions, hidden)
-        assert (counted.project_launches, counted.prepare_launches) == (2, 1)
-        step = LayerStep(
-            layer=0, hidden=hidden, q_latent=latents[-1], positions=positions, requests=requests, cache=cache,
-            block_table=table, queries=None, picked=layer.topk_indices_buffer[: len(span)], recompute=None,
-        )  # fmt: skip
-        assert twins[0].difference(step) == ""
-    assert twins[1].difference(step) == "cached keys"
-    assert twins[0].difference(replace(step, picked=step.picked.flip(1))) == "indices"
-
-
-@pytest.mark.parametrize(("name", "is_requantised"), [("indexer.wq_b", False), ("q_b_proj", True)])
-def test_only_the_indexers_queries_keep_the_checkpoints_scales(
-    start, under_verify, monkeypatch, name, is_requantised
+@pytest.mark.parametrize(
+    ("tokens", "groups", "expected"), [(2100, 1, [1024, 1024, 52]), (1024, 1, [1024]), (2100, 8, [2100])]
+)
+def test_a_router_of_one_group_never_reaches_its_other_kernel(
+    start, under_verify, monkeypatch, tokens, groups, expected
 ):
+    sizes, is_padding = [], torch.arange(tokens) % 7 == 0
+
+    def route(hidden_states, gating_output, topk, num_expert_group, is_padding=None, **others):
+        assert len(hidden_states) == len(gating_output)
+        sizes.append(len(gating_output))
+        weights, experts = gating_output.topk(topk)
+        return weights, experts.masked_fill(is_padding[:, None], -1)
+
+    monkeypatch.setattr(grouped_topk_router, "grouped_topk", route)
+    monkeypatch.setattr(grouped_topk_router, "get_moe_padding_mask", lambda tokens: is_padding)
     start()
-    monkeypatch.setattr(fp8_utils, "transform_sf_into_required_layout", lambda sf, **_: sf)
-    kernel = object.__new__(resolve(releases.BLOCK_FP8_LINEAR))
-    kernel.use_deep_gemm_e8m0 = kernel.is_deep_gemm_supported = True
-    linear, (codes, scales) = torch.nn.Module(), quantize_blocks(torch.randn(128, 256))
-    linear.weight, linear.weight_scale_inv = (torch.nn.Parameter(x.clone(), False) for x in (codes, scales))
-    linear.prefix, linear.weight_block_size = f"{LAYER}.{name}", [128, 128]
-    kernel.process_weights_after_loading(linear)
-    assert torch.equal(linear.weight_scale_inv, scales) != is_requantised
-
-
-@pytest.mark.parametrize("deterministic", ["0", "1"])
-def test_the_fused_projection_keeps_one_kernel(start, under_verify, monkeypatch, deterministic):
-    monkeypatch.setenv("VLLM_BATCH_INVARIANT", deterministic)
-    config = start().vllm_config
-    monkeypatch.setattr(deepseek_v2, "current_platform", MagicMock())
-    monkeypatch.setattr(parameter, "get_tensor_model_parallel_rank", lambda: 0)
-    monkeypatch.setattr(parameter, "get_tensor_model_parallel_world_size", lambda: 1)
-    with set_current_vllm_config(config), set_default_torch_dtype(torch.bfloat16), torch.device("meta"):
-        projection = deepseek_v2.DeepSeekV2FusedQkvAProjLinear(7168, [1536, 576])
-    assert bool(projection._use_min_latency_gemm) == (deterministic == "0")
+    router, logits = grouped_topk_router.GroupedTopKRouter(2, 32, groups, 1), torch.randn(tokens, 32)
+    routed = router._compute_routing(logits, logits, None)
+    assert sizes == expected
+    assert all(map(torch.equal, routed, route(logits, logits, 2, groups, is_padding)))
 
 
 def test_the_self_check_avoids_the_modes_softmax():
@@ -276,4 +230,4 @@ def test_the_self_check_avoids_the_modes_softmax():
         overrides.impl("aten::_softmax", refuse, "CPU")
         with counting() as counted:
             self_check.check_attention(TARGET, CPU)
-    assert counted.attention_launches == 2
+    assert counted.attention_launches == 3
