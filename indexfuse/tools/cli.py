@@ -134,6 +134,9 @@ def _add_bench(commands: Any) -> None:
         action="store_true",
         help=f"in {SERVING}, run our side in the engine's deterministic mode",
     )
+    parser.add_argument(
+        "--bf16", action="store_true", help=f"in {SERVING}, random weights are bf16, not block-FP8"
+    )
     add_engine_arguments(parser)
     parser.add_argument(
         "--model", nargs="+", action="extend", metavar="NAME|PATH", help="default: those of each suite"
@@ -151,8 +154,9 @@ def _bench(arguments: argparse.Namespace, console: Console) -> int:
     from indexfuse.tools.bench.cells import WrongResultError
 
     chosen = command.choose_suites(arguments.suite or [], arguments.model or [])
-    if arguments.deterministic and SERVING not in chosen:
-        raise ValueError(f"--deterministic needs --suite {SERVING}.")
+    for option in ("deterministic", "bf16"):
+        if getattr(arguments, option) and SERVING not in chosen:
+            raise ValueError(f"--{option} needs --suite {SERVING}.")
     engine = command.check_engine(arguments.engine, [*chosen])
     if arguments.plot:
         chart.check_destination(arguments.plot)
@@ -164,6 +168,8 @@ def _bench(arguments: argparse.Namespace, console: Console) -> int:
     own = command.plan_comparisons(
         engine, chosen.get(SERVING, ()), engine_arguments, arguments.prompts, deterministic
     )
+    if arguments.bf16 and own:
+        raise ValueError(f"--bf16 shapes random weights, but {next(iter(own))} has its own.")
     cells: list[command.Cell] = []
 
     def save(**others: object) -> None:
@@ -171,7 +177,7 @@ def _bench(arguments: argparse.Namespace, console: Console) -> int:
             arguments.json.write_text(json.dumps({"cells": cells, **others}, indent=1) + "\n")
 
     try:
-        for cell in command.run(engine, chosen, engine_arguments, deterministic, own):
+        for cell in command.run(engine, chosen, engine_arguments, deterministic, own, bf16=arguments.bf16):
             cells.append(cell)
             progress = f"{cell['suite']}, {cell['model']}, {cell['case']}: {command.ratio(cell):.2f}x"
             console.print(progress, style="dim", markup=False, highlight=False)

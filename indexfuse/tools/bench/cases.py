@@ -114,6 +114,7 @@ SUITES: dict[str, list[Case]] = {
             _against(replace(_decode(rows, keys * K), scratch_mib=1024), scratch_mib=cap)
             for rows, keys, cap in ((65, K, 256), (128, K, 256), (256, 257, 256), (64, 128, 16), (16, K, 16))
         ),
+        _against(replace(_prefill(576 * K, 64), scratch_mib=1024), scratch_mib=16),
         *(
             _against(Case(Scope.TOP_K, rows, 1, keys * K), scores=scores)
             for rows, keys in ((1, 128), (64, 128), (16, K))

@@ -45,6 +45,8 @@ _OWN_METHODS: dict[str, tuple[str, Callable[..., cells.Timing]]] = {
     ATTENTION: ("attention_baseline", attention.measure),
 }
 
+RANDOM_BF16 = "random bf16"
+
 
 def check_engine(wanted: str, suites: Sequence[str]) -> str:
     if not torch.cuda.is_available() or INTERPRETED:
@@ -98,17 +100,20 @@ def run(
     engine_arguments: Mapping[str, Any],
     deterministic: bool = False,
     comparisons: Mapping[str, Comparison] = MappingProxyType({}),
+    *,
+    bf16: bool = False,
 ) -> Iterator[Cell]:
     if kernel_suites := {suite: specs for suite, specs in chosen.items() if suite not in ENGINE_SUITES}:
         yield from _run_kernels(engine, kernel_suites)
         torch.cuda.empty_cache()
     for model in chosen.get(SERVING, ()):
         if model in comparisons:
-            timings = comparisons[model].measure()
+            weights, timings = "own", comparisons[model].measure()
         else:
-            timings = serving.measure(engine, find_config(model), engine_arguments, deterministic)
+            weights = RANDOM_BF16 if bf16 else "random"
+            timings = serving.measure(engine, find_config(model), engine_arguments, deterministic, bf16)
         for case, mode, timing in timings:
-            figures = {"mode": mode, "weights": "own" if model in comparisons else "random", **timing._asdict()}
+            figures = {"mode": mode, "weights": weights, **timing._asdict()}
             yield _cell(SERVING, model, case, _name_of(engine), figures)
     for model in chosen.get(RANKS, ()):
         for case, figures in ranks.measure(engine, find_config(model), engine_arguments):

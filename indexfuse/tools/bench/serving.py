@@ -22,6 +22,7 @@ from indexfuse.indexer.config import Family, family_of
 from indexfuse.patches.common.harness.driver import LOOPBACK, EngineDriver, Launch, parallel_sizes
 from indexfuse.plugin.entry import OBSERVER_VARIABLE
 from indexfuse.plugin.startup import Startup
+from indexfuse.settings import Settings
 from indexfuse.tools.bench import quality
 from indexfuse.tools.bench.workloads import (
     BRIEF_CASES,
@@ -202,10 +203,10 @@ def _measure_pair(
 
 
 def measure(
-    engine: str, source: Path, arguments: Mapping[str, Any], deterministic: bool
+    engine: str, source: Path, arguments: Mapping[str, Any], deterministic: bool, bf16: bool = False
 ) -> Iterator[tuple[str, str, Timing]]:
     """Each case's name, the patched worker's mode, and the times."""
-    config = models.one_rank_config(source, LONGEST_CONTEXT)
+    config = models.one_rank_config(source, LONGEST_CONTEXT, bf16=bf16)
     is_brief = family_of(config) is not Family.DSA or "shared" in config["indexer_types"]
     with tempfile.TemporaryDirectory(prefix="indexfuse-") as folder:
         launch = Launch(
@@ -221,8 +222,8 @@ def measure(
         yield from _measure_pair(
             engine, config, launch, BRIEF_CASES if is_brief else [each for each in CASES if each != MIXED]
         )
-        # The deterministic modes have not been seen to pass with speculation.
-        if not (is_brief or deterministic):
+        # The deterministic modes refuse speculation, unless the operator vouches for it.
+        if not is_brief and (not deterministic or Settings.from_environment(os.environ).assume_invariant):
             launch = replace(
                 launch, drafts=DRAFTS, max_requests=DECODING_REQUESTS + 1, smaller_graphs=(1, DECODING_REQUESTS)
             )

@@ -69,23 +69,23 @@ def has_weights(path: Path) -> bool:
 def small_config(
     source: Path, *, fp8: bool = False, draft_layer: bool = False, expert_ranks: int = 0
 ) -> dict[str, Any]:
-    """With `expert_ranks`, DSA's last layer has experts, which that many ranks can share."""
+    """With `expert_ranks`, DSA's later layers have experts, which that many ranks can share."""
     family = IndexerSpec.from_config(source).family
     if family is not Family.DSA and (fp8 or draft_layer):
         raise ValueError(f"--fp8 and --drafts shape only DSA's random weights, and this is {family.value}.")
     full = {key: value for key, value in read_config(source).items() if key not in _DROPPED}
     config: dict[str, Any] = _FAMILIES[family].shrink(full) | _SMALL
     if expert_ranks:
-        config |= dsa_model.last_layer_of_experts(full, expert_ranks)
+        config |= dsa_model.layers_of_experts(full, expert_ranks)
     config["num_nextn_predict_layers"] = int(draft_layer)
     config["max_position_embeddings"] = max(full["max_position_embeddings"], CONTEXT_LENGTH)
     return config | ({"quantization_config": _BLOCK_FP8} if fp8 else {})
 
 
-def one_rank_config(source: Path, positions: int) -> dict[str, Any]:
+def one_rank_config(source: Path, positions: int, *, bf16: bool = False) -> dict[str, Any]:
     """What one rank of eight computes, in enough layers that a decode step is not only the engine's Python."""
     family = IndexerSpec.from_config(source).family
-    config = small_config(source, fp8=family is Family.DSA)
+    config = small_config(source, fp8=family is Family.DSA and not bf16)
     own = _FAMILIES[family].one_rank(config, RANK_LAYERS)
     longest = max(config["max_position_embeddings"], positions)
     return {**config, **own, "num_hidden_layers": RANK_LAYERS, "max_position_embeddings": longest}
