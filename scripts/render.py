@@ -117,13 +117,15 @@ def _ranks(cells: Sequence[Record]) -> str:
         speed = cell["break_even_gb_s"]
         link = [f"{cell['bytes_a_token'] / 1024:.0f}", f"{speed:.0f}" if speed else "no gain"]
         return [
-            *(cell[key] for key in ("baseline", "model", "case")),
+            *(cell[key] for key in ("baseline", "model")),
+            cell["attention"] and f"`{cell['attention']}`",
+            cell["case"],
             *(_SERVING_FIGURES[figure](cell) for figure in ("times", "ratios")),
             *(link if cell["bytes_a_token"] else ["not split", ""]),
         ]
 
-    headings = ["Engine", "Model", "Case", "Time", "Ratio", "KiB a token", "No gain below, GB/s"]
-    return _table(headings, map(row, cells), labels=3)
+    headings = ["Engine", "Model", "Backend", "Case", "Time", "Ratio", "KiB a token", "No gain below, GB/s"]
+    return _table(headings, map(row, cells), labels=4)
 
 
 def _verdict(record: Record) -> str:
