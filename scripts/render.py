@@ -12,6 +12,7 @@ from indexfuse.indexer.config import Family, family_of, read_config
 from indexfuse.patches.common.metrics import METRICS
 from indexfuse.tools.bench import chart
 from indexfuse.tools.bench.cases import DEFAULT_MODELS, SERVING
+from indexfuse.tools.bench.command import RANDOM
 from indexfuse.tools.bench.serving import DETERMINISTIC, FULL
 from indexfuse.tools.models.small import find_config
 
@@ -20,6 +21,8 @@ Record = dict[str, Any]
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 SUMMARISED = ("front", "decode", "drafts", "prefill")
+# The text around a serving table says these.
+_UNSAID = (FULL, DETERMINISTIC, RANDOM)
 _BLOCK = re.compile(r"(<!-- generated: (.+?) -->\n).*?(<!-- end -->)", re.DOTALL)
 
 
@@ -54,10 +57,8 @@ def _grouped(cells: Iterable[Record], *keys: str) -> dict[tuple[str, ...], list[
 
 def _serving(cells: Sequence[Record], show: Callable[[Record], str]) -> str:
     """A column for each pair of engines. A case that one has no record of stays empty."""
-    pairs = _grouped(cells, "baseline", "model", "mode")
-    headings = (
-        ", ".join(names).removesuffix(f", {FULL}").removesuffix(f", {DETERMINISTIC}") for names in pairs
-    )
+    pairs = _grouped(cells, "baseline", "model", "mode", "weights")
+    headings = (", ".join(name for name in names if name not in _UNSAID) for names in pairs)
     figures = [{cell["case"]: show(cell) for cell in group} for group in pairs.values()]
     rows = ([case, *(each.get(case, "") for each in figures)] for (case,) in _grouped(cells, "case"))
     return _table(["Case", *headings], rows, labels=1)

@@ -45,7 +45,7 @@ _OWN_METHODS: dict[str, tuple[str, Callable[..., cells.Timing]]] = {
     ATTENTION: ("attention_baseline", attention.measure),
 }
 
-RANDOM_BF16 = "random bf16"
+RANDOM, RANDOM_BF16 = "random", "random bf16"
 
 
 def check_engine(wanted: str, suites: Sequence[str]) -> str:
@@ -110,7 +110,7 @@ def run(
         if model in comparisons:
             weights, timings = "own", comparisons[model].measure()
         else:
-            weights = RANDOM_BF16 if bf16 else "random"
+            weights = RANDOM_BF16 if bf16 else RANDOM
             timings = serving.measure(engine, find_config(model), engine_arguments, deterministic, bf16)
         for case, mode, timing in timings:
             figures = {"mode": mode, "weights": weights, **timing._asdict()}

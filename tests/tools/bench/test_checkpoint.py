@@ -157,6 +157,7 @@ def test_a_prompt_is_the_same_however_it_was_saved_and_is_cut_to_the_context(ben
         ("a b".encode("utf-16"), [], "is not UTF-8 text"),
         (None, [], "No such file"),
         (b"", ["--engine-arg", "context_length=4096"], "the shortest case needs"),
+        (b"a b c " * 1000, ["--bf16"], "has its own"),
         (b"", ["--engine-arg", "pp_size=two"], "pp_size must be a positive integer"),
     ],
 )

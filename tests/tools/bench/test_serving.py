@@ -12,10 +12,11 @@ from types import SimpleNamespace
 from unittest.mock import MagicMock
 
 import pytest
+import torch
 
 from indexfuse.indexer.mode import Mode
 from indexfuse.patches.common.harness.driver import for_each
-from indexfuse.tools.bench import serving, workloads
+from indexfuse.tools.bench import command, serving, workloads
 from indexfuse.tools.models import small as models
 from tests.support import TARGET
 
@@ -109,6 +110,17 @@ def test_the_model_is_one_rank_of_eight_in_block_fp8(model, heads):
         24,
         "fp8",
     )
+
+
+@pytest.mark.parametrize(("bf16", "weights"), [(False, "random"), (True, "random bf16")])
+def test_a_cell_names_the_weights_that_were_served(measure, monkeypatch, bf16, weights):
+    written = []
+    monkeypatch.setattr(models, "write_model", lambda *arguments: written.extend(arguments))
+    monkeypatch.setattr(command, "_name_of", str)
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "H200")
+    cells = list(command.run("toy", {"serving": ["glm-5.2"]}, {}, bf16=bf16))
+    assert {cell["weights"] for cell in cells} == {weights}
+    assert {"quantization_config" in each for each in written if isinstance(each, dict)} == {not bf16}
 
 
 ENGINE_WITH_A_WORKER = """
