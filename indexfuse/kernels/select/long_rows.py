@@ -31,15 +31,19 @@ UNSHARED_TILES = tl.constexpr(2)
 
 
 @triton.jit
-def _sampled_cut_off(scores, length, k, workspace):
-    """A score that a little more than k should reach, and the position at which its ties stop counting."""
-    index = tl.arange(0, SAMPLES)
+def _sampled_position(index, length):
     runs = index // SAMPLE_RUN
     # The row is cut into equal stretches, in fixed point, and each gives one run from a place of its own.
     jitter = (runs + 1) * GOLDEN % (1 << 14) * (length // SAMPLES) >> 14
     starts = runs * (length // SAMPLES) + runs * (length % SAMPLES) // SAMPLES + jitter
-    positions = starts * SAMPLE_RUN + index % SAMPLE_RUN
-    ranks = ranks_of(widened(tl.load(scores + positions)), True)
+    return starts * SAMPLE_RUN + index % SAMPLE_RUN
+
+
+@triton.jit
+def _sampled_cut_off(scores, length, k, workspace):
+    """A score that a little more than k should reach, and the position at which its ties stop counting."""
+    index = tl.arange(0, SAMPLES)
+    ranks = ranks_of(widened(tl.load(scores + _sampled_position(index, length))), True)
     expected = k.to(tl.float32) * SAMPLES / length.to(tl.float32)
     # Well above the number of winners that the sample should hold, even if each run's scores are equal.
     wanted = (expected + 4.5 * tl.sqrt(expected) + 5).to(tl.int32)
@@ -47,7 +51,9 @@ def _sampled_cut_off(scores, length, k, workspace):
     tie_end = tl.full((), NO_TIE_END, tl.int32)
     if (surplus > wanted // 8) & (threshold != NAN_RANK):
         tied = ranks == threshold
-        tie_end = tl.max(tl.where(tied & (tl.cumsum(tied.to(tl.int32)) <= needed), positions, 0)) + 1
+        last = tl.max(tl.where(tied & (tl.cumsum(tied.to(tl.int32)) <= needed), index, 0))
+        # Keeping every sample's position until here would spill registers.
+        tie_end = _sampled_position(last, length) + 1
     return score_of(threshold), tie_end
 
 
