@@ -174,7 +174,7 @@ def sparse_attention(
     """bf16 [rows, heads, 512]: each row's attention over the tokens in `indices`. An empty row gives zeros.
 
     Indices are slots of `keys`, or with `block_table` positions in request `requests[row]`. Negative
-    ones are skipped, and a row has at most 8195. `split` gives each segment of a row its own program,
+    ones are skipped, and a row has at most 8195. `split` gives a row several programs,
     which changes only the speed.
     """
     device = kernel_device("q_latent", q_latent)

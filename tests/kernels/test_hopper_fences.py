@@ -35,7 +35,9 @@ def compile_hopper_kernels():
     score = Scorer(rows, operands, target).into_rows(slice(0, 4), 64, 0, 64)
     score(operands.tensors(rows, scores=torch.zeros(1024), row_starts=zeros))
     plain, scaled = torch.zeros(1, 64, 576, dtype=torch.bfloat16), torch.zeros(1, 32, 656, dtype=torch.uint8)
-    for q, keys, width in [(plain, plain, 2048), (plain[:, :32], scaled, 8195)]:
+    # Asynchronous copies could not read these in place.
+    odd_stride, odd_start = plain.new_zeros(1, 64, 584)[..., :576], plain.new_zeros(1, 32, 592)[..., 4:580]
+    for q, keys, width in [(odd_stride, plain, 2048), (odd_start, scaled, 8195)]:
         attend(q[..., :512], q[..., 512:], keys, zeros.new_zeros(1, width), 1.0, target, in_parts=False)
     return launched
 

@@ -57,6 +57,15 @@ class Tiling:
     warps: int
 
 
+def _is_aligned(tensor: torch.Tensor) -> bool:
+    return not any(address % 16 for address in (tensor.data_ptr(), *tensor.stride()[:2]))
+
+
+def _aligned(queries: torch.Tensor) -> torch.Tensor:
+    """A copy where needed, because taking the other kernel would change the bytes."""
+    return queries if _is_aligned(queries) else queries.clone(memory_format=torch.contiguous_format)
+
+
 def _suits_hopper(keys: torch.Tensor, values: torch.Tensor | None, target: Target) -> bool:
     """Its asynchronous copies need aligned tokens, and its language changes between releases."""
     return (
@@ -64,7 +73,7 @@ def _suits_hopper(keys: torch.Tensor, values: torch.Tensor | None, target: Targe
         and KNOWN_TRITON
         and values is None
         and keys.dtype != torch.float8_e4m3fn
-        and not any(address % 16 for address in (keys.data_ptr(), *keys.stride()[:2]))
+        and _is_aligned(keys)
     )
 
 
@@ -185,6 +194,8 @@ def attend(
     if not rows:
         return out
     on_hopper = _suits_hopper(keys, values, target)
+    if on_hopper:
+        q_latent, q_rope = _aligned(q_latent), _aligned(q_rope)
     tiling = _tiling_for(heads, keys, on_hopper, target)
     programs, k = rows * triton.cdiv(heads, tiling.heads), indices.shape[1]
     segments = triton.cdiv(k, SEGMENT.value)
