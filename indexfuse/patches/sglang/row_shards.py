@@ -21,7 +21,7 @@ from indexfuse.patches.sglang.engine import ENGINE
 from indexfuse.patches.sglang.targets import DSA_BACKEND, RUNNER, V4_ATTENTION_BACKEND
 
 # From the serving suite's short turns. By default, V4's prefills have no graphs.
-HOST = HostTimes(usual=1400, eager_v4=4400)
+HOST = HostTimes(usual=1400, eager_v4=5600)
 # `flashmla_kv` cuts a row's keys by the number of rows, and so rounds by it. `fa3` could not be tried.
 SHARED_ATTENTION = "flashmla_sparse"
 # None of these has rows or heads. Models with attention sinks never get here.
