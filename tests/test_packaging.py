@@ -87,6 +87,7 @@ def test_git_ignores_what_a_build_leaves(wheel, checkout):
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.slow
 def test_an_installation_runs_outside_the_checkout(source, wheel, checkout, tmp_path):
     site = tmp_path / "site"
     requirement = wheel if source == "wheel" else f"git+{checkout.as_uri()}"

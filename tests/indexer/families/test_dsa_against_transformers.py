@@ -101,6 +101,7 @@ def test_before_quantisation_the_references_select_what_transformers_does(model,
 @models
 @both_paths
 @pytest.mark.parametrize("hadamard", [False, True])
+@pytest.mark.slow
 def test_the_module_selects_what_transformers_does_up_to_fp8(model, fused, hadamard):
     spec, weights, request, expected = case(model)
     indexer = loaded_indexer(with_encoding(spec, hadamard=hadamard), weights, fused=fused)
@@ -111,6 +112,7 @@ def test_the_module_selects_what_transformers_does_up_to_fp8(model, fused, hadam
 
 
 @models
+@pytest.mark.slow
 def test_the_wrong_rope_layout_fails_both_comparisons(model):
     spec, weights, request, expected = case(model)
     wrong = with_encoding(spec, rope_interleaved=not spec.encoding.rope_interleaved)

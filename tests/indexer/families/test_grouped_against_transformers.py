@@ -116,6 +116,7 @@ def test_plain_rope_in_place_of_mrope_fails_that_comparison():
 
 @both_paths
 @pytest.mark.parametrize(("model", "least"), [("v4", 0.92), ("qsa", 0.98)])
+@pytest.mark.slow
 def test_the_modules_select_what_transformers_does_up_to_rounding(model, least, fused):
     *_, sequence, expected = case(model)
     run = sequence.start(loaded(CONFIGS[model], fused=fused))

@@ -353,6 +353,7 @@ def test_other_v4_modes_run_stock(start, monkeypatch, variables, change, reason)
     assert (outcome("v4-indexer").state, reason in outcome("v4-indexer").detail) == (State.FAILED, True)
 
 
+@pytest.mark.slow
 def test_the_qsa_patch_can_be_the_first_to_import_the_model():
     """So it is in a worker, and two of the model's modules import each other."""
     allow = "from tests.patches.support import allow_missing_torchvision as allow; allow()"

@@ -22,6 +22,7 @@ OTHER_ROPE = {"compress_rope_theta": 100.0, "rope_parameters": {"rope_theta": 10
 
 @pytest.mark.parametrize("name", SIZES)
 @pytest.mark.parametrize("served", [{}, OTHER_ROPE], ids=["right", "wrong RoPE"])
+@pytest.mark.slow
 def test_reference_tells_a_right_indexer_from_a_wrong_one(tmp_path, monkeypatch, name, served):
     monkeypatch.setenv("INDEXFUSE_ENABLE", "1")
     config = models.small_config(models.find_config(name)) | TINY | SIZES[name]
