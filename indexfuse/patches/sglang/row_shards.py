@@ -1,5 +1,6 @@
 """Each rank scores and selects its rows of a prefill. Where that keeps the bytes, it also attends for them."""
 
+import functools
 import logging
 from collections.abc import Callable
 from typing import Any
@@ -55,19 +56,19 @@ def _others_read_the_indices(batch: Any) -> bool:
     )
 
 
-def _dsa_prefill(backend: Any, batch: Any, mode: Mode) -> tuple[Any, Prefill | None]:
+def _dsa_prefill(invariant: bool, backend: Any, batch: Any) -> tuple[Any, Prefill | None]:
     metadata = backend.forward_metadata
     if backend.use_mha:
         return metadata, None
     return metadata, Prefill(
         metadata.dsa_extend_seq_lens_list,
         metadata.indexer_seq_lens_cpu.tolist(),
-        can_attend=mode.invariant or backend.dsa_prefill_impl == SHARED_ATTENTION,
+        can_attend=invariant or backend.dsa_prefill_impl == SHARED_ATTENTION,
         needs_all_indices=_others_read_the_indices(batch),
     )
 
 
-def _v4_prefill(backend: Any, batch: Any, mode: Mode) -> tuple[Any, Prefill | None]:
+def _v4_prefill(backend: Any, batch: Any) -> tuple[Any, Prefill | None]:
     metadata = getattr(backend.forward_metadata, "indexer_metadata", None)
     if metadata is None or batch.seq_lens_cpu is None:
         return metadata, None
@@ -98,7 +99,8 @@ def declare(context: PatchContext, mode: Mode, ranks_of: Callable[[], Ranks]) ->
         raise NotNeeded("a rank that recovers could not time the exchanges with the others")
     sharding = Sharding(context, ranks_of, logging.getLogger(ENGINE.logger), HOST)
     is_dsa = family_of(context.host.model_config) is Family.DSA
-    backend, describe = (DSA_BACKEND, _dsa_prefill) if is_dsa else (V4_ATTENTION_BACKEND, _v4_prefill)
+    backend = DSA_BACKEND if is_dsa else V4_ATTENTION_BACKEND
+    describe = functools.partial(_dsa_prefill, mode.invariant) if is_dsa else _v4_prefill
     shares_attention = (
         is_dsa
         and not mode.portable
@@ -129,7 +131,7 @@ def declare(context: PatchContext, mode: Mode, ranks_of: Callable[[], Ranks]) ->
     def plan_shards(call: Call, self: Any, forward_batch: Any) -> None:
         call()
         if forward_batch.forward_mode.is_extend_without_speculative() and not open_captures:
-            metadata, prefill = describe(self, forward_batch, mode)
+            metadata, prefill = describe(self, forward_batch)
             if prefill:
                 attach(metadata, sharding.plan(prefill))
 

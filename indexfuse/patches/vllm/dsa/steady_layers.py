@@ -32,16 +32,13 @@ def _keep_one_router(
 ) -> Any:  # fmt: skip
     if num_expert_group > 1 or len(gating_output) <= ROUTED_TOKENS:
         return call()
-    routed = [
-        call(
-            hidden_states=hidden_states[rows],
-            gating_output=gating_output[rows],
-            is_padding=None if is_padding is None else is_padding[rows],
+    routed = []
+    for first in range(0, len(gating_output), ROUTED_TOKENS):
+        rows = slice(first, first + ROUTED_TOKENS)
+        padding = None if is_padding is None else is_padding[rows]
+        routed.append(
+            call(hidden_states=hidden_states[rows], gating_output=gating_output[rows], is_padding=padding)
         )
-        for rows in (
-            slice(first, first + ROUTED_TOKENS) for first in range(0, len(gating_output), ROUTED_TOKENS)
-        )
-    ]
     return tuple(map(torch.cat, zip(*routed, strict=True)))
 
 
