@@ -28,6 +28,7 @@ def _before(release: str) -> bool:
 # Before, the constructor fuses adjacent-pair RoPE alone, and rotates keys exactly when it does not.
 CAN_CHOOSE_FRONT = not _before("1")
 CAN_BE_PORTABLE = not _before("1.0.1")
+CAN_CAPTURE_PREFILL_FRONT = not _before("1.0.1")
 HAS_ROCM_SHORTCUTS = not _before("1")
 SCORES_V4_IN_STAGES = not _before("0.5.21")
 INDEX_CACHE_MODULE = (

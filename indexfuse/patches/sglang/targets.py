@@ -15,6 +15,7 @@ DETERMINISTIC_ARGUMENTS = "sglang.srt.arg_groups.attention_hook:handle_determini
 
 DSA_MODULE = f"{_ATTENTION}.dsa.dsa_indexer"
 DSA_INDEXER = f"{DSA_MODULE}:Indexer"
+DSA_GRAPH_BREAK = f"{DSA_MODULE}:bcg_dsa_indexer_prefill_split"
 DSA_METADATA = f"{_ATTENTION}.dsa.dsa_indexer_metadata:DSAIndexerMetadata"
 DSA_TOP_K = f"{_ATTENTION}.dsa.dsa_topk_backend:DSATopKBackend.topk_transform"
 DSA_ROCM_TOP_K = f"{_ATTENTION}.dsa.dsa_indexer_hip:filter_topk_usable"

@@ -6,11 +6,11 @@ from sglang.srt.layers.attention.dsa.dsa_indexer import Indexer
 
 from indexfuse.hooks import PatchContext
 from indexfuse.indexer.layer import LayerIndexer
-from indexfuse.indexer.mode import Mode
+from indexfuse.indexer.mode import Front, Mode
 from indexfuse.indexer.spec import IndexerSpec
 from indexfuse.patches.common.layers import Layers
 from indexfuse.patches.common.warm_up import OFFSETS, POSITIONS, SLOTS, warm_up
-from indexfuse.patches.sglang import start
+from indexfuse.patches.sglang import releases, start
 from indexfuse.patches.sglang.dsa import front, portable, selection, selection_alone
 from indexfuse.patches.sglang.dsa import layers as dsa_layers
 from indexfuse.patches.sglang.dsa.choice import setup_of
@@ -38,5 +38,9 @@ def declare(context: PatchContext, spec: IndexerSpec, mode: Mode) -> None:
         selection.declare(context, layers)
     else:
         selection_alone.declare(context, alone)
+    if mode.front is Front.FUSED and releases.CAN_CAPTURE_PREFILL_FRONT:
+        from indexfuse.patches.sglang.dsa import prefill_graphs
+
+        prefill_graphs.declare(context, layers)
     if mode.portable:
         portable.declare(context, mode)

@@ -45,6 +45,9 @@ def describe(batch: Batch, indexer: Any, copies: Copies) -> LayerStep:
         padded = copy.copy(batch.inputs)
         slots = padded.out_cache_loc[: len(batch.requests)]
         padded.out_cache_loc = F.pad(slots, (0, len(tensors["x"]) - len(slots)))
+        if "q_fp8" in tensors:
+            # Without these lengths SGLang makes queries for short rows too, as a captured front does.
+            padded.seq_lens_cpu = None
         inputs = {name: tensors[name] for name in ("x", "q_lora", "positions")}
         with forward_context(ForwardContext(attn_backend=batch.runner.attn_backend)):
             indices = indexer.forward_cuda(
