@@ -44,14 +44,35 @@ def widened(scores):
 
 
 @triton.jit
-def _load_aligned_tile(scores):
-    """The bits of a whole tile of fp32. After a branch, Triton 3.9 would spill what `tl.load` gives."""
+def _load_vectors(pointers):
+    """The bits of four fp32 from each of `pointers` [4, 1, WARPS, LANES], in the thread that holds it."""
     first, second, third, fourth = tl.inline_asm_elementwise(
-        "ld.global.v4.u32 {$0, $1, $2, $3}, [$4];", "=r,=r,=r,=r,l", [scores + tile_indices(0, 1) * RUN],
+        "ld.global.v4.u32 {$0, $1, $2, $3}, [$4];", "=r,=r,=r,=r,l", [pointers],
         dtype=(tl.int32, tl.int32, tl.int32, tl.int32), is_pure=False, pack=1,
     )  # fmt: skip
-    place = tl.arange(0, RUN)[None, :, None, None]
-    return tl.where(place < 2, tl.where(place == 0, first, second), tl.where(place == 2, third, fourth))
+    return first, second, third, fourth
+
+
+@triton.jit
+def _load_runs(scores, last_vector, LENGTH: tl.constexpr):
+    """The bits of a tile of aligned fp32 with runs of LENGTH. No vector starts past `last_vector`."""
+    place = tl.arange(0, LENGTH)[None, :, None, None]
+    bits = tl.zeros((4, LENGTH, WARPS, LANES), tl.int32)
+    for vector in tl.static_range(0, LENGTH, 4):
+        parts = _load_vectors(scores + tl.minimum(tile_indices(0, 1) * LENGTH + vector, last_vector))
+        for index in tl.static_range(4):
+            bits = tl.where(place == vector + index, parts[index], bits)
+    return bits
+
+
+@triton.jit
+def load_double_tile(scores, length, ARCH: tl.constexpr):
+    """A row of aligned fp32, which is readable up to a multiple of four."""
+    if ARCH:
+        bits = _load_runs(scores, (length - 1) // 4 * 4, 2 * RUN)
+    else:
+        bits = load_in_place(scores + tile_indices(0, 2 * RUN), tile_mask(length, 2 * RUN), 0, ARCH)
+    return bits.to(tl.float32, bitcast=True)
 
 
 @triton.jit
@@ -61,7 +82,8 @@ def load_tile(scores, start, end, PADDING: tl.constexpr, ARCH: tl.constexpr):
         # Without vectors, `tl.load` would pass every score through shared memory.
         TYPE: tl.constexpr = scores.dtype.element_ty
         if tl.float32 == TYPE and (end - start >= TILE) & ((scores + start).to(tl.int64) % 16 == 0):
-            bits = _load_aligned_tile(scores + start)
+            # After a branch, Triton 3.9 would spill what `tl.load` gives.
+            bits = _load_runs(scores + start, TILE, RUN)
         else:
             bits = load_in_place(scores + tile_indices(start, RUN), tile_mask(end - start, RUN), 0, ARCH)
         tile = widened((bits if tl.float32 == TYPE else bits.to(tl.int16)).to(TYPE, bitcast=True))

@@ -11,7 +11,7 @@ from indexfuse.kernels.common.counters import NAN_ROWS, SELECT_LAUNCHES, count, 
 from indexfuse.kernels.common.launch import Launch, Place, Target, Temporary, kernel
 from indexfuse.kernels.common.plans import by_layout
 from indexfuse.kernels.common.primitives import await_inputs, load_in_place, release_next_kernel
-from indexfuse.kernels.select.lists import HANDOVER_CELLS, MAX_PARTS, TILE, load_tile
+from indexfuse.kernels.select.lists import HANDOVER_CELLS, MAX_PARTS, TILE, load_double_tile, load_tile
 from indexfuse.kernels.select.long_rows import UNSHARED_TILES, select_long_row
 from indexfuse.kernels.select.mapping import store_selection, within_table
 from indexfuse.kernels.select.radix import WARPS, best_of_tile, tile_indices, tile_mask
@@ -20,9 +20,9 @@ from indexfuse.kernels.select.workspace import BINS, open_workspace, workspaces_
 # Bounds the generic twin's workspaces.
 MAX_ROWS_PER_LAUNCH = 2048
 # At 64, two programs share a multiprocessor and fill each other's waits. A decode step has few
-# rows, which are up to twice as fast apart; 72 still leaves room to start beside the scorer.
+# rows, which are up to twice as fast apart. With fewer than 96, a row of two tiles would spill.
 SHARING_REGISTERS = 64
-SOLE_REGISTERS = 72
+SOLE_REGISTERS = 96
 
 
 def _parts_of(row_count: int, capacity: int, target: Target) -> int:
@@ -55,18 +55,18 @@ def row_and_part(row_count):
 @triton.jit
 def select_row(
     scores, length, k, row, part, parts, handovers, tickets, workspace, counters,
-    SMALL_K: tl.constexpr, PADDING: tl.constexpr, ARCH: tl.constexpr,
+    SMALL_K: tl.constexpr, DOUBLE: tl.constexpr, PADDING: tl.constexpr, ARCH: tl.constexpr,
 ):  # fmt: skip
     """Whether this program has the row's selection, and its 2048 values: ascending positions, then -1.
 
     With SMALL_K, rows of up to 2048 scores have something to select, and get a tile of that size.
-    The scores must then be fp32.
+    With DOUBLE, a row of two tiles stays in registers too. With either, the scores must be fp32.
     """
     places = tl.arange(0, BINS)
     selection = places
     finishes = part == 0
     has_nan = part < 0
-    if length > TILE:
+    if length > (2 * TILE if DOUBLE else TILE):
         reports = handovers + tl.num_programs(0) * HANDOVER_CELLS + row * parts
         finishes, selection, has_nan = select_long_row(
             scores, length, k, handovers + row * parts * HANDOVER_CELLS, reports, tickets + row, part, parts,
@@ -76,6 +76,10 @@ def select_row(
         if SMALL_K and length <= BINS:
             bits = load_in_place(scores + tile_indices(0, 1), tile_mask(length, 1), 0, ARCH)
             selection, _, has_nan, _ = best_of_tile(bits.to(tl.float32, bitcast=True), length, k, workspace)
+        elif DOUBLE and length > TILE:
+            selection, _, has_nan, _ = best_of_tile(
+                load_double_tile(scores, length, ARCH), length, k, workspace
+            )
         else:
             selection, _, has_nan, _ = best_of_tile(
                 load_tile(scores, 0, length, PADDING, ARCH), length, k, workspace
@@ -100,7 +104,7 @@ def _select_kernel(
     row_scores = scores + row.to(tl.int64) * scores_stride + start
     finishes, selection = select_row(
         row_scores, length, k, in_launch, part, parts, handovers, tickets, open_workspace(workspaces), counters,
-        False, 1, ARCH,
+        False, False, 1, ARCH,
     )  # fmt: skip
     if finishes:
         request = tl.where(has_requests != 0, tl.load(requests + row, mask=has_requests != 0, other=0), row)

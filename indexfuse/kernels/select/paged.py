@@ -69,7 +69,7 @@ def _select_packed_kernel(
     elif start != NO_ROOM:
         finishes, selection = select_row(
             scores + start * PAGE_SIZE, length, k, row, part, parts, handovers, row_starts + row_count,
-            workspace, counters, SMALL_K, PAGE_SIZE, ARCH,
+            workspace, counters, SMALL_K, requests is None, PAGE_SIZE, ARCH,
         )  # fmt: skip
         if finishes:
             store_selection(

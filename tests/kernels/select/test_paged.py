@@ -120,6 +120,15 @@ def test_short_rows_match_a_stable_sort(monkeypatch, pattern, k, is_prefill):
     assert counted.nan_rows == sum(bool(scores[row, : lengths[row]].isnan().any()) for row in range(3))
 
 
+@pytest.mark.parametrize(("pattern", "k"), [*((pattern, 2048) for pattern in PATTERNS), ("specials", 512)])
+def test_decode_rows_of_two_tiles_match_a_stable_sort(pattern, k):
+    keys, lengths, out = 16384, ints([16384, 8193]), ints([[-5] * k] * 2)
+    scores, rows = PATTERNS[pattern](2 * keys).view(2, -1).to(DEVICE), Rows(ints([[0] * 256] * 2), lengths)
+    select = plan_selector(rows, slice(0, 2), keys, keys, out, TARGET)
+    select(dict(vars(rows), scores=scores, row_starts=ints([0, 256, 0, 0]), out=out))
+    assert torch.equal(out, select_reference.select_topk(scores, lengths, k))
+
+
 @pytest.mark.parametrize(
     ("pattern", "k"), [("normal", 512), ("normal", 1024), ("rising", 2000), ("specials", 512)]
 )
