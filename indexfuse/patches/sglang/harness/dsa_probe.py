@@ -45,7 +45,7 @@ def describe(batch: Batch, indexer: Any, copies: Copies) -> LayerStep:
         padded = copy.copy(batch.inputs)
         slots = padded.out_cache_loc[: len(batch.requests)]
         padded.out_cache_loc = F.pad(slots, (0, len(tensors["x"]) - len(slots)))
-        if "q_fp8" in tensors:
+        if batch.kind == "prefill" and "q_fp8" in tensors and indexer._should_skip_logits_computation(padded):
             # Without these lengths SGLang makes queries for short rows too, as a captured front does.
             padded.seq_lens_cpu = None
         inputs = {name: tensors[name] for name in ("x", "q_lora", "positions")}
