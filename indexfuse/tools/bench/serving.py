@@ -22,7 +22,6 @@ from indexfuse.indexer.config import Family, family_of
 from indexfuse.patches.common.harness.driver import LOOPBACK, EngineDriver, Launch, parallel_sizes
 from indexfuse.plugin.entry import OBSERVER_VARIABLE
 from indexfuse.plugin.startup import Startup
-from indexfuse.settings import Settings
 from indexfuse.tools.bench import quality
 from indexfuse.tools.bench.workloads import (
     BRIEF_CASES,
@@ -222,8 +221,7 @@ def measure(
         yield from _measure_pair(
             engine, config, launch, BRIEF_CASES if is_brief else [each for each in CASES if each != MIXED]
         )
-        # The deterministic modes refuse speculation, unless the operator vouches for it.
-        if not is_brief and (not deterministic or Settings.from_environment(os.environ).assume_invariant):
+        if not is_brief:
             launch = replace(
                 launch, drafts=DRAFTS, max_requests=DECODING_REQUESTS + 1, smaller_graphs=(1, DECODING_REQUESTS)
             )

@@ -29,12 +29,12 @@ def test_doctor_decides_as_a_worker_does(start, tmp_path):
     for arguments in CHANGES.values():
         start(**RESOLVED, **arguments)
         reports.append(startup_of("sglang").report)
-    lines = [*CHANGES, "--tp 8 --enable-deterministic-inference", "--no-such-flag"]
+    lines = [*CHANGES, "--tp 8 --ep 8 --enable-deterministic-inference", "--no-such-flag"]
     answers = ask_doctor(tmp_path, "sglang", [[str(tmp_path), *line.split()] for line in lines])
     *alike, untried, mistyped = answers
     assert [decisions(each.report) for each in alike] == [*map(decisions, reports)]
     assert [each.enabled for each in alike] == [True, False, False, False]
-    assert "not known to be batch-invariant with more than one GPU" in untried.refusal
+    assert "not known to be batch-invariant with expert parallelism" in untried.refusal
     assert "--no-such-flag" in mistyped.error
 
 

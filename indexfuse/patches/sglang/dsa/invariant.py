@@ -15,6 +15,7 @@ from indexfuse.patches.sglang.fixes.ray_actors import reaches_every_worker
 from indexfuse.patches.sglang.targets import DETERMINISTIC_ARGUMENTS, DSA_BACKEND
 
 RELEASES, PASSED = ">=1.0.1", "==1.0.1"
+MOST_ADDENDS_IN_ONE_ORDER = 2
 
 
 def _is_ours(server_args: Any) -> bool:
@@ -37,7 +38,10 @@ def _admit_arguments(context: PatchContext) -> None:
         raise NotNeeded(f"{invariance.ATTENTION_PATCH} is left out")
 
     from sglang.srt.arg_groups import choices
+    from sglang.srt.arg_groups.attention_hook import resolved_view
+    from sglang.srt.environ import envs
 
+    channels = envs.SGLANG_DETERMINISTIC_NCCL_NCHANNELS
     # The second list holds the other refusal, and decides whether the radix cache stays on.
     accepted = (
         choices.DETERMINISTIC_ATTENTION_BACKEND_CHOICES,
@@ -48,6 +52,9 @@ def _admit_arguments(context: PatchContext) -> None:
     def accept_dsa(call: Call, server_args: Any) -> Any:
         if not (_is_ours(server_args) and reaches_every_worker(server_args)):
             return call()
+        if resolved_view(server_args).tp_size > MOST_ADDENDS_IN_ONE_ORDER and not channels.is_set():
+            # NCCL's channels may add in different orders, and a token's place in the batch picks its channel.
+            channels.set(1)
         for backends in accepted:
             backends.append("dsa")
         try:
@@ -64,12 +71,14 @@ def _replace_attention(context: PatchContext) -> None:
 
     from indexfuse.patches.sglang.dsa import attention
 
-    kernel, parallel = get_exec().kernel, get_parallel()
+    kernel, parallel, spec = get_exec().kernel, get_parallel(), get_spec()
     if kernel.attention_backend != "dsa":
         raise NotNeeded("the attention backend is not dsa")
     untried = {
-        "more than one GPU": parallel.tp_size * parallel.pp_size > 1,
-        "speculation": get_spec().speculative_algorithm,
+        "expert parallelism": parallel.ep_size > 1 or get_exec().moe.moe_a2a_backend != "none",
+        "overlapping batches": get_exec().overlap.enable_two_batch_overlap,
+        "speculation other than MTP": spec.speculative_algorithm
+        and (spec.speculative_algorithm != "EAGLE" or spec.speculative_eagle_topk != 1),
         "LoRA": get_lora().enable_lora or get_lora().lora_paths,
     }
     mode = invariance.require_lifting(

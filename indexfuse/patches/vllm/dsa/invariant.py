@@ -16,10 +16,9 @@ def _apply(context: PatchContext) -> None:
         "an NVFP4 KV cache": "fp4" in config.cache_config.cache_dtype,
     }
     untried = {
-        "tensor parallelism": parallel.tensor_parallel_size > 1,
         "expert parallelism": parallel.enable_expert_parallel,
         "micro-batches": parallel.use_ubatching,
-        "speculation": config.speculative_config,
+        "speculation other than MTP": config.speculative_config and config.speculative_config.method != "mtp",
         "LoRA": config.lora_config,
     }
     mode = invariance.require_lifting(

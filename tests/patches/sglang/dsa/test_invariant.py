@@ -3,7 +3,9 @@
 
 import argparse
 import functools
+import os
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -50,13 +52,13 @@ def resolve(tmp_path, monkeypatch, start):
     # No worker has started in a launcher's process.
     monkeypatch.setattr(startup_of("sglang"), "_applied_with", None)
 
-    def run(**changes):
+    def run(tp_size=1, **changes):
         monkeypatch.setenv("INDEXFUSE_ENABLE", "0")
         tiny_model(tmp_path, "deepseek-v3.2", **changes)
         parser = argparse.ArgumentParser()
         ServerArgs.add_cli_args(parser)
         parser.parse_args(["--model-path", "any", "--indexfuse"])
-        arguments = ServerArgs(model_path=str(tmp_path), **MODE)
+        arguments = ServerArgs(model_path=str(tmp_path), tp_size=tp_size, **MODE)
         attention_hook.handle_deterministic_inference(arguments)
         return attention_hook.resolved_view(arguments)
 
@@ -67,6 +69,13 @@ def test_both_refusals_are_lifted_and_the_radix_cache_stays(resolve):
     resolved = resolve()
     assert (resolved.attention_backend, resolved.disable_radix_cache) == ("dsa", False)
     assert "dsa" not in choices.DETERMINISTIC_ATTENTION_BACKEND_CHOICES
+
+
+@pytest.mark.parametrize(("ranks", "chosen", "channels"), [(4, None, "1"), (4, "8", "8"), (2, None, "8")])
+def test_a_sum_over_more_than_two_ranks_takes_one_channel(resolve, ranks, chosen, channels):
+    with mock.patch.dict(os.environ, {"SGLANG_DETERMINISTIC_NCCL_NCHANNELS": chosen} if chosen else {}):
+        resolve(tp_size=ranks)
+        assert os.environ["NCCL_MAX_NCHANNELS"] == channels
 
 
 def test_the_refusal_stands_where_the_check_has_not_passed(resolve, monkeypatch):
@@ -91,19 +100,31 @@ def test_outside_the_mode_stock_attention_stays(start, under_verify):
     assert startup_of("sglang").patcher.outcomes["invariant-attention"].state is State.NOT_NEEDED
 
 
-def test_speculation_is_untried_and_stops_the_worker(start):
-    with pytest.raises(StartupError, match="not known to be batch-invariant with speculation"):
-        start(**MODE, **kernels("fa3", "fa3"), speculative_algorithm="EAGLE")
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        {"tp_size": 4},
+        {"tp_size": 2, "attn_dp_size": 2},
+        {"pp_size": 2},
+        {"speculative_algorithm": "EAGLE", "speculative_eagle_topk": 1},
+    ],
+)
+def test_the_set_ups_that_have_passed_get_the_mode(start, arguments):
+    start(**MODE, **kernels("fa3", "fa3"), **arguments)
+    assert startup_of("sglang").patcher.outcomes["invariant-attention"].state is State.APPLIED
 
 
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
+        ({"speculative_algorithm": "NGRAM"}, "speculation other than MTP"),
+        ({"tp_size": 2, "ep_size": 2}, "expert parallelism"),
+        ({"moe_a2a_backend": "deepep"}, "expert parallelism"),
         ({"cpu_offload_gb": 1}, "the split path"),
         ({"model": "glm-5", "config": {"quantization_config": {"quant_method": "fp8"}}}, "FP8 weights without"),
     ],
 )
-def test_what_the_weights_bring_is_untried_too(start, options, cause):
+def test_what_is_untried_stops_the_worker(start, options, cause):
     with pytest.raises(StartupError, match=f"not known to be batch-invariant with {cause}"):
         start(**MODE, **kernels("fa3", "fa3"), **options)
 

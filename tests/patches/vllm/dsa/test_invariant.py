@@ -76,7 +76,7 @@ def test_an_untried_configuration_needs_the_operators_word(start, monkeypatch):
     assert not any(refused())
 
 
-@pytest.mark.parametrize("size", ["data_parallel_size", "pipeline_parallel_size"])
+@pytest.mark.parametrize("size", ["tensor_parallel_size", "data_parallel_size", "pipeline_parallel_size"])
 def test_the_kinds_of_parallelism_that_have_passed_get_the_mode(start, monkeypatch, size):
     monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
 
@@ -85,8 +85,6 @@ def test_the_kinds_of_parallelism_that_have_passed_get_the_mode(start, monkeypat
 
     with pytest.raises(StartupError, match="not known to be batch-invariant with expert parallelism"):
         start(change=parallel(enable_expert_parallel=True))
-    with pytest.raises(StartupError, match="not known to be batch-invariant with tensor parallelism"):
-        start(change=parallel(tensor_parallel_size=2))
     start(change=parallel())
     assert not any(refused())
 
