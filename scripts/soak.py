@@ -45,7 +45,7 @@ SETTLE_SECONDS = 0.2
 MAX_ALLOCATED_GROWTH = 8 << 20
 MAX_RESERVED_RATIO = 1.1
 # Requests whose answers outgrow the KV cache together, and the patience of clients that hang up.
-CROWDING_PROMPT, CROWDING_ANSWER = 2000, 8000
+CROWDING_PROMPT, CROWDING_ANSWER = 3500, 2000
 HANG_UP_SECONDS = (0.01, 0.1, 0.5)
 IDLE_SECONDS = 45
 # Stock is expected to fail these.
@@ -115,10 +115,16 @@ def negate_key_weights(model):
     safetensors.torch.save_file(tensors | negated, model / "model.safetensors", metadata={"format": "pt"})
 
 
+def late_segments(readings):
+    return [each for reading in readings[2:-1] for each in reading["new_segments"]]
+
+
 def worker_checks(readings):
     """For one rank. Its readings follow warm-up, each round, and the reload."""
     warm, settled, *_, before_reload, last = readings
     counted = {name: total - warm["counters"][name] for name, total in last["counters"].items()}
+    # Stock's FlashAttention takes blocks of several GiB, in sizes that follow the traffic.
+    engines = [each["mib"] << 20 for each in late_segments(readings) if not each["ours"]]
     return {
         "applied": last["report"]["mode"] is not None,
         "no_warning": last["warnings"] == warm["warnings"],
@@ -127,7 +133,7 @@ def worker_checks(readings):
         "no_late_compile": last["variants"] == warm["variants"],
         "flat_allocated": last["allocated"] <= settled["allocated"] + MAX_ALLOCATED_GROWTH,
         # A reload stages weights through the pool.
-        "flat_reserved": before_reload["reserved"] <= settled["reserved"] * MAX_RESERVED_RATIO,
+        "flat_reserved": before_reload["reserved"] - sum(engines) <= settled["reserved"] * MAX_RESERVED_RATIO,
     }
 
 
@@ -180,7 +186,7 @@ def soak(server, traffic, count, pool, probe, model):
         "counters": {name: total - first[0]["counters"][name] for name, total in first[-1]["counters"].items()},
         "allocated_mib": [reading["allocated"] >> 20 for reading in first[:-1]],
         "reserved_mib": [reading["reserved"] >> 20 for reading in first[:-1]],
-        "late_segments": [each for rank in ranks for reading in rank[2:-1] for each in reading["new_segments"]],
+        "late_segments": [each for rank in ranks for each in late_segments(rank)],
         "self_check_seconds": {
             run: round(seconds, 3) for run, seconds in first[-1]["self_check_seconds"].items()
         },

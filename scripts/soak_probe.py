@@ -8,6 +8,7 @@ import threading
 import time
 from pathlib import Path
 
+import indexfuse
 from indexfuse.hooks import Moment, Patch, hookimpl
 from indexfuse.patches import ENGINES
 from indexfuse.plugin.entry import startup_of
@@ -18,6 +19,7 @@ POLL_SECONDS = 0.05
 ANSWER_SECONDS = 120
 # Enough for the allocations between two readings.
 EVENTS = 1_000_000
+PACKAGE = Path(indexfuse.__file__).parent
 TRACED_BYTES, FRAMES = 64 << 20, 6
 
 _check_seconds = {"first": 0.0, "again": 0.0}
@@ -54,6 +56,8 @@ def new_segments(trace, known):
     return [
         {
             "mib": each["size"] >> 20,
+            # Further out, every stack has our wrappers.
+            "ours": any(Path(f["filename"]).is_relative_to(PACKAGE) for f in each["frames"][:FRAMES]),
             "stack": [f"{Path(f['filename']).name}:{f['line']} {f['name']}" for f in each["frames"][:FRAMES]],
         }
         for each in fresh

@@ -38,7 +38,7 @@ def soak_a_toy(monkeypatch, model, *, growing=(), logprob=lambda: -1.0, **change
             "counters": counters,
             "self_check_seconds": {},
             "report": {"mode": {}},
-            "new_segments": [],
+            "new_segments": [{"mib": 1024, "ours": "our blocks" in rising}] * ("traced" in rising),
         }
 
     def read_workers(folder):
@@ -77,6 +77,8 @@ def soak_a_toy(monkeypatch, model, *, growing=(), logprob=lambda: -1.0, **change
         (["warnings"], {"no_warning"}),
         (["variants"], {"no_late_compile"}),
         (["allocated", "reserved"], {"flat_allocated", "flat_reserved"}),
+        (["reserved", "traced"], set()),
+        (["reserved", "traced", "our blocks"], {"flat_reserved"}),
         (["reloaded weights"], {"reload"}),
     ],
 )
@@ -128,12 +130,15 @@ def test_a_client_hangs_up_and_metrics_are_summed_over_their_labels():
         listener.shutdown()
 
 
-def test_each_large_new_block_is_named_once_by_who_asked_for_it():
-    frames = [{"filename": "/site/attention.py", "line": 7, "name": "forward"}]
+@pytest.mark.parametrize(("folder", "ours"), [("/indexfuse/.venv/vllm", False), (soak_probe.PACKAGE, True)])
+def test_each_large_new_block_is_named_once_by_who_asked_for_it(folder, ours):
+    frames = [{"filename": f"{folder}/attention.py", "line": 7, "name": "forward"}]
     events = [("segment_alloc", 1 << 30), ("alloc", 1 << 30), ("segment_alloc", 2 << 20)]
     trace, known = (
         [{"action": action, "size": size, "addr": size, "frames": frames} for action, size in events],
         set(),
     )
-    assert soak_probe.new_segments(trace, known) == [{"mib": 1024, "stack": ["attention.py:7 forward"]}]
+    assert soak_probe.new_segments(trace, known) == [
+        {"mib": 1024, "ours": ours, "stack": ["attention.py:7 forward"]}
+    ]
     assert soak_probe.new_segments(trace, known) == []
