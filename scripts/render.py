@@ -83,6 +83,11 @@ def _serving_table_of(cell: Record) -> str:
     return "serving" if cell["model"] in DEFAULT_MODELS[Family.DSA] else "other models'"
 
 
+def _summarised(cells: Sequence[Record]) -> list[Record]:
+    """Each engine is one baseline, although its suites may come from several releases."""
+    return [cell | {"baseline": cell["baseline"].split()[0]} for cell in cells if cell["suite"] in SUMMARISED]
+
+
 def _summary(cells: Sequence[Record]) -> str:
     def row(suite: str) -> list[str]:
         members = [cell for cell in cells if cell["suite"] == suite]
@@ -91,7 +96,7 @@ def _summary(cells: Sequence[Record]) -> str:
         means = [_marked(statistics.geometric_mean(ratios)) for ratios in (*per_engine, lower)]
         return [f"`{suite}`", _cards(members), *means, _marked(min(lower))]
 
-    engines = [name for (name,) in _grouped((c for c in cells if c["suite"] in SUMMARISED), "baseline")]
+    engines = [name for (name,) in _grouped(cells, "baseline")]
     return _table(["Suite", "GPU", *engines, "Lower of both", "Worst cell"], map(row, SUMMARISED), labels=2)
 
 
@@ -172,12 +177,12 @@ def _verified(records: Sequence[Record]) -> str:
 def _soak(records: Sequence[Record]) -> str:
     def row(record: Record) -> list[str]:
         return [
-            f"{record['engine']} {record['version']}",
+            f"{record['engine']} {record['version']}{', stock' * record['stock']}",
             _verdict(record),
             f"{record['answered']} of {record['requests']}",
             f"{record['cached_tokens'] / record['prompt_tokens']:.0%}",
             *(f"{record[key][1]} → {record[key][-1]}" for key in ("allocated_mib", "reserved_mib")),
-            f"{record['self_check_seconds']['again'] * 1000:.0f} ms",
+            "" if record["stock"] else f"{record['self_check_seconds']['again'] * 1000:.0f} ms",
         ]
 
     headings = ["Engine", "Checks", "Answered", "Cached tokens", "Tensors, MiB", "Pool, MiB", "Self-check"]
@@ -245,7 +250,7 @@ def _block(name: str) -> str:
         dsa = [cell for cell in whole if _serving_table_of(cell) == SERVING]
         return _serving(dsa, lambda cell: _marked(_ratio(cell)))
     if name == "summary":
-        return _summary(cells)
+        return _summary(_summarised(cells))
     if name == "ranks":
         return _ranks([cell for cell in cells if cell["suite"] == name])
     table, _, figure = name.rpartition(" ")
@@ -262,8 +267,7 @@ def rendered(page: Path) -> str:
 def main() -> None:
     for page in PAGES:
         page.write_text(rendered(page), encoding="utf-8")
-    cells = [cell for cell in _load("results.json")["cells"] if cell["suite"] in SUMMARISED]
-    chart.draw(cells, ROOT / "docs" / "ratios.png")
+    chart.draw(_summarised(_load("results.json")["cells"]), ROOT / "docs" / "ratios.png")
 
 
 if __name__ == "__main__":
