@@ -18,6 +18,8 @@ if TYPE_CHECKING:
     from indexfuse.indexer.mode import Mode
 
 ATTENTION_PATCH = "invariant-attention"
+# A seeded sample follows the steps in which its tokens came.
+VARYING_DRAFTS = "a number of drafts that follows the batch"
 WHY = (
     "The deterministic mode refuses DSA models, whose top-k, attention splits and choice of dense "
     "attention depend on the batch."

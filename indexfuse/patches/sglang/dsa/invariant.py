@@ -64,28 +64,42 @@ def _admit_arguments(context: PatchContext) -> None:
                 backends.remove("dsa")
 
 
+def _untried() -> dict[str, object]:
+    from sglang.srt.runtime_context import get_exec, get_lora, get_model, get_parallel, get_spec
+
+    execution, parallel, spec = get_exec(), get_parallel(), get_spec()
+    is_mtp = (
+        spec.speculative_algorithm == "EAGLE"
+        and spec.speculative_eagle_topk == 1
+        and spec.speculative_draft_model_path in (None, get_model().model_path)
+    )
+    return {
+        "expert parallelism": parallel.ep_size > 1 or execution.moe.moe_a2a_backend != "none",
+        "--moe-dp-size": parallel.moe_dp_size > 1,
+        "--enable-mscclpp": execution.comm.enable_mscclpp,
+        "--enable-symm-mem": execution.comm.enable_symm_mem,
+        "overlapping batches": execution.overlap.enable_two_batch_overlap,
+        "speculation other than MTP": spec.speculative_algorithm and not is_mtp,
+        invariance.VARYING_DRAFTS: spec.speculative_adaptive,
+        "LoRA": get_lora().enable_lora or get_lora().lora_paths,
+    }
+
+
 def _replace_attention(context: PatchContext) -> None:
     invariance.require_deterministic_dsa(context)
 
-    from sglang.srt.runtime_context import get_exec, get_lora, get_parallel, get_spec
+    from sglang.srt.runtime_context import get_exec
 
     from indexfuse.patches.sglang.dsa import attention
 
-    kernel, parallel, spec = get_exec().kernel, get_parallel(), get_spec()
+    kernel = get_exec().kernel
     if kernel.attention_backend != "dsa":
         raise NotNeeded("the attention backend is not dsa")
-    untried = {
-        "expert parallelism": parallel.ep_size > 1 or get_exec().moe.moe_a2a_backend != "none",
-        "overlapping batches": get_exec().overlap.enable_two_batch_overlap,
-        "speculation other than MTP": spec.speculative_algorithm
-        and (spec.speculative_algorithm != "EAGLE" or spec.speculative_eagle_topk != 1),
-        "LoRA": get_lora().enable_lora or get_lora().lora_paths,
-    }
     mode = invariance.require_lifting(
         context,
         PASSED,
         attention.other_backends(kernel),
-        untried=untried,
+        untried=_untried(),
         quantization=context.host.engine_config.model_config.quantization,
     )
 

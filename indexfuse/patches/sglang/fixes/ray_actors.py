@@ -14,6 +14,15 @@ from indexfuse.patches.sglang.engine import ENGINE, TESTED
 from indexfuse.patches.sglang.targets import RAY_ACTOR, RAY_MODULE
 from indexfuse.settings import SPLIT_VARIABLES, VARIABLES
 
+# SGLang's deterministic mode sets these in the launcher, for workers that inherit them.
+_DETERMINISTIC_VARIABLES = (
+    "SGLANG_ENABLE_DETERMINISTIC_INFERENCE",
+    "SGLANG_FLASHINFER_MOE_FUSED_FINALIZE",
+    "NCCL_ALGO",
+    "NCCL_MIN_NCHANNELS",
+    "NCCL_MAX_NCHANNELS",
+)
+
 
 def _arrive(variables: Mapping[str, str], server_args: Any) -> Any:
     for name, value in variables.items():
@@ -34,8 +43,12 @@ class _WithPlugin:
     server_args: Any
 
     def __reduce__(self) -> tuple[Any, ...]:
-        names = [name for name in (*VARIABLES.values(), *SPLIT_VARIABLES) if name in os.environ]
-        return _arrive, ({name: os.environ[name] for name in names}, self.server_args)
+        from sglang.srt.environ import envs
+
+        names = [*VARIABLES.values(), *SPLIT_VARIABLES]
+        if envs.SGLANG_ENABLE_DETERMINISTIC_INFERENCE.get():
+            names += _DETERMINISTIC_VARIABLES
+        return _arrive, ({name: os.environ[name] for name in names if name in os.environ}, self.server_args)
 
 
 def _apply(context: PatchContext) -> None:

@@ -10,7 +10,7 @@ PASSED = ">=0.35.0,<=0.36.0"
 def _apply(context: PatchContext) -> None:
     invariance.require_deterministic_dsa(context)
     config = context.host.engine_config
-    attention, parallel = config.attention_config, config.parallel_config
+    attention, parallel, drafts = config.attention_config, config.parallel_config, config.speculative_config
     never = {
         "HiSparse": attention.hisparse_config,
         "an NVFP4 KV cache": "fp4" in config.cache_config.cache_dtype,
@@ -18,7 +18,9 @@ def _apply(context: PatchContext) -> None:
     untried = {
         "expert parallelism": parallel.enable_expert_parallel,
         "micro-batches": parallel.use_ubatching,
-        "speculation other than MTP": config.speculative_config and config.speculative_config.method != "mtp",
+        "speculation other than MTP": drafts and drafts.method != "mtp",
+        invariance.VARYING_DRAFTS: drafts
+        and (drafts.num_speculative_tokens_per_batch_size or drafts.enable_adaptive_verification),
         "LoRA": config.lora_config,
     }
     mode = invariance.require_lifting(

@@ -33,6 +33,7 @@ from tests.kernels.attention.test_sparse import SCALED, tokens
 from tests.support import counting
 
 MODE = {"enable_deterministic_inference": True, "attention_backend": "dsa"}
+MTP = {"speculative_algorithm": "EAGLE", "speculative_eagle_topk": 1}
 PAGES = 4
 
 
@@ -106,7 +107,7 @@ def test_outside_the_mode_stock_attention_stays(start, under_verify):
         {"tp_size": 4},
         {"tp_size": 2, "attn_dp_size": 2},
         {"pp_size": 2},
-        {"speculative_algorithm": "EAGLE", "speculative_eagle_topk": 1},
+        MTP,
     ],
 )
 def test_the_set_ups_that_have_passed_get_the_mode(start, arguments):
@@ -118,6 +119,10 @@ def test_the_set_ups_that_have_passed_get_the_mode(start, arguments):
     ("options", "cause"),
     [
         ({"speculative_algorithm": "NGRAM"}, "speculation other than MTP"),
+        ({**MTP, "speculative_draft_model_path": "/another"}, "speculation other than MTP"),
+        ({**MTP, "speculative_adaptive": True}, "a number of drafts that follows the batch"),
+        ({"tp_size": 8, "enable_mscclpp": True}, "--enable-mscclpp"),
+        ({"tp_size": 8, "enable_symm_mem": True}, "--enable-symm-mem"),
         ({"tp_size": 2, "ep_size": 2}, "expert parallelism"),
         ({"moe_a2a_backend": "deepep"}, "expert parallelism"),
         ({"cpu_offload_gb": 1}, "the split path"),

@@ -51,6 +51,15 @@ def test_an_actor_gets_the_plugin_and_the_launchers_settings(launcher, monkeypat
     assert "INDEXFUSE_SCRATCH_MIB differs" in actor.stderr
 
 
+@pytest.mark.parametrize(("deterministic", "channels"), [("1", "1"), ("0", "32")])
+def test_an_actor_adds_in_the_launchers_order_in_the_deterministic_mode(monkeypatch, deterministic, channels):
+    monkeypatch.setenv("SGLANG_ENABLE_DETERMINISTIC_INFERENCE", deterministic)
+    monkeypatch.setenv("NCCL_MAX_NCHANNELS", "1")
+    sent = pickle.dumps(ray_actors._WithPlugin("arguments")).hex()
+    script = IN_THE_ACTOR + '    print(os.environ["NCCL_MAX_NCHANNELS"])'
+    assert run_python("-c", script, sent, NCCL_MAX_NCHANNELS="32").stdout.split()[-1] == channels
+
+
 def test_without_ray_nothing_of_it_is_imported():
     outcome = Patcher().apply(ray_actors.PATCH, Host("1.0.1"), Settings())
     assert (outcome.state, "ray" in sys.modules) == (State.NOT_NEEDED, False)

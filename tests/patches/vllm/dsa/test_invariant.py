@@ -17,6 +17,7 @@ from tests.patches.vllm.support import (
 )
 
 # isort: split
+from vllm.config import SpeculativeConfig
 from vllm.model_executor.layers.attention.sparse_mla_attention import SparseMLAPrefillRoute
 from vllm.model_executor.layers.fused_moe.router import grouped_topk_router
 from vllm.platforms.interface import DeviceCapability
@@ -86,6 +87,25 @@ def test_the_kinds_of_parallelism_that_have_passed_get_the_mode(start, monkeypat
     with pytest.raises(StartupError, match="not known to be batch-invariant with expert parallelism"):
         start(change=parallel(enable_expert_parallel=True))
     start(change=parallel())
+    assert not any(refused())
+
+
+def test_mtp_gets_the_mode_with_a_fixed_number_of_drafts(start, monkeypatch):
+    monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
+
+    def speculate(**fields):
+        drafts = object.__new__(SpeculativeConfig)
+        vars(drafts).update({"method": "mtp", "num_speculative_tokens": 3} | fields)
+        return lambda config: setattr(config, "speculative_config", drafts)
+
+    for fields, cause in (
+        ({"method": "ngram"}, "speculation other than MTP"),
+        ({"num_speculative_tokens_per_batch_size": [(1, 8, 3)]}, "a number of drafts"),
+        ({"enable_adaptive_verification": True}, "a number of drafts"),
+    ):
+        with pytest.raises(StartupError, match=f"not known to be batch-invariant with {cause}"):
+            start(change=speculate(**fields))
+    start(change=speculate())
     assert not any(refused())
 
 
