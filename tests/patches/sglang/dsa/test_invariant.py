@@ -107,7 +107,7 @@ def test_outside_the_mode_stock_attention_stays(start, under_verify):
         {"tp_size": 4},
         {"tp_size": 2, "attn_dp_size": 2},
         {"pp_size": 2},
-        MTP,
+        {**MTP, "model_path": "/model", "speculative_draft_model_path": "/model"},
     ],
 )
 def test_the_set_ups_that_have_passed_get_the_mode(start, arguments):
