@@ -180,7 +180,7 @@ def test_in_an_engine_the_kernels_must_be_those_of_the_workers_mode(
     assert {measure.name for measure in measures if measure.passed is False} == unexpected
 
 
-def test_only_the_portable_path_is_judged_without_a_stock_run(inspect, ours, monkeypatch):
+def test_only_the_portable_and_invariant_modes_are_judged_without_a_stock_run(inspect, ours, monkeypatch):
     def stop(enable):
         raise command.RunError("No valid attention backend")
 

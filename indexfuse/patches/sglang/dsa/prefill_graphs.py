@@ -15,7 +15,6 @@ from sglang.srt.model_executor.runner_backend_utils.tc_piecewise_cuda_graph impo
 from indexfuse.hooks import Call, PatchContext
 from indexfuse.indexer.families.dsa_layer import DSALayer
 from indexfuse.patches.common.layers import Layers
-from indexfuse.patches.sglang.dsa.front import destination_of
 from indexfuse.patches.sglang.targets import DSA_GRAPH_BREAK
 
 # A captured front makes queries even for rows that select all keys. Larger steps would pay for that.
@@ -40,9 +39,10 @@ def declare(context: PatchContext, layers: Layers[Any]) -> None:
         forward = get_tc_piecewise_forward_context()
         indexer = forward.dsa_indexers[layer_id]
         # An empty result asks for the keys alone.
-        if not (isinstance(layer := layers[indexer], DSALayer) and 0 < len(topk_result) <= MOST_TOKENS):
+        if not (isinstance(layers[indexer], DSALayer) and 0 < len(topk_result) <= MOST_TOKENS):
             return call()
-        # SGLang refills these slots for each replay, and sends padding to a page that no request has.
-        destination = destination_of(forward.forward_batch, layer_id, positions, len(x), None)
-        q_fp8, weights = layer.prepare(x, q_lora, destination)
-        return select_in_a_break(indexer, q_fp8, weights.unsqueeze(-1), topk_result)
+        # SGLang refills the batch's slots for each replay, and sends padding to a page that no request has.
+        q_fp8, weights = indexer._fused_q_prepare_and_store(
+            x, q_lora, positions, forward.forward_batch, layer_id, act_quant=None, enable_dual_stream=False
+        )
+        return select_in_a_break(indexer, q_fp8, weights, topk_result)
