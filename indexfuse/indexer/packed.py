@@ -47,7 +47,7 @@ class PackedSequences:
 
     def chunks(self) -> Iterator[Chunk]:
         requests = torch.repeat_interleave(self._lengths)
-        positions = torch.arange(self.end) - self._bounds[requests]
+        positions = torch.arange(self.end, device="cpu") - self._bounds[requests]
         counts = self._page_counts.to(self._device, torch.int32)[:, None]
         columns = torch.arange(self._width_for(self.longest), dtype=torch.int32, device=self._device)
         table = torch.where(columns < counts, counts.cumsum(0, dtype=torch.int32) - counts + columns, -1)

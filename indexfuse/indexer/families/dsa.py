@@ -1,6 +1,7 @@
 """The indexer of DeepSeek-V3.2 and GLM-5.x, as a module that needs no engine."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
@@ -70,6 +71,17 @@ class DSAIndexer(IndexerModule):
         wk, weights_proj = self._projections["wk"].weight, self._projections["weights_proj"].weight
         if wk.device == weights_proj.device and not self._weights_are_joined():
             self._place()
+
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
+        """Both engines hold `k_norm` in fp32, so a module that matches one lets no cast round it."""
+        kept = {id(each) for each in self.k_norm.parameters()} if self.engine else set()
+
+        def convert(tensor: torch.Tensor) -> torch.Tensor:
+            converted = fn(tensor)
+            is_cast = id(tensor) in kept and converted.dtype != torch.float32
+            return tensor.to(converted.device) if is_cast else converted
+
+        return super()._apply(convert, recurse)
 
     def __getstate__(self) -> dict[str, Any]:
         # A copy joins its own weights and shares the RoPE table.
@@ -175,7 +187,7 @@ class DSAIndexer(IndexerModule):
         for name, dtype in wanted.items():
             if name in self._projections and not self._is_plain(name):
                 raise ValueError(f"To match {self.engine}, merge what wraps {name} into its weight.")
-            if (found := getattr(self, name).weight.dtype) not in (dtype, torch.bfloat16):
+            if (found := getattr(self, name).weight.dtype) != dtype:
                 raise TypeError(f"To match {self.engine}, {name}.weight must be {dtype}, not {found}.")
         if has_kernels(self.cos_sin.device) and not self.runs_fused:
             raise ValueError(

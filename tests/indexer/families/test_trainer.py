@@ -79,6 +79,14 @@ def test_packed_groups_may_span_chunks(config, monkeypatch):
     assert torch.equal(picks, expected[tokens])
 
 
+def test_packed_sequences_ignore_torchs_default_device():
+    indexer, request, bounds = loaded_indexer(SPEC), Request.random(SPEC, 6), ints([0, 2, 6])
+    expected = indexer.varlen(request.hidden, request.q_latent, bounds)
+    with torch.device("meta"):
+        picks = indexer.varlen(request.hidden, request.q_latent, bounds)
+    assert torch.equal(picks, expected)
+
+
 @pytest.mark.gpu
 def test_a_long_sequence_needs_little_memory_beside_its_picks():
     spec = IndexerSpec.from_config(GLM5)
@@ -122,6 +130,7 @@ def test_no_tokens_give_no_picks_and_too_many_are_refused_at_once():
     [
         (lambda module: module.wq_b.register_forward_hook(lambda *_: None), "merge what wraps wq_b"),
         (lambda module: module.half(), "wq_b.weight must be torch.bfloat16"),
+        (lambda module: module.k_norm.bfloat16(), "k_norm.weight must be torch.float32"),
         (lambda module: setattr(module, "fused", False), "keep fused set"),
     ],
 )
@@ -131,6 +140,15 @@ def test_a_module_that_could_not_match_its_engine_refuses(spoil, cause):
     spoil(module)
     with pytest.raises((TypeError, ValueError), match=f"To match vllm, {cause}"):
         Request.random(module.spec, 8).run(module)
+
+
+def test_casting_the_trainer_to_bf16_leaves_the_engines_bytes():
+    module = DSAIndexer.from_config(SMALL, device=DEVICE, engine="sglang")
+    module.load_weights(random_weights(module.spec) | {"k_norm.weight": 1 + randn(128) / 10})
+    request = Request.random(module.spec, 8)
+    before = request.run(module)
+    torch.nn.Sequential(module).bfloat16()
+    assert all(map(torch.equal, before, request.run(module)))
 
 
 def test_an_engine_that_cannot_be_matched_is_refused(monkeypatch):
