@@ -55,6 +55,7 @@ def require_lifting(
     untried = {
         "this release": not in_range(context.host.version, passed),
         "the split path": mode.front is Front.SPLIT,
+        Front.ENGINE: mode.front is Front.ENGINE,
         **untried,
         f"{quantization} weights": quantization not in (None, "fp8"),
         "FP8 weights without 128 x 128 blocks": quantization == "fp8" and not has_usual_blocks(context.host),

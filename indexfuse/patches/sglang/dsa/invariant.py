@@ -75,6 +75,7 @@ def _untried() -> dict[str, object]:
     )
     return {
         "expert parallelism": parallel.ep_size > 1 or execution.moe.moe_a2a_backend != "none",
+        "a MoE runner other than Triton's": execution.moe.moe_runner_backend not in ("auto", "triton"),
         "--moe-dp-size": parallel.moe_dp_size > 1,
         "--enable-mscclpp": execution.comm.enable_mscclpp,
         "--enable-symm-mem": execution.comm.enable_symm_mem,

@@ -1,10 +1,13 @@
 """Let VLLM_BATCH_INVARIANT=1 serve DSA models, with our attention inside vLLM's sparse backends."""
 
 from indexfuse.hooks import Patch, PatchContext
+from indexfuse.hooks.patcher import in_range
 from indexfuse.patches.common import invariance
 from indexfuse.patches.vllm.targets import FLASH_ATTENTION
 
 PASSED = ">=0.35.0,<=0.36.0"
+# These sum processed logprobs in fp32 only when some request of the batch needs its logits processed.
+UNSTEADY_LOGPROBS = "<0.36"
 
 
 def _apply(context: PatchContext) -> None:
@@ -22,6 +25,8 @@ def _apply(context: PatchContext) -> None:
         invariance.VARYING_DRAFTS: drafts
         and (drafts.num_speculative_tokens_per_batch_size or drafts.enable_adaptive_verification),
         "LoRA": config.lora_config,
+        "processed logprobs": config.model_config.logprobs_mode == "processed_logprobs"
+        and in_range(context.host.version, UNSTEADY_LOGPROBS),
     }
     mode = invariance.require_lifting(
         context, PASSED, never, untried=untried, quantization=config.model_config.quantization

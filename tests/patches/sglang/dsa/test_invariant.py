@@ -125,7 +125,9 @@ def test_the_set_ups_that_have_passed_get_the_mode(start, arguments):
         ({"tp_size": 8, "enable_symm_mem": True}, "--enable-symm-mem"),
         ({"tp_size": 2, "ep_size": 2}, "expert parallelism"),
         ({"moe_a2a_backend": "deepep"}, "expert parallelism"),
+        ({"moe_runner_backend": "deep_gemm"}, "a MoE runner other than Triton's"),
         ({"cpu_offload_gb": 1}, "the split path"),
+        ({"model": "glm-5", "cpu_offload_gb": 1}, "the engine's front"),
         ({"model": "glm-5", "config": {"quantization_config": {"quant_method": "fp8"}}}, "FP8 weights without"),
     ],
 )

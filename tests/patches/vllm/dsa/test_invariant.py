@@ -109,6 +109,19 @@ def test_mtp_gets_the_mode_with_a_fixed_number_of_drafts(start, monkeypatch):
     assert not any(refused())
 
 
+def test_processed_logprobs_get_the_mode_only_where_vllm_keeps_their_order(start, monkeypatch):
+    def processed(config):
+        config.model_config.logprobs_mode = "processed_logprobs"
+
+    monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
+    monkeypatch.setattr("indexfuse.patches.vllm.dsa.invariant.UNSTEADY_LOGPROBS", ">0")
+    with pytest.raises(StartupError, match="not known to be batch-invariant with processed logprobs"):
+        start(change=processed)
+    monkeypatch.setattr("indexfuse.patches.vllm.dsa.invariant.UNSTEADY_LOGPROBS", "<0")
+    start(change=processed)
+    assert not any(refused())
+
+
 def test_fp8_weights_get_the_mode_only_in_blocks(start, monkeypatch):
     monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
 

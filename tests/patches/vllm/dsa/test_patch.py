@@ -326,10 +326,8 @@ def test_profiling_reserves_the_scratch_cap_and_nothing_else(start, monkeypatch)
     assert [size for event in profile.events() if (size := event.self_cpu_memory_usage) > 2**20] == [32 << 20]
 
 
-@pytest.mark.parametrize(("model", "split"), [("deepseek-v3.2", "0"), ("glm-5", "0"), ("glm-5", "1")])
-def test_the_real_layer_selects_through_our_kernels(start, tmp_path, monkeypatch, request, model, split):
-    monkeypatch.setenv("DISABLE_DSA_INDEXER_FUSION", split)
-    config = start(model).vllm_config
+def inspect_two_steps(config, tmp_path, monkeypatch, request, matched_engine=None):
+    """What verify finds in a prefill and in a mixed step of the real layer."""
     layer = build_layer(config, tmp_path, monkeypatch)
     seen, select = {}, attention.sparse_attn_indexer
 
@@ -343,6 +341,7 @@ def test_the_real_layer_selects_through_our_kernels(start, tmp_path, monkeypatch
     folder, table = RunFolder(tmp_path), torch.randperm(2 * PAGES).view(2, PAGES).int()
     folder.set_stage(Stage("test", str(tmp_path)))
     inspector = Inspector(folder)
+    inspector.matched_engine = matched_engine
     for spans, prefilling in [
         ([range(TOP_K + 2), range(2)], [True, True]),
         ([range(TOP_K + 2, TOP_K + 3), range(2, 5)], [False, True]),
@@ -370,8 +369,19 @@ def test_the_real_layer_selects_through_our_kernels(start, tmp_path, monkeypatch
             step.kind, [dsa_probe.describe(step, 0, layer, Copies(tensors, replayed=len(positions) < 8))]
         )
     folder.finish(Answers("", "none", 0, 0, 0, False))
+    return folder.read().steps
 
-    steps = folder.read().steps
+
+def test_a_module_repeats_the_deterministic_modes_keys_and_picks(start, tmp_path, monkeypatch, request):
+    monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
+    steps = inspect_two_steps(start().vllm_config, tmp_path, monkeypatch, request, "vllm")
+    assert [step.layers[0].parity for step in steps] == ["", ""]
+
+
+@pytest.mark.parametrize(("model", "split"), [("deepseek-v3.2", "0"), ("glm-5", "0"), ("glm-5", "1")])
+def test_the_real_layer_selects_through_our_kernels(start, tmp_path, monkeypatch, request, model, split):
+    monkeypatch.setenv("DISABLE_DSA_INDEXER_FUSION", split)
+    steps = inspect_two_steps(start(model).vllm_config, tmp_path, monkeypatch, request)
     fused = int(split == "0")
     counts = [
         (step.kind, step.counters["project_launches"], step.counters["prepare_launches"]) for step in steps
