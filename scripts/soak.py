@@ -45,11 +45,11 @@ SETTLE_SECONDS = 0.2
 MAX_ALLOCATED_GROWTH = 8 << 20
 MAX_RESERVED_RATIO = 1.1
 # Requests whose answers outgrow the KV cache together, and the patience of clients that hang up.
-CROWDING_PROMPT, CROWDING_ANSWER = 3500, 2000
-HANG_UP_SECONDS = (0.01, 0.1, 0.5)
+CROWDING_PROMPT, CROWDING_ANSWER = 3800, 800
+HANG_UP_SECONDS, ABANDONED_ANSWER = (0.01, 0.1, 0.5), 2000
 IDLE_SECONDS = 45
 # Stock is expected to fail these.
-ONLY_OURS = ("applied", "kernels_ran", "repeatable", "reload")
+ONLY_OURS = ("applied", "kernels_ran", "repeatable", "reload", "rows_split")
 LAUNCH_COUNTERS = ("prepare_launches", "score_launches", "select_launches")
 
 
@@ -89,7 +89,7 @@ class Traffic:
 
     def abandoned(self):
         """With how long each client waits: some hang up in the queue, some in prefill, some in decode."""
-        sizes = [(LONGEST_PROMPT, 6), (50, CROWDING_ANSWER)]
+        sizes = [(LONGEST_PROMPT, 6), (50, ABANDONED_ANSWER)]
         return [
             (Request(self._tokens(size), new), seconds) for size, new in sizes for seconds in HANG_UP_SECONDS
         ]
@@ -137,7 +137,7 @@ def worker_checks(readings):
     }
 
 
-def soak(server, traffic, count, pool, probe, model):
+def soak(server, traffic, count, pool, probe, model, *, splits_rows):
     """The checks, and the figures behind them."""
     readings, repeats, exchanges, went_idle = [soak_probe.read_workers(probe)], [], [], []
 
@@ -203,6 +203,8 @@ def soak(server, traffic, count, pool, probe, model):
         "reload": repeats[-3] == repeats[-1] != repeats[-2],
         "metrics": server.metric("indexfuse_info") == len(ranks) and server.metric("indexfuse_steps_total") > 0,
     }
+    if splits_rows:
+        checks["rows_split"] = server.metric("indexfuse_steps_total", 'rows="split"') > 0
     return checks, figures
 
 
@@ -211,7 +213,8 @@ def run(options, config, folder, log):
     models.write_model(model, config, options.engine, predictable=True)
     command = server.command(harness.Launch(model, DRAFTS, dict(options.engine_arg), max_requests=CLIENTS))
     variables = os.environ | harness.LOOPBACK | soak_probe.install(probe) | {"INDEXFUSE_STRICT": "1"}
-    variables |= server.variables
+    # On a slow link the ranks would never split a step, and their exchanges would meet no abort.
+    variables |= server.variables | {"INDEXFUSE_SHARD_ROWS": "always"}
     if options.stock:
         # The plugin stays on for the probe's sake, and for the metrics.
         names = [patch.name for patch in patches.indexfuse_patches(options.engine)]
@@ -223,7 +226,10 @@ def run(options, config, folder, log):
     with ThreadPoolExecutor(CLIENTS) as pool, process_group(command, variables, log) as process:
         server.wait_until_ready(process)
         print(f"The server was ready after {time.monotonic() - started:.0f} s", file=sys.stderr)
-        checks, figures = soak(server, Traffic(config), options.requests, pool, probe, model)
+        checks, figures = soak(
+            server, Traffic(config), options.requests, pool, probe, model,
+            splits_rows="tp" in harness.parallelism(dict(options.engine_arg)),
+        )  # fmt: skip
     return {
         "engine": options.engine,
         "version": importlib.metadata.version(options.engine),
@@ -255,7 +261,8 @@ def main():
         parser.error("the servers need a GPU")
     # By default this signal would skip the clean-up, and leave the server on the GPU.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(2))
-    config = models.small_config(models.find_config(options.model), draft_layer=True)
+    # With no token to end on, every answer has the length that was asked for.
+    config = models.small_config(models.find_config(options.model), draft_layer=True) | {"eos_token_id": None}
     with tempfile.TemporaryDirectory(prefix="indexfuse-") as folder:
         log = options.log or Path(folder, "server.log")
         log.write_text("")

@@ -10,10 +10,11 @@ import sys
 import time
 from typing import ClassVar, NamedTuple
 
-from indexfuse.patches.common.harness.driver import Reply
+from indexfuse.kernels.common.layout import PAGE_SIZE
+from indexfuse.patches.common.harness.driver import Launch, Reply
 
 HOST = "127.0.0.1"
-START_SECONDS, REPLY_SECONDS = 900, 300
+START_SECONDS, REPLY_SECONDS = 900, 900
 
 
 class ServerError(RuntimeError):
@@ -69,9 +70,10 @@ class Server:
             raise ServerError(f"{path} answered {response.status}: {text[:300]}")
         return text
 
-    def metric(self, name):
-        """The sum over all of its labels."""
-        return int(sum(map(float, re.findall(rf"^{name}(?:{{.*}})? (\S+)$", self.fetch("/metrics"), re.M))))
+    def metric(self, name, label=""):
+        """The sum over all of its series, or over those with a `label` such as rows="split"."""
+        series = re.findall(rf"^{name}({{.*}})? (\S+)$", self.fetch("/metrics"), re.M)
+        return int(sum(float(value) for labels, value in series if label in labels))
 
     def wait_until_ready(self, process):
         deadline = time.monotonic() + START_SECONDS
@@ -95,8 +97,12 @@ def _flag(name, value):
 class Vllm(Server):
     name = "vllm"
     model_argument = "model"
-    arguments: ClassVar = {"enable_prompt_tokens_details": True, "disable_uvicorn_access_log": True}
-
+    arguments: ClassVar = {
+        "enable_prompt_tokens_details": True,
+        "disable_uvicorn_access_log": True,
+        # Sized in bytes, an FP8 cache would hold the whole crowd.
+        "num_gpu_blocks_override": Launch.cache_tokens // PAGE_SIZE,
+    }
     # For /collective_rpc.
     variables: ClassVar = {"VLLM_SERVER_DEV_MODE": "1"}
 
@@ -111,7 +117,6 @@ class Vllm(Server):
             "max_tokens": request.new_tokens,
             "cache_salt": request.salt,
             "temperature": 0,
-            "ignore_eos": True,
             "logprobs": 1,
             "return_token_ids": True,
             # There is no tokenizer to name the logprobs' tokens.
@@ -141,10 +146,15 @@ class Vllm(Server):
 class Sglang(Server):
     name = "sglang"
     model_argument = "model_path"
-    # The warm-up's request would come before the first reading, and could hide a late compilation.
-    arguments: ClassVar = {"log_level_http": "warning", "skip_server_warmup": True, "enable_metrics": True}
-    # With ignore_eos, SGLang admits a request only if its whole answer fits, and so never needs to preempt.
-    variables: ClassVar = {"SGLANG_TEST_RETRACT": "1", "SGLANG_TEST_RETRACT_INTERVAL": "200"}
+    arguments: ClassVar = {
+        "log_level_http": "warning",
+        "enable_metrics": True,
+        # Its request would come before the first reading, and could hide a late compilation.
+        "skip_server_warmup": True,
+        # Otherwise SGLang keeps room for the answers, and need not preempt. So it does with ignore_eos.
+        "schedule_conservativeness": 0,
+    }
+    variables: ClassVar = {}
 
     def __init__(self):
         super().__init__()
@@ -153,7 +163,7 @@ class Sglang(Server):
     def ask(self, request):
         return "/generate", {
             "input_ids": request.prompt,
-            "sampling_params": {"temperature": 0, "max_new_tokens": request.new_tokens, "ignore_eos": True},
+            "sampling_params": {"temperature": 0, "max_new_tokens": request.new_tokens},
             "cache_salt": request.salt,
             "return_logprob": True,
         }

@@ -62,8 +62,10 @@ def soak_a_toy(monkeypatch, model, *, growing=(), logprob=lambda: -1.0, **change
     vars(server).update(
         {name: lambda *_, answer=answer: answer for name, answer in (answers | changes).items()}
     )
+    count = server.metric
+    server.metric = lambda name, label="": 0 if label and "whole steps" in growing else count()
     traffic = soak.Traffic({"vocab_size": 100, "index_topk": 64})
-    checks, figures = soak.soak(server, traffic, 32, SimpleNamespace(map=map), None, model)
+    checks, figures = soak.soak(server, traffic, 32, SimpleNamespace(map=map), None, model, splits_rows=True)
     assert figures["requests"] == 32 + soak.CLIENTS
     assert {1, 2, 3, soak.LONGEST_PROMPT} <= set(lengths)
     return {name for name, passed in checks.items() if not passed}
@@ -80,6 +82,7 @@ def soak_a_toy(monkeypatch, model, *, growing=(), logprob=lambda: -1.0, **change
         (["reserved", "traced"], set()),
         (["reserved", "traced", "our blocks"], {"flat_reserved"}),
         (["reloaded weights"], {"reload"}),
+        (["whole steps"], {"rows_split"}),
     ],
 )
 def test_what_changes_in_any_worker_fails_its_own_check(failed_checks, growing, failed):
@@ -124,7 +127,7 @@ def test_a_client_hangs_up_and_metrics_are_summed_over_their_labels():
         threading.Thread(target=listener.serve_forever, daemon=True).start()
         server = soak_servers.Vllm()
         server.port = listener.server_port
-        assert server.metric("steps_total") == 5
+        assert (server.metric("steps_total"), server.metric("steps_total", "path=")) == (5, 2)
         server.abandon(soak_servers.Request([1], 1), 0.05)
         assert hung_up.wait(30)
         listener.shutdown()
