@@ -75,6 +75,8 @@ class Comparison:
         deterministic: bool,
     ) -> None:
         config, replicas = read_config(model), size_argument(arguments, "data_parallel_size")
+        if not arguments.get("enable_dp_attention"):
+            replicas *= size_argument(arguments, "dp_size")
         stages = size_argument(arguments, "pipeline_parallel_size") * size_argument(arguments, "pp_size")
         self._engine, self._model, self._deterministic = engine, model, deterministic
         self._arguments = {TENSOR_PARALLEL[engine]: max(usable_gpus() // (stages * replicas), 1), **arguments}

@@ -133,6 +133,12 @@ def test_the_operators_arguments_choose_the_ranks_and_the_cases(bench):
     assert ("of 5 cases" in output, "Quality: not measured" in output) == (True, True)
 
 
+@pytest.mark.parametrize(("attention", "ranks"), [("false", 4), ("true", 8)])
+def test_replicas_share_the_gpus_unless_only_attention_is_replicated(bench, attention, ranks):
+    output = bench("--engine-arg", "dp_size=2", "--engine-arg", f"enable_dp_attention={attention}")[1]
+    assert f"Arguments: tp_size={ranks}, dp_size=2" in output
+
+
 def test_secrets_inside_an_argument_are_hidden_too(bench):
     output = bench("--engine-arg", 'loader={"stores": [{"SECRET_KEY": "hunter2", "region": "north"}]}')[1]
     assert ("hunter2" in output, "north" in output) == (False, True)
