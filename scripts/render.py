@@ -178,6 +178,7 @@ def _soak(records: Sequence[Record]) -> str:
     def row(record: Record) -> list[str]:
         return [
             f"{record['engine']} {record['version']}{', stock' * record['stock']}",
+            str(record["ranks"]),
             _verdict(record),
             f"{record['answered']} of {record['requests']}",
             f"{record['cached_tokens'] / record['prompt_tokens']:.0%}",
@@ -185,8 +186,8 @@ def _soak(records: Sequence[Record]) -> str:
             "" if record["stock"] else f"{record['self_check_seconds']['again'] * 1000:.0f} ms",
         ]
 
-    headings = ["Engine", "Checks", "Answered", "Cached tokens", "Tensors, MiB", "Pool, MiB", "Self-check"]
-    return _table(headings, map(row, records), labels=2)
+    headings = ["Engine", "Ranks", "Checks", "Answered", "Cached", "Tensors, MiB", "Pool, MiB", "Self-check"]
+    return _table(headings, map(row, records), labels=3)
 
 
 def _patches(engine: str) -> str:
@@ -248,7 +249,7 @@ def _block(name: str) -> str:
     if name == "headline":
         whole = [cell for cell in cells if cell["suite"] == SERVING and cell["mode"] == FULL]
         dsa = [cell for cell in whole if _serving_table_of(cell) == SERVING]
-        return _serving(dsa, lambda cell: _marked(_ratio(cell)))
+        return _serving(dsa, _SERVING_FIGURES["ratios"])
     if name == "summary":
         return _summary(_summarised(cells))
     if name == "ranks":

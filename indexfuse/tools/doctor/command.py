@@ -213,6 +213,7 @@ def examine(model: str | None, gpu: str | None = None, words: Sequence[str] = ()
 
 def show(findings: Findings, console: Console) -> None:
     asked = "this command" if findings.with_command else "default arguments"
+    condition = "" if findings.enabled else ", if the plugin were on"
 
     def say(text: str) -> None:
         console.print(text, markup=False, highlight=False)
@@ -223,7 +224,7 @@ def show(findings: Findings, console: Console) -> None:
         )
     )
     for engine in findings.engines:
-        say(f"\n{engine.name} {engine.version}, with {asked}")
+        say(f"\n{engine.name} {engine.version}, with {asked}{condition}")
         table = Table(show_header=False, box=None)
         for each in engine.patches:
             state = "would apply" if each["state"] == State.APPLIED.value else each["state"]
@@ -231,8 +232,10 @@ def show(findings: Findings, console: Console) -> None:
         console.print(table)
         if engine.model:
             say(f"This model's indexer: {engine.model}")
+        applied = {each["patch"] for each in engine.patches if each["state"] == State.APPLIED.value}
         for patch, hazard in engine.hazards.items():
-            say(f"Known hazard, for {patch}: {hazard}")
+            fate = f"{patch} removes" if patch in applied else f"remains without {patch}"
+            say(f"A fault of stock's that {fate}: {hazard}")
     say("")
     for problem in findings.problems:
         say(f"PROBLEM: {problem}")

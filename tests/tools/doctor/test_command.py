@@ -54,9 +54,13 @@ def test_a_healthy_installation_passes_and_lists_its_releases_hazards(doctor):
     status, output = doctor("--model", "glm-5")
     assert status == 0
     assert "This model's indexer: replaced (fused" in output
-    assert "Known hazard, for v4-compressor-boundary" in output
+    assert "with default arguments, if the plugin were on" in output
+    assert "that v4-compressor-boundary removes" in output
+    doctor.changes["v4-compressor-boundary"] = {"state": "could not apply", "detail": "its target has moved"}
+    assert "that remains without v4-compressor-boundary" in doctor("--model", "glm-5")[1]
+    doctor.changes.clear()
     doctor.installed["vllm"] = "0.33.0"
-    assert "for v4-compressor-boundary" not in doctor()[1]
+    assert "v4-compressor-boundary removes" not in doctor()[1]
 
 
 def test_a_patch_that_could_not_apply_fails_with_its_reason(doctor):
