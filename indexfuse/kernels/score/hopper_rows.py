@@ -1,8 +1,8 @@
 """What one warpgroup of Hopper's scorer does with each page, for up to eight rows.
 
-Adding up the heads costs about as much as the MMA. So they are cut in two, and one half is added up
-while the tensor cores work on the other, which Triton cannot say. The MMA's columns are ordered so
-that a lane gets all four of a row's shares (see `heads`), and exchanges nothing with other lanes.
+Adding up the heads costs about as much as the MMA. So they are cut in two. The first half is added up beside
+the second's MMA, which Triton cannot say, and the second beside another warpgroup's. The MMA's columns
+are ordered so that a lane gets all four of a row's shares (see `heads`), and exchanges nothing with others.
 """
 
 import triton.language as tl
@@ -110,6 +110,7 @@ def score_ring(
     WIDTH: tl.constexpr = all_queries.shape[1]
     ROWS: tl.constexpr = 2 * WIDTH // PADDED_HEADS
     SUMS: tl.constexpr = _sums_layout(ROWS)
+    PAIRED: tl.constexpr = ROWS > 2
     MMA: tl.constexpr = gl.NVMMADistributedLayout(
         version=[3, 0], warps_per_cta=[4, 1], instr_shape=[16, WIDTH, 32]
     )
@@ -130,28 +131,26 @@ def score_ring(
     hopper.fence_async_shared()
     sync_warps()
     await_signal(ring.signals + FILLED, gl.to_tensor(0), STAGES // BATCH)
-    front = _finish(_multiply(ring.keys.index(0), front_queries, MMA))
 
     # No MMA stays in flight across iterations: ptxas would then serialise them all.
     for step in range(turn.pages):
         stage, first_key = step & (STAGES - 1), (turn.first_page + step) * PAGE_SIZE
-        pending = _multiply(ring.keys.index(stage), back_queries, MMA)
+        front = _multiply(ring.keys.index(stage), front_queries, MMA)
+        back = _multiply(ring.keys.index(stage), back_queries, MMA)
+        # After the last page comes a spare one. That costs less than a branch.
         await_signal(ring.signals + FILLED, (step + 1) // BATCH, STAGES // BATCH)
         key_scales = ring.scales.index(stage).load(gl.SliceLayout(1, SUMS))[:, None]
         in_pool = ring.in_pool.index(stage).load(gl.SliceLayout(1, SUMS))[:, None] != 0
+        front = hopper.warpgroup_mma_wait(1, deps=(front,))
         sums = _computed_here(_add_half(front, front_weights, PADDED_HEADS))
-        back = _finish(pending)
-
-        # After the last page comes a spare one. That costs less than a branch.
-        pending = _multiply(ring.keys.index((step + 1) & (STAGES - 1)), front_queries, MMA)
+        back = _finish(back)
         signal(ring.signals + EMPTIED, step // BATCH, STAGES // BATCH)
         sums += _add_half(back, back_weights, PADDED_HEADS)
         scores = gl.where(in_pool, sums * key_scales, float("-inf"))
         if WRITES == SURVIVORS:
-            write_entries(gate, claims, first_key - PAGE_SIZE + in_page, 90)
-            claims = claim_entries(gate, scores, first_key, in_page)
+            write_entries(gate, claims, first_key - PAGE_SIZE + in_page, 90, PAIRED)
+            claims = claim_entries(gate, scores, first_key, in_page, PAIRED)
         else:
             gl.store(row_scores + in_page + first_key, scores, wanted)
-        front = _finish(pending)
     if WRITES == SURVIVORS:
-        write_entries(gate, claims, (turn.first_page + turn.pages - 1) * PAGE_SIZE + in_page, 90)
+        write_entries(gate, claims, (turn.first_page + turn.pages - 1) * PAGE_SIZE + in_page, 90, PAIRED)

@@ -62,20 +62,38 @@ def no_claims(zeros):
 
 
 @triton.jit
-def claim_entries(gate, scores, first_key, in_page):
-    """For [keys, rows] scores. NaN passes too, so that the selection sees it and counts it."""
+def claim_entries(gate, scores, first_key, in_page, PAIRED: tl.constexpr = False):
+    """For [keys, rows] scores. NaN passes too, so that the selection sees it and counts it.
+
+    PAIRED halves the atomics. It is for a layout in which a thread's registers come in pairs of
+    one row, and no other thread holds the same. A pair's second entry then counts from its first.
+    """
     cut_off = tl.where(first_key <= gate.last_early_key, gate.early, gate.late)
     passes = ~(scores < cut_off) & (first_key + in_page < gate.length)
     # Gluon 3.6 spreads no scalar here.
-    entries = tl.atomic_add(gate.cells + COUNT + in_page * 0, passes.to(tl.int32) | 1, passes, sem="relaxed")
+    counts, ones = gate.cells + COUNT + in_page * 0, passes.to(tl.int32)
+    if PAIRED:
+        entries = tl.inline_asm_elementwise(
+            "{ .reg .pred p; .reg .b32 n; add.u32 n, $4, $5; setp.ne.b32 p, n, 0;"
+            " @p atom.relaxed.gpu.global.add.u32 $0, [$2], n; mov.b32 $1, $4; }",
+            "=&r,=&r,l,l,r,r", [counts, ones], dtype=tl.int32, is_pure=False, pack=2,
+        )  # fmt: skip
+    else:
+        entries = tl.atomic_add(counts, ones | 1, passes, sem="relaxed")
     return Claims(passes, entries, scores)
 
 
 @triton.jit
-def write_entries(gate, claims, positions, ARCH: tl.constexpr):
+def write_entries(gate, claims, positions, ARCH: tl.constexpr, PAIRED: tl.constexpr = False):
     """Each is a score's bits, and then its position."""
-    cells = (gate.cells + FIRST_ENTRY).to(tl.pointer_type(tl.int64)) + claims.entries.to(tl.uint32)
-    bits, fits = claims.scores.to(tl.int32, bitcast=True), claims.passes & (claims.entries < ROOM)
+    entries = claims.entries
+    if PAIRED:
+        entries = tl.inline_asm_elementwise(
+            "mov.b32 $0, $2; add.u32 $1, $2, $3;", "=&r,=&r,r,r", [entries],
+            dtype=tl.int32, is_pure=False, pack=2,
+        )  # fmt: skip
+    cells = (gate.cells + FIRST_ENTRY).to(tl.pointer_type(tl.int64)) + entries.to(tl.uint32)
+    bits, fits = claims.scores.to(tl.int32, bitcast=True), claims.passes & (entries < ROOM)
     if ARCH:
         tl.inline_asm_elementwise(
             "{ .reg .pred p; setp.ne.b32 p, $4, 0; @p st.global.v2.b32 [$1], {$2, $3}; }", "=r,l,r,r,r",
