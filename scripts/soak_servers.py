@@ -5,6 +5,7 @@ import http.client
 import importlib.metadata
 import json
 import re
+import secrets
 import socket
 import sys
 import time
@@ -15,6 +16,9 @@ from indexfuse.patches.common.harness.driver import Launch, Reply
 
 HOST = "127.0.0.1"
 START_SECONDS, REPLY_SECONDS = 900, 900
+# SGLang reloads weights only for whoever has the key that it was started with.
+ADMIN_KEY = secrets.token_hex()
+HEADERS = {"Content-Type": "application/json", "Authorization": f"Bearer {ADMIN_KEY}"}
 
 
 class ServerError(RuntimeError):
@@ -59,7 +63,7 @@ class Server:
     def _sent(self, path, body):
         with contextlib.closing(http.client.HTTPConnection(HOST, self.port, timeout=REPLY_SECONDS)) as link:
             method, data = ("GET", None) if body is None else ("POST", json.dumps(body).encode())
-            link.request(method, path, data, {"Content-Type": "application/json"})
+            link.request(method, path, data, HEADERS)
             yield link
 
     def fetch(self, path, body=None):
@@ -149,6 +153,7 @@ class Sglang(Server):
     arguments: ClassVar = {
         "log_level_http": "warning",
         "enable_metrics": True,
+        "admin_api_key": ADMIN_KEY,
         # Its request would come before the first reading, and could hide a late compilation.
         "skip_server_warmup": True,
         # Otherwise SGLang keeps room for the answers, and need not preempt. So it does with ignore_eos.
