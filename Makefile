@@ -16,7 +16,7 @@ INSTALL := -m pip install --quiet --constraint $(CONSTRAINTS)
 PYTEST := -m pytest --numprocesses auto --maxprocesses 8 --dist worksteal
 SITE_PACKAGES := -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
 
-.PHONY: run test test-slow test-new-triton releases check-releases lint docs
+.PHONY: run test test-slow test-new-triton releases check-releases lint docs record
 
 run: $(VENV)/.runtime
 	$(VENV)/bin/indexfuse verify $(ARGS)
@@ -49,6 +49,10 @@ lint: $(VENV)/.dev
 	$(VENV)/bin/lint-imports --no-cache
 
 docs: $(VENV)/.dev
+	$(VENV)/bin/python -m scripts.render
+
+record: $(VENV)/.dev
+	$(VENV)/bin/python -m scripts.record $(ARGS)
 	$(VENV)/bin/python -m scripts.render
 
 $(VENV)/.runtime: pyproject.toml $(CONSTRAINTS)

@@ -15,8 +15,7 @@ from indexfuse.tools.bench.cases import DEFAULT_MODELS, SERVING
 from indexfuse.tools.bench.command import RANDOM
 from indexfuse.tools.bench.serving import DETERMINISTIC, FULL
 from indexfuse.tools.models.small import find_config
-
-Record = dict[str, Any]
+from scripts.record import BENCHMARKS, Record
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -27,7 +26,7 @@ _BLOCK = re.compile(r"(<!-- generated: (.+?) -->\n).*?(<!-- end -->)", re.DOTALL
 
 
 def _load(name: str) -> Any:
-    return json.loads((ROOT / "benchmarks" / name).read_text(encoding="utf-8"))
+    return json.loads((BENCHMARKS / name).read_text(encoding="utf-8"))
 
 
 def _table(headings: Sequence[str], rows: Iterable[Sequence[str]], labels: int) -> str:
@@ -101,17 +100,21 @@ def _summary(cells: Sequence[Record]) -> str:
 
 
 def _suite(cells: Sequence[Record]) -> str:
-    def figures(cell: Record) -> list[str]:
+    def figures(group: Sequence[Record], baseline: str) -> list[str]:
+        cell = next((cell for cell in group if cell["baseline"] == baseline), None)
+        if cell is None:
+            return [""] * 3
         borrowed = "".join(f" {part[0].upper()}" for part in cell["engine_parts"])
         return [f"{cell['stock_us']:.1f}", f"{cell['ours_us']:.1f}{borrowed}", _marked(_ratio(cell))]
 
-    headings = [text for (name,) in _grouped(cells, "baseline") for text in (name, "Ours", "Ratio")]
+    baselines = sorted({cell["baseline"] for cell in cells})
+    headings = [text for name in baselines for text in (name, "Ours", "Ratio")]
     rows = (
         [
             *names,
             _cards(group),
             f"{group[0]['floor_us']:.1f}",
-            *(text for cell in group for text in figures(cell)),
+            *(text for name in baselines for text in figures(group, name)),
         ]
         for names, group in _grouped(cells, "model", "case").items()
     )
