@@ -9,7 +9,7 @@ from torch import nn
 
 from indexfuse.indexer.checks import FLOATS, INTEGERS, check_cache, check_rows, check_tensor
 from indexfuse.indexer.families.dsa_layer import Destination, DSALayer, Queries, Weights
-from indexfuse.indexer.families.module import IndexerModule, inference_only, may_wait, unloaded
+from indexfuse.indexer.families.module import IndexerModule, inference_only, is_sharded, may_wait, unloaded
 from indexfuse.indexer.gradients import wants_gradient
 from indexfuse.indexer.packed import Chunk
 from indexfuse.indexer.spec import Family
@@ -44,7 +44,8 @@ class DSAIndexer(IndexerModule):
 
     The fused path runs one GEMM for key and gates and one kernel for both encodings. The split
     path calls each projection and then plain torch. It serves when `fused` is false, when an
-    adapter wraps `wk` or `weights_proj`, and on devices that cannot run the kernels.
+    adapter wraps `wk` or `weights_proj`, when the projections differ in dtype, and on devices
+    that cannot run the kernels.
     """
 
     FAMILY = Family.DSA
@@ -60,25 +61,31 @@ class DSAIndexer(IndexerModule):
         self._projections = {"wq_b": self.wq_b, "wk": self.wk, "weights_proj": self.weights_proj}
         self._place()
 
+    def _key_and_gate_weights(self) -> list[torch.Tensor]:
+        return [self._projections[name].weight for name in ("wk", "weights_proj")]
+
     def _place(self) -> None:
         """Make wk and weights_proj views of one matrix, on the device where they now are."""
-        wk, weights_proj = self._projections["wk"].weight, self._projections["weights_proj"].weight
-        self._key_gates = torch.cat([wk.data, weights_proj.data])
-        wk.data, weights_proj.data = self._key_gates[:HEAD_DIM], self._key_gates[HEAD_DIM:]
+        wk, weights_proj = self._key_and_gate_weights()
         self.cos_sin = self.spec.cos_sin(wk.device)
+        self._key_gates: torch.Tensor | None = None
+        if not (is_sharded(wk) or is_sharded(weights_proj)):
+            self._key_gates = torch.cat([wk.data, weights_proj.data])
+            wk.data, weights_proj.data = self._key_gates[:HEAD_DIM], self._key_gates[HEAD_DIM:]
 
     def _follow_parameters(self, *_: object) -> None:
-        wk, weights_proj = self._projections["wk"].weight, self._projections["weights_proj"].weight
-        if wk.device == weights_proj.device and not self._weights_are_joined():
+        wk, weights_proj = self._key_and_gate_weights()
+        if wk.device == weights_proj.device and self._joined_weights() is None:
             self._place()
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
         """Both engines hold `k_norm` in fp32, so a module that matches one lets no cast round it."""
-        kept = {id(each) for each in self.k_norm.parameters()} if self.engine else set()
+        norms = self.k_norm.parameters() if self.engine else ()
+        kept = [tensor for each in norms for tensor in (each, each.grad)]
 
         def convert(tensor: torch.Tensor) -> torch.Tensor:
             converted = fn(tensor)
-            is_cast = id(tensor) in kept and converted.dtype != torch.float32
+            is_cast = any(tensor is each for each in kept) and converted.dtype != torch.float32
             return tensor.to(converted.device) if is_cast else converted
 
         return super()._apply(convert, recurse)
@@ -96,10 +103,13 @@ class DSAIndexer(IndexerModule):
         # A projection may have been replaced by a module with weights of its own.
         return dict(self.named_parameters())
 
-    def _weights_are_joined(self) -> bool:
-        wk, weights_proj = self._projections["wk"].weight, self._projections["weights_proj"].weight
-        start, row_bytes = self._key_gates.data_ptr(), self._key_gates.stride(0) * self._key_gates.itemsize
-        return (wk.data_ptr(), weights_proj.data_ptr()) == (start, start + HEAD_DIM * row_bytes)
+    def _joined_weights(self) -> torch.Tensor | None:
+        """The matrix that `_place` made, unless an owner such as FSDP has put other tensors in."""
+        if (joined := self._key_gates) is None:
+            return None
+        start, row_bytes = joined.data_ptr(), joined.stride(0) * joined.itemsize
+        starts = [each.data_ptr() for each in self._key_and_gate_weights()]
+        return joined if starts == [start, start + HEAD_DIM * row_bytes] else None
 
     def _is_plain(self, name: str) -> bool:
         module = self._projections[name]
@@ -112,14 +122,17 @@ class DSAIndexer(IndexerModule):
 
     def _weights(self) -> Weights:
         matrix = Matrix(self.wq_b.weight) if self._is_plain("wq_b") else None
+        if (key_gates := self._joined_weights()) is None:
+            key_gates = torch.cat(self._key_and_gate_weights())
         return Weights(
-            self._key_gates, self._project_queries, matrix, self.k_norm.weight, self.k_norm.bias, self.cos_sin
+            key_gates, self._project_queries, matrix, self.k_norm.weight, self.k_norm.bias, self.cos_sin
         )
 
     @property
     def runs_fused(self) -> bool:
         unwrapped = self._is_plain("wk") and self._is_plain("weights_proj")
-        return super().runs_fused and unwrapped and self._weights_are_joined()
+        dtypes = {linear.weight.dtype for linear in self._projections.values()}
+        return super().runs_fused and unwrapped and len(dtypes) == 1
 
     def checkpoint_tensors(self) -> dict[str, torch.Tensor]:
         return {
@@ -183,16 +196,14 @@ class DSAIndexer(IndexerModule):
 
     def _require_parity(self) -> None:
         """What an engine cannot do in its deterministic mode would change the picks in silence."""
-        wanted = dict.fromkeys(self._projections, torch.bfloat16) | {"k_norm": torch.float32}
-        for name, dtype in wanted.items():
-            if name in self._projections and not self._is_plain(name):
-                raise ValueError(f"To match {self.engine}, merge what wraps {name} into its weight.")
-            if (found := getattr(self, name).weight.dtype) != dtype:
-                raise TypeError(f"To match {self.engine}, {name}.weight must be {dtype}, not {found}.")
-        if has_kernels(self.cos_sin.device) and not self.runs_fused:
-            raise ValueError(
-                f"To match {self.engine}, keep fused set, and change weights in place or with load_weights."
-            )
+        if wrapped := [name for name in self._projections if not self._is_plain(name)]:
+            raise ValueError(f"To match {self.engine}, merge what wraps {wrapped[0]} into its weight.")
+        for name, tensor in self.checkpoint_tensors().items():
+            dtype = torch.float32 if name.startswith("k_norm") else torch.bfloat16
+            if tensor.dtype != dtype:
+                raise TypeError(f"To match {self.engine}, {name} must be {dtype}, not {tensor.dtype}.")
+        if has_kernels(self.cos_sin.device) and not self.fused:
+            raise ValueError(f"To match {self.engine}, keep fused set.")
 
     def _check_latent(self, hidden: torch.Tensor, q_latent: torch.Tensor) -> None:
         dtype = self._projections["wq_b"].weight.dtype
@@ -202,8 +213,11 @@ class DSAIndexer(IndexerModule):
         self._require_loaded()
         if self.engine:
             self._require_parity()
-        dtype, device = self._key_gates.dtype, self._key_gates.device
-        check_tensor("wk.weight", self._key_gates, ("outputs", self.spec.hidden_size), FLOATS, device)
+        queries = self._projections["wq_b"].weight
+        dtype, device = queries.dtype, queries.device
+        for name, rows in (("wk", HEAD_DIM), ("weights_proj", self.spec.heads)):
+            shape = (rows, self.spec.hidden_size)
+            check_tensor(f"{name}.weight", self._projections[name].weight, shape, FLOATS, device)
         for name in ("weight", "bias"):
             check_tensor(f"k_norm.{name}", getattr(self.k_norm, name), (HEAD_DIM,), FLOATS, device)
         check_tensor("cos_sin", self.cos_sin, ("positions", self.spec.encoding.rope_dim), FLOATS, device)

@@ -40,6 +40,11 @@ def unloaded(*shape: int, dtype: torch.dtype, device: torch.device) -> nn.Parame
     return nn.Parameter(torch.full(shape, torch.nan, dtype=dtype, device=device), requires_grad=False)
 
 
+def is_sharded(tensor: torch.Tensor) -> bool:
+    """Whether it is a DTensor, without importing what some builds of torch lack."""
+    return hasattr(tensor, "placements")
+
+
 def may_wait(device: torch.device) -> bool:
     """Whether a call may read a flag from the device."""
     return not (device.type == "cuda" and torch.cuda.is_current_stream_capturing())
@@ -132,6 +137,11 @@ class IndexerModule(nn.Module):
     def _require_loaded(self) -> None:
         """Reads the weights once after each load. A captured call cannot, and computes NaN from such a one."""
         self._loader.finish()
+        if sharded := [name for name, tensor in self.checkpoint_tensors().items() if is_sharded(tensor)]:
+            raise ValueError(
+                f"{sharded[0]} is sharded. Under FSDP, call the indexer inside the forward of the module that "
+                "was given to fully_shard."
+            )
         if self._seen_loaded or not may_wait(self.cos_sin.device):
             return
         tensors = self._tensors_in_use()

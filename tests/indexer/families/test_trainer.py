@@ -131,6 +131,7 @@ def test_no_tokens_give_no_picks_and_too_many_are_refused_at_once():
         (lambda module: module.wq_b.register_forward_hook(lambda *_: None), "merge what wraps wq_b"),
         (lambda module: module.half(), "wq_b.weight must be torch.bfloat16"),
         (lambda module: module.k_norm.bfloat16(), "k_norm.weight must be torch.float32"),
+        (lambda module: setattr(module.k_norm.bias, "data", module.k_norm.bias.bfloat16()), "k_norm.bias must"),
         (lambda module: setattr(module, "fused", False), "keep fused set"),
     ],
 )
@@ -147,7 +148,9 @@ def test_casting_the_trainer_to_bf16_leaves_the_engines_bytes():
     module.load_weights(random_weights(module.spec) | {"k_norm.weight": 1 + randn(128) / 10})
     request = Request.random(module.spec, 8)
     before = request.run(module)
+    module.k_norm.bias.grad = torch.zeros_like(module.k_norm.bias)
     torch.nn.Sequential(module).bfloat16()
+    assert module.k_norm.bias.grad.dtype == torch.float32
     assert all(map(torch.equal, before, request.run(module)))
 
 
