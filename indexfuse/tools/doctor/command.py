@@ -224,7 +224,7 @@ def show(findings: Findings, console: Console) -> None:
         )
     )
     for engine in findings.engines:
-        say(f"\n{engine.name} {engine.version}, with {asked}{condition}")
+        say(f"\n{engine.name} {engine.version}, with {asked}{condition if engine.patches else ''}")
         table = Table(show_header=False, box=None)
         for each in engine.patches:
             state = "would apply" if each["state"] == State.APPLIED.value else each["state"]

@@ -102,7 +102,9 @@ def write_stand_in(source: Path, folder: Path, engine: str) -> None:
     """The engine reads a small, clean config with the same indexer, however the files were saved."""
     real = read_config(source)
     real["dtype"] = real.get("dtype") or real.get("torch_dtype")
-    config = models.small_config(source) | {key: real[key] for key in _KEPT_KEYS if real.get(key)}
+    # What the real config leaves out stays out: without a dtype, SGLang takes fp16.
+    config = {key: value for key, value in models.small_config(source).items() if key not in _KEPT_KEYS}
+    config |= {key: real[key] for key in _KEPT_KEYS if real.get(key)}
     models.write_config(folder, config, engine)
     if (quantisation := (source if source.is_dir() else source.parent) / QUANTISATION_FILE).exists():
         (folder / QUANTISATION_FILE).write_text(json.dumps(read_config(quantisation)))

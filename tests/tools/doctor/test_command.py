@@ -220,6 +220,20 @@ def test_the_engine_sees_the_same_config_however_it_was_saved(tmp_path, saved):
     assert "NVFP4" in (tmp_path / "saved/hf_quant_config.json").read_text()
 
 
+@pytest.mark.parametrize(("saved", "seen"), [({}, None), ({"torch_dtype": "float16"}, "float16")])
+def test_the_engine_sees_the_configs_own_dtype_or_none(tmp_path, saved, seen):
+    (tmp_path / "config.json").write_text(json.dumps({k: v for k, v in CLEAN.items() if k != "dtype"} | saved))
+    question.write_stand_in(tmp_path, tmp_path / "stand-in", "sglang")
+    assert json.loads((tmp_path / "stand-in/config.json").read_text()).get("dtype") == seen
+
+
+def test_a_bad_setting_is_not_taken_for_a_plugin_that_is_off(doctor):
+    status, output = doctor("--", "INDEXFUSE_ENABLE=1", "INDEXFUSE_SCRATCH_MIB=1Gi", "vllm", "serve", "model")
+    assert status == 1
+    assert "INDEXFUSE_SCRATCH_MIB" in output
+    assert "if the plugin were on" not in output
+
+
 @pytest.mark.parametrize(
     ("content", "status", "cause"),
     [
