@@ -1,6 +1,6 @@
 """Files the JSON that `indexfuse bench`, `indexfuse verify` and the soak wrote into benchmarks/: `make record`.
 
-A record takes the place of the one for the same set-up, whether it passed or not. Others are added.
+A record takes the place of the one for the same set-up, on any card, whether it passed or not.
 """
 
 import argparse
@@ -48,6 +48,8 @@ def _read(path: Path) -> tuple[Ledger, list[Record]]:
     if isinstance(content, dict) and "cells" in content:
         return CELLS, content["cells"]
     records = content if isinstance(content, list) else [content]
+    if any(record["gpu"] == "none" for record in records):
+        raise SystemExit(f"{path} is from a run without a GPU, and benchmarks/ holds only runs on one.")
     return SOAKS if any("stock" in record for record in records) else VERIFIED, records
 
 

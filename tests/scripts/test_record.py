@@ -55,6 +55,12 @@ def test_a_file_of_another_kind_is_named_and_nothing_is_written(folder, output):
     assert is_untouched(folder)
 
 
+def test_a_run_without_a_gpu_replaces_nothing(folder):
+    with pytest.raises(SystemExit, match="without a GPU"):
+        file_outputs(folder, [stored(folder, "verified.json")[-1] | {"gpu": "none"}])
+    assert is_untouched(folder)
+
+
 def test_a_cell_of_a_newer_release_stands_under_that_release(folder):
     cell = next(c for c in stored(folder, "results.json") if c["suite"] == "decode" and "vllm" in c["baseline"])
     file_outputs(folder, {"cells": [cell | {"baseline": "vllm 9.0", "stock_us": 1234.5}]})
