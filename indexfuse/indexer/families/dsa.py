@@ -213,8 +213,7 @@ class DSAIndexer(IndexerModule):
         self._require_loaded()
         if self.engine:
             self._require_parity()
-        queries = self._projections["wq_b"].weight
-        dtype, device = queries.dtype, queries.device
+        dtype, device = self._projections["wq_b"].weight.dtype, self._projections["wk"].weight.device
         for name, rows in (("wk", HEAD_DIM), ("weights_proj", self.spec.heads)):
             shape = (rows, self.spec.hidden_size)
             check_tensor(f"{name}.weight", self._projections[name].weight, shape, FLOATS, device)

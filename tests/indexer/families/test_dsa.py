@@ -1,3 +1,5 @@
+import copy
+
 import pytest
 import torch
 from torch import nn
@@ -115,6 +117,14 @@ def test_base_and_adapted_requests_in_one_batch_each_equal_their_merged_weights(
     assert recall(indices[0::2], base_indices) > 0.95
     assert recall(indices[1::2], merged_indices) > 0.95
     assert recall(merged_indices, base_indices) < 0.8
+
+
+def test_a_query_projection_that_was_replaced_may_stay_on_another_device():
+    indexer, request = loaded_indexer(), Request.random(SPEC, 8)
+    expected, original = request.run(indexer), indexer.wq_b
+    indexer.wq_b = copy.deepcopy(original)
+    original.to("meta")
+    assert all(map(same_bytes, request.run(indexer), expected))
 
 
 NEGATIONS = {
