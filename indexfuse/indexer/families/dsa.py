@@ -232,5 +232,7 @@ class DSAIndexer(IndexerModule):
         check_cache(cache, device)
         if may_wait(device) and (outside := outside_table(self.cos_sin, positions) & (slots != -1)).any():
             raise self._position_error(f"positions has {int(positions[outside][0])}")
-        layer = DSALayer(self.spec, self.mode, self._weights, settled=False)
+        # The layer asks for them more than once, and joining them may take a copy.
+        weights = self._weights()
+        layer = DSALayer(self.spec, self.mode, lambda: weights, settled=False)
         return layer, Destination(positions, slots, cache)
