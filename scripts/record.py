@@ -13,7 +13,7 @@ Record = dict[str, Any]
 
 BENCHMARKS = Path(__file__).parents[1] / "benchmarks"
 # The engine's arguments that the table of `verify` shows. Others only suit the machine.
-_SHOWN_ARGUMENTS = ("kv_cache_dtype", "dsa_prefill_backend", "enable_return_indexer_topk")
+CACHE_ARGUMENTS, RETURNS_TOP_K = ("kv_cache_dtype", "dsa_prefill_backend"), "enable_return_indexer_topk"
 
 
 def _cell_setup(cell: Record) -> tuple[object, ...]:
@@ -24,7 +24,7 @@ def _cell_setup(cell: Record) -> tuple[object, ...]:
 def _verify_setup(record: Record) -> tuple[object, ...]:
     """With the release, because each that the docs call served needs a record of its own."""
     options = frozenset((name, value) for name, value in record["options"].items() if value)
-    arguments = map(record["engine_arguments"].get, _SHOWN_ARGUMENTS)
+    arguments = map(record["engine_arguments"].get, (*CACHE_ARGUMENTS, RETURNS_TOP_K))
     return record["engine"], record["version"], record["model"], options, *arguments
 
 

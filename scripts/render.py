@@ -15,7 +15,7 @@ from indexfuse.tools.bench.cases import DEFAULT_MODELS, SERVING
 from indexfuse.tools.bench.command import RANDOM
 from indexfuse.tools.bench.serving import DETERMINISTIC, FULL
 from indexfuse.tools.models.small import find_config
-from scripts.record import BENCHMARKS, Record
+from scripts.record import BENCHMARKS, CACHE_ARGUMENTS, RETURNS_TOP_K, Record
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -150,15 +150,13 @@ def _verified(records: Sequence[Record]) -> str:
     def row(record: Record) -> list[str]:
         options = [value if name == "parallel" else name for name, value in record["options"].items() if value]
         arguments = record["engine_arguments"]
-        options += ["returned top-k"] * bool(arguments.get("enable_return_indexer_topk"))
+        options += ["returned top-k"] * bool(arguments.get(RETURNS_TOP_K))
         return [
             f"{record['engine']} {record['version']}",
             _cards([record]),
             record["model"],
             ", ".join(options),
-            ", ".join(
-                f"`{arguments[key]}`" for key in ("kv_cache_dtype", "dsa_prefill_backend") if key in arguments
-            ),
+            ", ".join(f"`{arguments[key]}`" for key in CACHE_ARGUMENTS if key in arguments),
             _verdict(record),
             *(both(record, prefix) for prefix in ("reruns", "recall at 4K", "recall at 32K")),
         ]
