@@ -16,6 +16,12 @@ INSTALL := -m pip install --quiet --constraint $(CONSTRAINTS)
 PYTEST := -m pytest --numprocesses auto --maxprocesses 8 --dist worksteal
 SITE_PACKAGES := -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
 
+# The engines are installed without bytecode. Unless it is kept, each of the tests' processes compiles them again.
+unexport PYTHONDONTWRITEBYTECODE
+# By default glibc returns each large tensor to the system, and the next one faults its pages in again.
+export MALLOC_MMAP_THRESHOLD_ := 1073741824
+export MALLOC_TRIM_THRESHOLD_ := 1073741824
+
 .PHONY: run test test-slow test-new-triton releases check-releases lint docs record
 
 run: $(VENV)/.runtime

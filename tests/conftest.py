@@ -32,6 +32,16 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a CUDA device")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _usual_rope_table():
+    """A table lives only while it is held, and building this one takes longer than most tests."""
+    from indexfuse import IndexerSpec
+    from tests.indexer.support import SMALL
+    from tests.support import DEVICE
+
+    return IndexerSpec.from_config(SMALL).cos_sin(DEVICE)
+
+
 @pytest.fixture(autouse=True)
 def _fixed_seed_and_clean_switches(monkeypatch):
     torch.manual_seed(0)

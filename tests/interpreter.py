@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import numpy as np
 from triton.language import core, semantic
 from triton.runtime import interpreter
 
@@ -54,8 +55,26 @@ def _keep_equal_shapes():
     semantic.TritonSemantic.broadcast_impl_value = broadcast_if_unequal
 
 
+def _tabulate_narrow_floats():
+    """FP8 and bf16 have few enough values for Triton to convert each of them once."""
+    convert, tables = interpreter._convert_float, {}
+
+    def look_up(values, source, result, rounding):
+        if source.primitive_bitwidth > 16:
+            return convert(values, source, result, rounding)
+        key, bits = (source.name, result.name, rounding), f"uint{source.primitive_bitwidth}"
+        if key not in tables:
+            tables[key] = convert(
+                np.arange(1 << source.primitive_bitwidth, dtype=bits), source, result, rounding
+            )
+        return tables[key][values.view(bits)]
+
+    interpreter._convert_float = look_up
+
+
 def skip_idle_work():
     _reuse_types()
+    _tabulate_narrow_floats()
     _keep_equal_shapes()
     # Outside debug mode, Triton computes an overflow check for each integer operation and then drops it.
     builder = interpreter.interpreter_builder

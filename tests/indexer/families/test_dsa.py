@@ -166,6 +166,7 @@ def test_a_cpu_without_the_interpreter_runs_plain_torch(tmp_path):
 
 
 @pytest.mark.parametrize(("hadamard", "prefill_is_fused"), [(False, True), (True, True), (True, False)])
+@pytest.mark.slow
 def test_decoding_past_k_after_a_key_only_prefill_stays_in_one_basis(hadamard, prefill_is_fused):
     spec = IndexerSpec.from_config(SMALL | {"index_topk": 2048}, hadamard=hadamard)
     weights, request = random_weights(spec), Request.random(spec, 2100)

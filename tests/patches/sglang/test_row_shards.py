@@ -99,6 +99,7 @@ class DSAServer(Server):
     ("size", "method", "backend", "pp_size"),
     [(4, "ragged", "flashmla_sparse", 1), (2, None, "flashmla_sparse", 2), (2, "paged", "flashmla_kv", 1)],
 )
+@pytest.mark.slow
 def test_a_split_changes_no_byte_of_any_kind_of_step(
     parallel, tmp_path, monkeypatch, size, method, backend, pp_size
 ):
