@@ -45,6 +45,7 @@ def shares(tmp_path, monkeypatch, capsys):
     return run_example
 
 
+@pytest.mark.slow
 def test_the_example_tells_the_models_own_picks_from_others(tmp_path, shares):
     """transformers makes the rollout here, and its last layer's picks are then spoilt."""
     models.write_model(tmp_path, models.small_config(models.find_config("glm-5")) | TINY, "sglang")

@@ -34,6 +34,8 @@ def compile_instead_of_launching(name):
     """Returns a list that gains the binary of each launch from now on."""
     target, launched = TARGETS[name][0], []
     triton.runtime.driver.set_active(CompileOnlyDriver(target))
+    # Line numbers only serve a debugger, and take time to compile.
+    triton.knobs.compilation.disable_line_info = True
     launch.has_kernels = lambda device: True
     launch.target_of = lambda device: launch.Target(target.arch if target.backend == "cuda" else 0, 132)
     run = JITFunction.run

@@ -10,6 +10,8 @@ import pytest
 
 from tests.support import ROOT
 
+pytestmark = pytest.mark.slow
+
 CONFTEST = """
     from tests.patches.children import Parent
 

@@ -48,6 +48,7 @@ def sharded_then_loaded(engine, weights):
     return layer
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("engine", [None, "sglang"])
 def test_a_sharded_module_runs_fused_and_gives_the_whole_ones_bytes(engine):
     def compare(rank):

@@ -15,6 +15,7 @@ from tests.support import DEVICE, counting, filled_cache, ints, queries, randn, 
 SPEC = IndexerSpec.from_config(SMALL | {"hidden_size": 2048, "index_topk": 8})
 
 
+@pytest.mark.slow
 @both_paths
 def test_a_tokens_bytes_do_not_depend_on_its_step(fused):
     indexer, request, results = loaded_indexer(SPEC, fused=fused), Request.random(SPEC, 140), []

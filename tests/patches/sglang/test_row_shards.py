@@ -175,6 +175,7 @@ def test_dense_steps_and_those_of_a_capture_are_not_split(parallel, tmp_path, mo
     assert on_ranks(2, run) == [(False, True, False)] * 2
 
 
+@pytest.mark.slow
 def test_verify_checks_all_rows_of_a_rank_that_kept_only_its_own(parallel, tmp_path, monkeypatch):
     server = DSAServer(
         parallel("glm-5", dsa_prefill_backend="flashmla_sparse"), tmp_path, "ragged", "flashmla_sparse"

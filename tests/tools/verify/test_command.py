@@ -99,6 +99,7 @@ def test_passes_without_a_gpu(tmp_path, new_user):
     assert not list((tmp_path / "scratch").glob("indexfuse-*"))
 
 
+@pytest.mark.slow
 def test_ctrl_c_stops_the_run_and_cleans_up(tmp_path, new_user):
     arguments = [*VERIFY, "--model", write_config(tmp_path, tiny_config())]
     with subprocess.Popen(

@@ -191,6 +191,7 @@ def test_a_short_prefill_and_a_decode_run_our_kernel(start, under_verify, monkey
     assert (counted.attention_launches, counted.bad_slots) == (2, 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "fp8", "config"),
     [
@@ -238,6 +239,7 @@ def test_the_query_projection_keeps_one_kernel(start, under_verify):
     assert DeepseekV2AttentionMLA.q_b_proj_forward(layer, torch.zeros(1, 2)).tolist() == [[[1, 1]]]
 
 
+@pytest.mark.slow
 def test_verify_judges_rows_under_the_modes_own_operators(start, tmp_path, monkeypatch):
     monkeypatch.setattr(batch_invariant_ops, "get_dispatch_device_backend", lambda: "CPU")
     monkeypatch.setattr(batch_invariant_ops, "get_device_core_count", lambda *_: 2)

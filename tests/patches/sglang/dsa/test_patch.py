@@ -314,6 +314,7 @@ def test_deterministic_mode_keeps_one_gemm_for_every_batch_size(start, tmp_path,
     assert small_step_gemm.called != deterministic
 
 
+@pytest.mark.slow
 def test_warm_up_runs_every_kernel_and_leaves_the_cache_alone(start, tmp_path, monkeypatch):
     monkeypatch.setattr(ModelRunner, "init_cuda_graphs", lambda self: "captured")
     server = Server(start(speculative_num_draft_tokens=3), tmp_path, "paged")

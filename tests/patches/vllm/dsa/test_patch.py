@@ -372,6 +372,7 @@ def inspect_two_steps(config, tmp_path, monkeypatch, request, matched_engine=Non
     return folder.read().steps
 
 
+@pytest.mark.slow
 def test_a_module_repeats_the_deterministic_modes_keys_and_picks(start, tmp_path, monkeypatch, request):
     monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
     steps = inspect_two_steps(start().vllm_config, tmp_path, monkeypatch, request, "vllm")
@@ -410,6 +411,7 @@ def test_sharded_hidden_states_take_the_front_that_gathers(start, tmp_path, monk
     assert reference.cache_views(layer.indexer.k_cache.kv_cache.flatten(1))[1][0, :4].all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rank", [0, 1])
 def test_verify_follows_a_step_whose_rows_the_ranks_share(start, tmp_path, monkeypatch, request, rank):
     shardq = pytest.importorskip("vllm.v1.attention.ops.shardq")
@@ -454,6 +456,7 @@ def test_verify_follows_a_step_whose_rows_the_ranks_share(start, tmp_path, monke
     assert all(row.shortfall < 1e-5 and row.score_error < checks.MAX_SCORE_ERROR for row in record.rows)
 
 
+@pytest.mark.slow
 def test_warm_up_runs_every_kernel_and_leaves_the_cache_alone(start, tmp_path, monkeypatch):
     monkeypatch.setattr(gpu_worker.Worker, "compile_or_warm_up_model", lambda self: "captured")
     worker = start()
