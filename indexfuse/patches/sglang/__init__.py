@@ -7,10 +7,11 @@ from indexfuse.patches.common.fault_log import fault_log_patch
 from indexfuse.patches.common.indexer_patch import UNORDERED, indexer_patch
 from indexfuse.patches.common.metrics import metrics_patch
 from indexfuse.patches.common.row_shards import row_shards_patch
+from indexfuse.patches.common.stack_room import stack_room_patch
 from indexfuse.patches.sglang.dsa import invariant
 from indexfuse.patches.sglang.engine import ENGINE, TESTED
 from indexfuse.patches.sglang.fixes import offset_width, qsa_gather_clamp, qsa_steady_mix, ray_actors
-from indexfuse.patches.sglang.targets import DSA_INDEXER, QSA_INDEXER, READY, RUNNER, V4_FORWARD
+from indexfuse.patches.sglang.targets import DSA_INDEXER, LOOP, QSA_INDEXER, READY, RUNNER, V4_FORWARD
 
 _indexer = functools.partial(indexer_patch, ENGINE, TESTED)
 
@@ -45,6 +46,7 @@ PATCHES = (
     ray_actors.PATCH,
     fault_log_patch(ENGINE, READY, f"{RUNNER}.forward", TESTED),
     metrics_patch(ENGINE, f"{RUNNER}.forward", TESTED),
+    stack_room_patch(ENGINE, [LOOP], TESTED),
 )
 
 __all__ = ["ENGINE", "PATCHES"]

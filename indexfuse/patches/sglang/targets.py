@@ -8,6 +8,7 @@ RUNNER = "sglang.srt.model_executor.model_runner:ModelRunner"
 ATTACH_STORAGE = "sglang.srt.managers.scheduler:Scheduler.attach_hicache_storage_wrapped"
 # Called once, after the last dummy batch.
 READY = "sglang.srt.managers.scheduler:Scheduler.get_init_info"
+LOOP = "sglang.srt.managers.scheduler:Scheduler.run_event_loop"
 IDLE = "sglang.srt.managers.scheduler:Scheduler.on_idle"
 RAY_MODULE = "sglang.srt.ray.engine"
 RAY_ACTOR = f"{RAY_MODULE}:_create_scheduler_actor"

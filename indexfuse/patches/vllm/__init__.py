@@ -7,12 +7,14 @@ from indexfuse.patches.common.fault_log import fault_log_patch
 from indexfuse.patches.common.indexer_patch import UNORDERED, indexer_patch
 from indexfuse.patches.common.metrics import metrics_patch
 from indexfuse.patches.common.row_shards import row_shards_patch
+from indexfuse.patches.common.stack_room import stack_room_patch
 from indexfuse.patches.vllm.dsa import invariant
 from indexfuse.patches.vllm.engine import ENGINE, TESTED
 from indexfuse.patches.vllm.fixes import capture_bounds, compressor_boundary, elastic_ranks, shared_selections
 from indexfuse.patches.vllm.targets import (
     DSA_ATTENTION,
     INDEXER_METADATA_BUILDER,
+    LOOPS,
     QSA_DECODE,
     V4_SCORING_OP,
     WORKER,
@@ -41,6 +43,7 @@ PATCHES = (
     elastic_ranks.PATCH,
     fault_log_patch(ENGINE, f"{WORKER}.compile_or_warm_up_model", f"{WORKER}.execute_model", TESTED),
     metrics_patch(ENGINE, f"{WORKER}.execute_model", TESTED),
+    stack_room_patch(ENGINE, LOOPS, TESTED),
 )
 
 __all__ = ["ENGINE", "PATCHES"]

@@ -2,6 +2,12 @@
 
 ARGUMENTS = "vllm.engine.arg_utils:EngineArgs"
 WORKER = "vllm.v1.worker.gpu_worker:Worker"
+# Workers take their steps in these, except in the caller's own process and on the first Ray executor.
+LOOPS = (
+    "vllm.v1.executor.multiproc_executor:WorkerProc.worker_busy_loop",
+    "vllm.v1.engine.core:EngineCoreProc.run_busy_loop",
+    "vllm.v1.engine.core:DPEngineCoreProc.run_busy_loop",
+)
 METRICS_MODULE = "vllm.entrypoints.serve.instrumentator.metrics"
 # Every worker has this method, with the plugin or without, and nothing reads its result.
 METRICS_RPC = "check_health"

@@ -32,7 +32,7 @@ def _time_pair(
     engine: str, launch: Launch, cases: list[str], *, projected: bool
 ) -> Iterator[tuple[str, Figures]]:
     moved = projection.moved_bytes(launch.model, create=True)
-    observer = projection.projection_patch if projected else None
+    observer = projection.projection_patch if projected else serving.report_patch
     with serving.started_pair(engine, launch, observer) as (stock, ours):
         for case in cases:
             serving.warm_up(case, (stock, ours))

@@ -20,6 +20,7 @@ from typing import Any, NamedTuple
 from indexfuse.hooks import Patch, PatchContext
 from indexfuse.indexer.config import Family, family_of
 from indexfuse.patches.common.harness.driver import LOOPBACK, EngineDriver, Launch, parallel_sizes
+from indexfuse.patches.common.stack_room import STACK_ROOM
 from indexfuse.plugin.entry import OBSERVER_VARIABLE
 from indexfuse.plugin.startup import Startup
 from indexfuse.tools.bench import quality
@@ -77,18 +78,21 @@ def _serve(engine: str, parent: Connection) -> None:
 
 
 def report_patch(startup: Startup) -> Patch:
-    """In the patched engine's workers."""
+    """In both engines' workers."""
 
     def apply(context: PatchContext) -> None:
         if startup.report:
             RunFolder(Path(os.environ[FOLDER_VARIABLE])).set_report(startup.report)
+        else:
+            # Without it, stock's time would depend on how deep this benchmark's own stack happens to be.
+            next(patch for patch in startup.patches if patch.name == STACK_ROOM).apply(context)
 
     return Patch(
         name="bench-report",
         engine=startup.engine.name,
         target=startup.engine.load_target,
         tested="",
-        why="indexfuse bench names the mode that it timed.",
+        why="indexfuse bench names the mode that it timed, and gives stock room on Python's stack.",
         until="The run ends.",
         apply=apply,
     )
@@ -106,18 +110,20 @@ def _awake(group: int) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _started(engine: str, launch: Launch, enable: bool, observer: Observer | None) -> Iterator[Side]:
+def _started(engine: str, launch: Launch, enable: bool, observer: Observer) -> Iterator[Side]:
     ours, theirs = multiprocessing.Pipe()
     log, command = (
         launch.model / f"{enable}.log",
         [sys.executable, "-m", __name__, engine, str(theirs.fileno())],
     )
-    variables = {**os.environ, **LOOPBACK, "INDEXFUSE_ENABLE": str(enable), "INDEXFUSE_STRICT": str(enable)}
-    if observer:
-        variables |= {
-            OBSERVER_VARIABLE: f"{observer.__module__}:{observer.__name__}",
-            FOLDER_VARIABLE: str(launch.model),
-        }
+    variables = {
+        **os.environ,
+        **LOOPBACK,
+        "INDEXFUSE_ENABLE": str(enable),
+        "INDEXFUSE_STRICT": str(enable),
+        OBSERVER_VARIABLE: f"{observer.__module__}:{observer.__name__}",
+        FOLDER_VARIABLE: str(launch.model),
+    }
 
     def ask(case: str, number: Any) -> Any:
         try:
@@ -165,17 +171,15 @@ def take_turns(case: str, stock: Side, ours: Side) -> Timing:
 
 
 def started_side(
-    engine: str, launch: Launch, *, enable: bool, observer: Observer | None = None
+    engine: str, launch: Launch, *, enable: bool, observer: Observer = report_patch
 ) -> contextlib.AbstractContextManager[Side]:
     """An `observer` must do what `report_patch` does."""
-    if enable:
-        return _started(engine, launch, True, observer or report_patch)
     # Stock refuses the deterministic mode.
-    return _started(engine, replace(launch, deterministic=False), False, observer)
+    return _started(engine, launch if enable else replace(launch, deterministic=False), enable, observer)
 
 
 @contextlib.contextmanager
-def started_pair(engine: str, launch: Launch, observer: Observer | None = None) -> Iterator[tuple[Side, Side]]:
+def started_pair(engine: str, launch: Launch, observer: Observer = report_patch) -> Iterator[tuple[Side, Side]]:
     with (
         started_side(engine, launch, enable=False, observer=observer) as stock,
         started_side(engine, launch, enable=True, observer=observer) as ours,

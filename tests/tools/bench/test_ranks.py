@@ -54,7 +54,7 @@ def test_one_gpu_projects_one_rank_of_eight_for_both_backends(measure):
 def test_several_gpus_run_the_whole_model(measure):
     cells, pairs = measure("vllm", "deepseek-v3.2", 6)
     assert [(each["projected"], each["ranks"]) for _, each in cells] == [(False, 4)] * len(PREFILLS)
-    assert pairs == [(128, {"tensor_parallel_size": 4}, None)]
+    assert pairs == [(128, {"tensor_parallel_size": 4}, serving.report_patch)]
 
 
 @pytest.mark.parametrize(("gpus", "heads"), [(1, 8), (8, 64)])

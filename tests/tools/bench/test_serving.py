@@ -149,7 +149,7 @@ def test_workers_are_paused_between_rounds_and_die_with_a_killed_benchmark(tmp_p
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     ours, theirs = multiprocessing.Pipe()
     monkeypatch.setattr(serving.multiprocessing, "Pipe", lambda: (ours, theirs))
-    with serving._started("toy", serving.Launch(tmp_path), False, None) as ask:
+    with serving._started("toy", serving.Launch(tmp_path), False, serving.report_patch) as ask:
         ask("prefill of 32K", None)
         worker = int((tmp_path / "worker").read_text())
         assert becomes(worker, "T")
