@@ -12,11 +12,11 @@ NEW_TRITON := $(VENV)/triton-3.9.0
 NEW_TRITON_TESTS := sm90 or topk or gated or paths_agree or many_programs or half_precision \
 	or no_selector or slot_beyond or split_or_not or through_the_block_table
 CONSTRAINTS := requirements/constraints.txt
-INSTALL := -m pip install --quiet --constraint $(CONSTRAINTS)
+INSTALL := -m pip install --quiet --no-compile --constraint $(CONSTRAINTS)
 PYTEST := -m pytest --numprocesses auto --maxprocesses 8 --dist worksteal
 SITE_PACKAGES := -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
 
-# The engines are installed without bytecode. Unless it is kept, each of the tests' processes compiles them again.
+# Packages are installed without bytecode. Unless it is kept, each of the tests' processes compiles them again.
 unexport PYTHONDONTWRITEBYTECODE
 # By default glibc returns each large tensor to the system, and the next one faults its pages in again.
 export MALLOC_MMAP_THRESHOLD_ := 1073741824
@@ -74,6 +74,6 @@ $(TEST_VENV)/.engines: $(VENV)/.dev requirements/engines.txt requirements/engine
 	$(PYTHON) -m venv --without-pip $(TEST_VENV)
 	echo "import site; site.addsitedir('$$($(VENV)/bin/python $(SITE_PACKAGES))')" \
 		> "$$($(TEST_VENV)/bin/python $(SITE_PACKAGES))/parent.pth"
-	$(TEST_VENV)/bin/python $(INSTALL) --no-compile --no-warn-conflicts --requirement requirements/engine-imports.txt
-	$(TEST_VENV)/bin/python $(INSTALL) --no-compile --no-deps --requirement requirements/engines.txt
+	$(TEST_VENV)/bin/python $(INSTALL) --no-warn-conflicts --requirement requirements/engine-imports.txt
+	$(TEST_VENV)/bin/python $(INSTALL) --no-deps --requirement requirements/engines.txt
 	@touch $@

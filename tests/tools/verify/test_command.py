@@ -14,6 +14,7 @@ from indexfuse.patches.common.harness.driver import parallelism
 from indexfuse.tools.cli import main
 from indexfuse.tools.models import small as models
 from indexfuse.tools.verify import command
+from tests.support import ROOT
 from tests.tools.verify.support import tiny_config, write_config
 
 VERIFY = [sys.executable, "-m", "indexfuse", "verify"]
@@ -58,9 +59,18 @@ def new_user(tmp_path):
     return environment | {"CUDA_VISIBLE_DEVICES": "", "TMPDIR": str(tmp_path / "scratch")}
 
 
+# Only once the kernels are imported, so that the command must still choose the interpreter by itself.
+FASTER_INTERPRETER = """
+import importlib, wrapt
+speed_up = lambda _: importlib.import_module("tests.interpreter").skip_idle_work()
+wrapt.register_post_import_hook(speed_up, "indexfuse.kernels.common.launch")
+"""
+
+
 @pytest.mark.slow
 def test_passes_without_a_gpu(tmp_path, new_user):
-    output = tmp_path / "results.json"
+    (tmp_path / "sitecustomize.py").write_text(FASTER_INTERPRETER)
+    output, new_user["PYTHONPATH"] = tmp_path / "results.json", f"{tmp_path}{os.pathsep}{ROOT}"
     result = subprocess.run([*VERIFY, "--json", output], env=new_user, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
     assert "Triton's interpreter" in result.stdout
