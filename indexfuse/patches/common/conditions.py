@@ -15,6 +15,11 @@ def text_config_of(model: Any) -> dict[str, Any]:
     return {**model.hf_text_config.to_dict(), "architectures": model.hf_config.architectures}
 
 
+def require_any_family(host: Host) -> None:
+    if family_of(host.model_config) is None:
+        raise NotNeeded("the model has no indexer")
+
+
 def require_family(host: Host, family: Family) -> None:
     if family_of(host.model_config) is not family:
         raise NotNeeded(f"the model has no {family.name} indexer")

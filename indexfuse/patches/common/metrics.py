@@ -3,9 +3,9 @@
 import importlib
 from typing import NamedTuple
 
-from indexfuse.hooks import NotNeeded, Patch, PatchContext
+from indexfuse.hooks import Patch, PatchContext
 from indexfuse.hooks.engine import Engine
-from indexfuse.indexer.config import family_of
+from indexfuse.patches.common.conditions import require_any_family
 
 METRICS_PATCH = "metrics"
 RANK_LABELS = ("dp_rank", "pp_rank", "tp_rank")
@@ -42,8 +42,7 @@ Sample = tuple[str, tuple[str, ...], int]
 def metrics_patch(engine: Engine, step: str, tested: str) -> Patch:
     def apply(context: PatchContext) -> None:
         # It stays where the indexer could not be replaced, so that an alert can see that.
-        if family_of(context.host.model_config) is None:
-            raise NotNeeded("the model has no indexer")
+        require_any_family(context.host)
         importlib.import_module(f"indexfuse.patches.{engine.name}.metrics").declare(context)
 
     return Patch(

@@ -8,9 +8,9 @@ See https://github.com/python/cpython/issues/142183.
 from collections.abc import Sequence
 from typing import Any
 
-from indexfuse.hooks import Call, NotNeeded, Patch, PatchContext
+from indexfuse.hooks import Call, Patch, PatchContext
 from indexfuse.hooks.engine import Engine
-from indexfuse.indexer.config import family_of
+from indexfuse.patches.common.conditions import require_any_family
 
 STACK_ROOM = "stack-room"
 # A frame this large gets a block of twice its size. The other half holds about a thousand ordinary frames.
@@ -28,8 +28,7 @@ def stack_room_patch(engine: Engine, loops: Sequence[str], tested: str) -> Patch
     """Around a loop the block is mapped once. Around a step, each decode step would pay for it."""
 
     def apply(context: PatchContext) -> None:
-        if family_of(context.host.model_config) is None:
-            raise NotNeeded("the model has no indexer")
+        require_any_family(context.host)
         for loop in loops:
             context.wrap(loop)(with_room)
 

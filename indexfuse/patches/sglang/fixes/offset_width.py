@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from indexfuse.hooks import Call, NotNeeded, Patch, PatchContext
-from indexfuse.indexer.config import family_of
+from indexfuse.hooks import Call, Patch, PatchContext
+from indexfuse.patches.common.conditions import require_any_family
 from indexfuse.patches.sglang.targets import ATTENTION_KERNELS, DSA_POOL
 
 
@@ -14,8 +14,7 @@ def _wide_enough(indices: Any, *pools: Any) -> Any:
 
 
 def _widen_gather(context: PatchContext) -> None:
-    if family_of(context.host.model_config) is None:
-        raise NotNeeded("the model has no indexer")
+    require_any_family(context.host)
 
     from indexfuse.patches.sglang import releases
 
